@@ -14,7 +14,7 @@ from benchmarks.gateway import SQS
 from benchmarks.model import Json
 from benchmarks.worker import Bench, Worker, WrongResult
 from benchmarks.workloads import Books
-from onceward import outbox
+from onceward._outbox import outgoing
 
 # What a test does between its imports and its end. The first run also loads moto's services.
 KIT = """
@@ -57,8 +57,8 @@ def _relay(bench: Bench) -> dict[str, float]:
 
 
 def _stream_record(url: str, number: int) -> Json:
-    message = outbox.Outgoing(f"{number:032}", "sqs", url, json.dumps({"number": number}))
-    image = {"id": {"S": message.id}, outbox.ATTRIBUTE: {"S": outbox.encode([message])}}
+    message = outgoing.Outgoing(f"{number:032}", "sqs", url, json.dumps({"number": number}))
+    image = {"id": {"S": message.id}, outgoing.ATTRIBUTE: {"S": outgoing.encode([message])}}
     return {"eventName": "INSERT", "dynamodb": {"SequenceNumber": str(number), "NewImage": image}}
 
 

@@ -3,7 +3,12 @@
 from contextlib import ExitStack
 from pathlib import Path
 
+import pytest
+
+from onceward import Consumer
+from onceward._engine import runner
 from onceward.local.isolation import environment, isolated, unset
+from tests.support import items
 
 pytest_plugins = ["onceward.testing.plugin", "pytester"]
 
@@ -32,3 +37,17 @@ def pytest_collection_modifyitems(config, items):
     # Files named on the command line are collected regardless, and would run without isolation.
     if config.getoption("--stack"):
         items[:] = [item for item in items if E2E in item.path.parents]
+
+
+@pytest.fixture
+def consume(onceward, monkeypatch):
+    """A stack around one handler, with the table `items`."""
+    # So that a busy machine does not change which requests are made.
+    monkeypatch.setattr(runner, "GATHER_SECONDS", 1)
+
+    def start(handler, *parts, key="id", fingerprint=None, options=None, **settings):
+        consumer = Consumer("test", **(options or {}))
+        consumer.handler(key=key, fingerprint=fingerprint)(handler)
+        return onceward(consumer, items, *parts, **{"max_receives": 5, **settings})
+
+    return start

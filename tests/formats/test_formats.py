@@ -11,9 +11,11 @@ import time_machine
 from pydantic import BaseModel
 
 import onceward as package
-from onceward import Bus, Consumer, Discard, Poison, Queue, Table, Topic, outbox, values
-from onceward.failures import FailureRecord
-from onceward.receipts import receipt_id
+from onceward import Bus, Consumer, Discard, Poison, Queue, Table, Topic
+from onceward._dynamodb import wire
+from onceward._dynamodb.failure_records import FailureRecord
+from onceward._dynamodb.receipts import receipt_id
+from onceward._outbox import outgoing
 
 STORED = json.loads((Path(__file__).parent / "version-1.json").read_text())
 WRITTEN_AT = datetime(2027, 1, 1, tzinfo=UTC)
@@ -78,7 +80,7 @@ def restore(stack):
 
 def stored(prefix):
     (item,) = (item for item in STORED["items"] if item["id"]["S"].startswith(prefix))
-    return values.from_wire(item)
+    return wire.from_wire(item)
 
 
 def write(stack):
@@ -151,7 +153,7 @@ def test_stored_failure_records_and_parked_messages_open():
     record = FailureRecord.from_item(stored("onceward:failure#"))
     assert (record.message_id, record.reason, record.attempt) == ("calls", "after the call", 1)
     assert list(record.receipts) == [record.key]
-    (parked,) = outbox.decode(stored("onceward:parked#")["messages"])
+    (parked,) = outgoing.decode(stored("onceward:parked#")["messages"])
     assert (parked.target, parked.body) == (MISSING.url, "lost?")
 
 

@@ -9,9 +9,11 @@ from botocore.exceptions import ClientError
 from hypothesis import event, given
 from hypothesis import strategies as st
 
-from onceward import Table, actions, values
-from onceward.conditions import Condition
-from onceward.effects import Change, Guard
+from onceward import Table
+from onceward._data import values
+from onceward._data.conditions import Condition
+from onceward._data.plans import Change, Guard
+from onceward._dynamodb import actions
 from onceward.local import LocalStack, tables
 from tests.simulation.seeding import seeded
 

@@ -7,10 +7,11 @@ from boto3.dynamodb.conditions import Attr
 from hypothesis import event, given
 from hypothesis import strategies as st
 
-from onceward import Table, packing
-from onceward.conditions import Condition
-from onceward.effects import ANY_NUMBER, DELETE, Change, Guard, Plan, Range, Write
-from onceward.values import ABSENT
+from onceward import Table
+from onceward._data.conditions import Condition
+from onceward._data.plans import ANY_NUMBER, DELETE, Change, Guard, Plan, Range, Write
+from onceward._data.values import ABSENT
+from onceward._dynamodb import packing
 from tests.simulation.seeding import seeded
 
 ITEMS = [Table("things", key="pk")[name] for name in "abcd"]

@@ -17,7 +17,10 @@ from unittest.mock import patch
 import time_machine
 from botocore.exceptions import ClientError, ReadTimeoutError
 
-from onceward import Consumer, Table, aws, packing, waves
+from onceward import Consumer, Table
+from onceward._aws import sdk
+from onceward._dynamodb import packing, wire
+from onceward._engine import waves
 from onceward.local import LocalStack, Response, faults, tables
 from tests.simulation import model, programs
 from tests.simulation.scenarios import MAX_RECEIVES, RIVALS
@@ -104,7 +107,7 @@ class World:
     def _opened(self):
         with ExitStack() as undo:
             undo.enter_context(patch.dict("os.environ", IDEMPOTENCY_TABLE=RECEIPTS))
-            undo.enter_context(patch.object(aws, "_pool", _Inline()))
+            undo.enter_context(patch.object(sdk, "_pool", _Inline()))
             if self.scenario.cramped:
                 undo.enter_context(patch.object(packing, "MAX_ACTIONS", 4))
                 undo.enter_context(patch.object(waves, "WINDOW", 6))
@@ -284,6 +287,6 @@ class World:
     def _store(self, name, attributes):
         item = ITEMS[name]
         if attributes is None:
-            tables.backend().delete_item(item.table.name, item.wire_key)
+            tables.backend().delete_item(item.table.name, wire.key_of(item))
         else:
             self.stack.seed(item.table, item.key | attributes)

@@ -15,8 +15,8 @@ from onceward.errors import (
 
 if TYPE_CHECKING:
     from onceward.consumer import Consumer
+    from onceward.destinations import Bus, Queue, Topic
     from onceward.message import Message
-    from onceward.outbox import Bus, Queue, Topic
     from onceward.outcomes import Outcome
     from onceward.relay import Relay
     from onceward.tables import Table
@@ -43,14 +43,14 @@ __all__ = [
 
 # Loaded on first use: start-up is billed, and the relay needs neither Pydantic nor the consumer.
 _MODULES = {
-    "Bus": "outbox",
+    "Bus": "destinations",
     "Consumer": "consumer",
     "Message": "message",
     "Outcome": "outcomes",
-    "Queue": "outbox",
+    "Queue": "destinations",
     "Relay": "relay",
     "Table": "tables",
-    "Topic": "outbox",
+    "Topic": "destinations",
     "Transaction": "transaction",
 }
 

@@ -15,10 +15,14 @@ from aws_lambda_powertools.utilities.batch import (
     process_partial_response,
 )
 
-from onceward import batch, envelopes, outcomes, receipts, telemetry
+from onceward import outcomes
+from onceward._aws import telemetry
+from onceward._decode import envelopes
+from onceward._decode.routing import Handlers
+from onceward._dynamodb import receipts
+from onceward._engine import batch
+from onceward._engine.settings import Hunch, Settings
 from onceward.errors import OncewardError, SetupError
-from onceward.handlers import Handlers
-from onceward.settings import Hunch, Settings
 from onceward.tables import Table
 
 F = TypeVar("F", bound=Callable[[Any, Any], object])

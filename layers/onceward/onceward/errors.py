@@ -49,7 +49,15 @@ class ConditionFailed(OncewardError):
 
 
 class InvalidMessage(Poison):
-    """The message does not parse, or has no key."""
+    """The message does not parse, or has no key.
+
+    `unrecognised` means that it is well formed, but the model or the table of types turned it
+    down. The producer may simply be one deploy ahead of this consumer.
+    """
+
+    def __init__(self, reason: str, *, unrecognised: bool = False) -> None:
+        super().__init__(reason)
+        self.unrecognised = unrecognised
 
 
 class KeyReused(Poison):

@@ -9,9 +9,11 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from onceward import aws, delivery, outbox, telemetry
+from onceward._aws import sdk, telemetry
+from onceward._data.reasons import error_code
+from onceward._outbox import outgoing, sending
+from onceward._outbox.parking import Parked
 from onceward.errors import SetupError
-from onceward.parking import Parked
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,9 +45,9 @@ class Relay:
     def __call__(self, event: Any, context: Any) -> dict[str, list[dict[str, str]]]:
         start, remaining = time.monotonic(), context.get_remaining_time_in_millis() / 1000
         records = _records(event)
-        with aws.deadline(start + remaining * 0.6):
+        with sdk.deadline(start + remaining * 0.6):
             sent, leftovers = _send(records)
-        with aws.deadline(start + remaining - min(remaining / 10, 1)):
+        with sdk.deadline(start + remaining - min(remaining / 10, 1)):
             errors = self._park(leftovers)
         _report(sent, leftovers, errors)
         unfinished = {left.record for left, error in zip(leftovers, errors, strict=True) if error}
@@ -57,11 +59,11 @@ class Relay:
 
         def park(parked: Parked | None) -> None:
             if parked is None:
-                raise aws.OutOfTime
+                raise sdk.OutOfTime
             parked.store(self._table)
 
-        results = aws.parallel([partial(park, left.parked) for left in leftovers])
-        return [None if result is None else aws.code(result) for result in results]
+        results = sdk.parallel([partial(park, left.parked) for left in leftovers])
+        return [None if result is None else error_code(result) for result in results]
 
 
 def _records(event: Any) -> list[_Record]:
@@ -76,7 +78,7 @@ def _records(event: Any) -> list[_Record]:
                 continue
             if "NewImage" not in change:
                 raise SetupError("the relay's stream needs the StreamViewType NEW_IMAGE")
-            stored = change["NewImage"].get(outbox.ATTRIBUTE, {}).get("S")
+            stored = change["NewImage"].get(outgoing.ATTRIBUTE, {}).get("S")
             if stored is not None:
                 receipt = change["NewImage"]["id"]["S"]
                 first = _Record(change["SequenceNumber"], receipt, stored)
@@ -90,12 +92,12 @@ def _send(records: list[_Record]) -> tuple[int, list[_Leftover]]:
     leftovers, work = [], []
     for record in records:
         try:
-            work += [(record, run, chain) for run, chain in delivery.unpack(record.stored)]
+            work += [(record, run, chain) for run, chain in sending.unpack(record.stored)]
         except ValueError:
             leftovers.append(
                 _Leftover(record, None, 1, Parked.unreadable(record.stored, record.receipt))
             )
-    delivery.deliver([chain for _, _, chain in work])
+    sending.deliver([chain for _, _, chain in work])
     sent = 0
     for record, run, chain in work:
         accepted = len(chain.accepted)  # read once: a stalled request may still come back

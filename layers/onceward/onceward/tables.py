@@ -9,7 +9,7 @@ from typing import Any
 
 from boto3.dynamodb.types import Binary
 
-from onceward import values
+from onceward._data import values
 from onceward.errors import InvalidEffect, SetupError
 
 
@@ -70,7 +70,3 @@ class Item:
 
     def __repr__(self) -> str:
         return f"{self.table.name}[{', '.join(map(repr, self.key.values()))}]"
-
-    @property
-    def wire_key(self) -> dict[str, Any]:
-        return {name: values.to_wire(value) for name, value in self.key.items()}

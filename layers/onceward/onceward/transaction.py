@@ -7,10 +7,12 @@ from contextlib import AbstractContextManager
 from decimal import Decimal
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from onceward import outbox, publishing, values
-from onceward.conditions import Condition
-from onceward.draft import Draft
-from onceward.effects import ANY_NUMBER, DELETE, INFINITY, Guard, Range, Write
+from onceward._data import values
+from onceward._data.conditions import Condition
+from onceward._data.plans import ANY_NUMBER, DELETE, INFINITY, Guard, Range, Write
+from onceward._outbox import publishing
+from onceward._staging.draft import Draft
+from onceward.destinations import Destination
 from onceward.errors import InvalidEffect, UsageError
 from onceward.message import Message
 from onceward.tables import Item
@@ -18,7 +20,7 @@ from onceward.tables import Item
 if TYPE_CHECKING:
     from boto3.dynamodb.conditions import ConditionBase
 
-    from onceward.calls import Calls
+    from onceward._staging.calls import Calls
 
 T = TypeVar("T")
 
@@ -103,7 +105,7 @@ class Transaction:
 
     def publish(
         self,
-        destination: outbox.Destination,
+        destination: Destination,
         message: Any,
         *,
         group: str | None = None,

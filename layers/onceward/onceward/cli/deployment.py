@@ -12,7 +12,7 @@ from typing import Any
 import boto3
 from botocore.config import Config
 
-from onceward import aws
+from onceward._aws import sdk
 from onceward.cli.output import CliError
 from onceward.local.names import choose, short_name
 
@@ -20,7 +20,7 @@ _CONFIG = Config(
     connect_timeout=5,
     read_timeout=30,
     retries={"mode": "standard"},
-    max_pool_connections=aws.THREADS,
+    max_pool_connections=sdk.THREADS,
 )
 
 
@@ -62,7 +62,7 @@ class Deployment:
         # The layer's code sends for these commands, and takes its clients from the default session.
         session.client = partial(session.client, endpoint_url=endpoint_url)
         boto3.DEFAULT_SESSION = session
-        aws.reset()
+        sdk.reset()
         client = partial(session.client, config=_CONFIG)
         try:
             self.sqs = client("sqs")

@@ -9,7 +9,9 @@ from functools import partial
 from threading import Event
 from typing import Any
 
-from onceward import aws, timing, values
+from onceward._aws import pauses, sdk
+from onceward._data import values
+from onceward._dynamodb import wire
 from onceward.cli.output import CliError, progress
 
 _SEGMENTS = 4
@@ -26,12 +28,12 @@ def get_items(dynamodb: Any, table: str, ids: Iterable[str]) -> dict[str, values
         while wanted:
             reply = dynamodb.batch_get_item(RequestItems=wanted)
             items = [item for items in reply["Responses"].values() for item in items]
-            found |= {item["id"]["S"]: values.from_wire(item) for item in items}
+            found |= {item["id"]["S"]: wire.from_wire(item) for item in items}
             if wanted := reply.get("UnprocessedKeys"):
                 stalls = 1 if items else stalls + 1
                 if stalls > _MOST_KEYS:
                     raise CliError(f"table {table} keeps throttling reads")
-                aws.pause(timing.retry_pause(stalls, random.random()))
+                sdk.pause(pauses.retry_pause(stalls, random.random()))
     return found
 
 
@@ -54,7 +56,7 @@ def scan(
             if stopped.is_set():
                 return
             for item in page["Items"]:
-                visit(values.from_wire(item))
+                visit(wire.from_wire(item))
             advance(len(page["Items"]))
 
     with progress(f"Scanning {table}") as advance, ThreadPoolExecutor(_SEGMENTS) as pool:

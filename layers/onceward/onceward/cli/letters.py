@@ -7,16 +7,16 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from onceward import failures
+from onceward._data.values import Attributes
+from onceward._decode.envelopes import MAX_RECORDS
+from onceward._dynamodb import failure_records
+from onceward._dynamodb.failure_records import FailureRecord
+from onceward._dynamodb.receipts import receipt_id
 from onceward.cli.deployment import Source
 from onceward.cli.held import Received
 from onceward.cli.items import get_items
 from onceward.cli.output import timestamp
-from onceward.envelopes import MAX_RECORDS
-from onceward.failures import FailureRecord
 from onceward.local.names import short_name
-from onceward.receipts import receipt_id
-from onceward.values import Attributes
 
 
 @dataclass(frozen=True)
@@ -85,7 +85,7 @@ class Letter:
 def explain(dynamodb: Any, sources: Sequence[Source], page: Sequence[Received]) -> list[Letter]:
     """Letters for messages from the dead-letter queue that `sources` share."""
     known: dict[str, tuple[FailureRecord, Effects]] = {}
-    wanted = [failures.record_id(message["MessageId"]) for message in page]
+    wanted = [failure_records.record_id(message["MessageId"]) for message in page]
     for table in {source.table for source in sources}:
         records = list(map(FailureRecord.from_item, get_items(dynamodb, table, wanted).values()))
         receipts = get_items(dynamodb, table, (key for one in records for key in one.receipts))

@@ -10,15 +10,15 @@ from decimal import Decimal
 from itertools import product
 from typing import Any
 
-from onceward import bodies
+from onceward._data import exact_json
+from onceward._data.values import Attributes
+from onceward._decode.keys import is_incomplete
+from onceward._dynamodb.receipts import receipt_id
 from onceward.cli.deployment import Deployment
 from onceward.cli.items import get_items, scan
 from onceward.cli.output import CliError, note
 from onceward.errors import InvalidMessage
-from onceward.keys import is_incomplete
 from onceward.local.names import choose, short_name
-from onceward.receipts import receipt_id
-from onceward.values import Attributes
 
 _MOST_READINGS = 5000
 
@@ -96,7 +96,7 @@ def _meanings(word: str) -> list[Any]:
         if (usual := str(uuid.UUID(word))) != word:
             meanings.append(usual)
     with suppress(ValueError, ArithmeticError, RecursionError, InvalidMessage):
-        value = bodies.canonical(json.loads(word, parse_float=Decimal))
+        value = exact_json.canonical(json.loads(word, parse_float=Decimal))
         if not is_incomplete(value):
             meanings.append(value)
     return meanings

@@ -7,7 +7,7 @@ import time
 from collections import defaultdict
 from dataclasses import dataclass, field
 
-from onceward import senders
+from onceward._outbox import services
 from onceward.cli.deployment import Queue
 from onceward.cli.letters import Letter
 from onceward.cli.output import note
@@ -91,10 +91,10 @@ class Redrive:
         return bool(deleted) or not sent
 
 
-def _copy(letter: Letter, queue: Queue) -> senders.Entry:
+def _copy(letter: Letter, queue: Queue) -> services.Entry:
     # FIFO would drop the original's deduplication id, or the body's hash, for five minutes. This
     # one is new to it, yet the same if a killed redrive is run again.
-    return senders.queue_entry(
+    return services.queue_entry(
         letter.message["Body"],
         attributes=letter.attributes,
         group=letter.group,

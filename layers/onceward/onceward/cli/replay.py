@@ -10,12 +10,20 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from onceward import delivery, outbox, parking
+from onceward._data.values import Attributes
+from onceward._outbox import outgoing, parking, sending
 from onceward.cli.items import scan
 from onceward.cli.output import CliError, progress, timestamp
-from onceward.values import Attributes
 
-_NAMES = ("id", "committed_at", "expiration", outbox.ATTRIBUTE, "messages", "receipt", "parked_at")
+_NAMES = (
+    "id",
+    "committed_at",
+    "expiration",
+    outgoing.ATTRIBUTE,
+    "messages",
+    "receipt",
+    "parked_at",
+)
 _USUAL_LIFETIME = 60 * 86400
 _LONGEST_WAIT = 14 * 86400
 _AT_ONCE = 1000
@@ -74,8 +82,10 @@ class Replay:
             committed = int(item["committed_at"])
             self._lifetimes.add((int(item["expiration"]) - committed, item["id"].partition("#")[0]))
             wanted = self._since is not None and int(self._since) <= committed <= self._until
-            if wanted and outbox.ATTRIBUTE in item:
-                stored = _Stored(table, item["id"], item[outbox.ATTRIBUTE], committed, parked=False)
+            if wanted and outgoing.ATTRIBUTE in item:
+                stored = _Stored(
+                    table, item["id"], item[outgoing.ATTRIBUTE], committed, parked=False
+                )
                 self._found.setdefault((table, item["id"]), []).append(stored)
 
     def send(self, dry_run: bool) -> None:
@@ -89,16 +99,16 @@ class Replay:
     def _send(self, items: list[_Stored], dry_run: bool) -> None:
         # What is parked of a FIFO run is its tail, so the longest of the runs that end in the same
         # message covers the others, and is the only one sent.
-        longest: dict[str, tuple[list[outbox.Outgoing], delivery.Chain]] = {}
+        longest: dict[str, tuple[list[outgoing.Outgoing], sending.Chain]] = {}
         needs: dict[_Stored, list[str]] = {}
         parked_ids: set[str] = set()
         for stored in items:
             try:
-                runs = delivery.unpack(stored.messages)
+                runs = sending.unpack(stored.messages)
             except ValueError:
                 self.unreadable.append(stored.id)
                 continue
-            keys = [outbox.encode_one(run[-1]) for run, _ in runs]
+            keys = [outgoing.encode_one(run[-1]) for run, _ in runs]
             for key, (run, chain) in zip(keys, runs, strict=True):
                 if key not in longest or len(run) > len(longest[key][0]):
                     longest[key] = run, chain
@@ -106,7 +116,7 @@ class Replay:
                 needs[stored] = keys
                 parked_ids.update(message.id for run, _ in runs for message in run)
         if not dry_run:
-            delivery.deliver([chain for _, chain in longest.values()])
+            sending.deliver([chain for _, chain in longest.values()])
         for run, chain in longest.values():
             sent = run if dry_run else run[: len(chain.accepted)]
             parked = sum(message.id in parked_ids for message in sent)

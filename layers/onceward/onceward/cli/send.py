@@ -103,7 +103,7 @@ def _send(
     attributes: dict[str, dict[str, str]],
 ) -> tuple[dict[int, str], dict[int, str]]:
     """Message ids and errors, by position. It stops soon after an error, so order is kept."""
-    from onceward import senders
+    from onceward._outbox import services
     from onceward.cli.sending import to_queue
 
     ids: dict[int, str] = {}
@@ -111,7 +111,7 @@ def _send(
     # Repeats are the consumer's to judge, so no two messages share a deduplication id.
     run = uuid.uuid4().hex
     wire = [
-        senders.queue_entry(
+        services.queue_entry(
             entry.body,
             attributes=attributes,
             group=group,

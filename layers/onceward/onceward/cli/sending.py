@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Sequence
 
-from onceward import delivery
+from onceward._outbox import sending
+from onceward._outbox.services import Entry, Failure
 from onceward.cli.deployment import Queue
-from onceward.senders import Entry, Failure
 
 
 def to_queue(queue: Queue, entries: Sequence[Entry]) -> list[str | Failure]:
@@ -15,8 +15,8 @@ def to_queue(queue: Queue, entries: Sequence[Entry]) -> list[str | Failure]:
     runs: dict[object, list[int]] = defaultdict(list)
     for index, entry in enumerate(entries):
         runs[entry["MessageGroupId"] if queue.fifo else index].append(index)
-    chains = [delivery.Chain("sqs", queue.url, [entries[i] for i in run]) for run in runs.values()]
-    delivery.deliver(chains)
+    chains = [sending.Chain("sqs", queue.url, [entries[i] for i in run]) for run in runs.values()]
+    sending.deliver(chains)
     results: dict[int, str | Failure] = {}
     for run, chain in zip(runs.values(), chains, strict=True):
         results |= dict.fromkeys(run, Failure(str(chain.error), lasting=True))

@@ -6,7 +6,9 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
-from onceward import failures, outbox, parking, values
+from onceward._data import values
+from onceward._dynamodb import failure_records
+from onceward._outbox import outgoing, parking
 from onceward.local import messages, queues, tables
 from onceward.local.blueprint import BUS, FUNCTION, QUEUE, TABLE, TOPIC, Blueprint, Resource
 from onceward.local.cloud import Cloud
@@ -123,16 +125,16 @@ class Contents:
             for item in self._with_prefix(table, parking.PREFIX)
         ]
 
-    def stored(self, table: str) -> list[outbox.Outgoing]:
+    def stored(self, table: str) -> list[outgoing.Outgoing]:
         """The published messages in an idempotency table's receipts, sent or not."""
         return [
             message
             for receipt in self.items(table)
-            if outbox.ATTRIBUTE in receipt
-            for message in outbox.decode(receipt[outbox.ATTRIBUTE])
+            if outgoing.ATTRIBUTE in receipt
+            for message in outgoing.decode(receipt[outgoing.ATTRIBUTE])
         ]
 
-    def stranded(self) -> list[outbox.Outgoing]:
+    def stranded(self) -> list[outgoing.Outgoing]:
         """Published messages that will never be sent, as nothing reads their table's stream."""
         read = {mapping.source.logical_id for mapping in self.blueprint.mappings}
         unread = (table for table in self.idempotency_tables if table not in read)
@@ -160,7 +162,7 @@ class Contents:
         raised = self._raised() if dead else {}
         letters = []
         for source, _, message in dead:
-            key = failures.record_id(message.id)
+            key = failure_records.record_id(message.id)
             records = (self.item(table, key) for table in self.idempotency_tables)
             record = next(filter(None, records), None)
             reason = reasons.get(message.id, "the function reported it as failed")

@@ -15,7 +15,7 @@ from moto.core.exceptions import ServiceException
 from moto.sns.models import sns_backends
 from pydantic_core import to_json
 
-from onceward import outbox
+from onceward._outbox import outgoing
 from onceward.local import queues
 from onceward.local.blueprint import ACCOUNT, REGION, TOPIC, Resource, last_name
 from onceward.local.names import StackError
@@ -110,7 +110,7 @@ def published(requests: Iterable[Request]) -> Iterator[Published]:
 
 
 def _message(target: str, body: str, entry: dict[str, Any], values: dict[str, Any]) -> Published:
-    stable_id = values.pop(outbox.ID_ATTRIBUTE, None)
+    stable_id = values.pop(outgoing.ID_ATTRIBUTE, None)
     return Published(last_name(target), stable_id, body, entry.get("MessageGroupId"), values)
 
 
@@ -149,9 +149,9 @@ def _from_events(params: dict[str, Any], reply: dict[str, Any]) -> Iterator[Publ
     for entry, result in zip(params["Entries"], reply["Entries"], strict=True):
         if "ErrorCode" not in result:
             ids = [
-                resource.removeprefix(outbox.ID_RESOURCE)
+                resource.removeprefix(outgoing.ID_RESOURCE)
                 for resource in entry.get("Resources", ())
-                if resource.startswith(outbox.ID_RESOURCE)
+                if resource.startswith(outgoing.ID_RESOURCE)
             ]
             bus = last_name(entry.get("EventBusName", "default"))
             yield Published(

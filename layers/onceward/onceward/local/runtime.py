@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from onceward._engine.settings import Hunch
 from onceward.consumer import Consumer
 from onceward.local.blueprint import FunctionSpec
 from onceward.local.clock import Clock
@@ -12,7 +13,6 @@ from onceward.local.faults import Killed
 from onceward.local.invocation import Invocation
 from onceward.local.sandbox import Sandbox, captured
 from onceward.local.worker import call, variables
-from onceward.settings import Hunch
 
 
 class InProcess:

@@ -7,7 +7,7 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from onceward import outbox
+from onceward.destinations import Bus, Queue, Topic
 from onceward.local import blueprint as types
 from onceward.local.blueprint import Blueprint, Handler, Resource, last_name
 from onceward.local.names import StackError
@@ -103,12 +103,12 @@ def _table(table: Table, key_types: Mapping[str, str]) -> Resource:
 def _part(part: object, key_types: Mapping[str, str]) -> Resource:
     if isinstance(part, Table):
         return _table(part, key_types)
-    if isinstance(part, outbox.Queue):
+    if isinstance(part, Queue):
         return _queue(last_name(part.url) + "Queue", last_name(part.url))
-    if isinstance(part, outbox.Topic):
+    if isinstance(part, Topic):
         name = last_name(part.arn)
         properties = {"FifoTopic": name.endswith(".fifo"), "Alias": part.arn}
         return Resource(name + "Topic", types.TOPIC, name, properties)
-    if isinstance(part, outbox.Bus):
+    if isinstance(part, Bus):
         return Resource(last_name(part.name) + "Bus", types.BUS, last_name(part.name))
     raise StackError(f"expected a Table, Queue, Topic or Bus, not {part!r}")

@@ -14,7 +14,7 @@ import boto3
 from moto.core.model_instances import reset_model_data
 from moto.sns.models import sns_backends
 
-from onceward import aws
+from onceward._aws import sdk
 from onceward.local import queues, solo, tables
 from onceward.local.blueprint import ACCOUNT, FUNCTION, QUEUE, REGION, Blueprint, Handler
 from onceward.local.clock import Clock
@@ -81,8 +81,8 @@ class LocalStack(Contents):
             undo.callback(setattr, LocalStack, "_open", False)
             undo.enter_context(isolated())
             undo.enter_context(self._cloud.intercepting())
-            aws.reset()  # its clients may have been made with the user's own settings
-            undo.callback(aws.reset)
+            sdk.reset()  # its clients may have been made with the user's own settings
+            undo.callback(sdk.reset)
             undo.callback(self._stop)
             self.reset()
             self._undo = undo.pop_all()
@@ -97,7 +97,7 @@ class LocalStack(Contents):
             runner.stop()
         self._runners.clear()
         self.clock.restore()
-        aws.cache.clear()
+        sdk.cache.clear()
 
     def reset(self) -> None:
         """Start again: empty tables and queues, cold functions, no faults, the real time."""

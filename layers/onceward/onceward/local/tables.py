@@ -25,7 +25,8 @@ from moto.dynamodb.models.table import Table
 from moto.dynamodb.models.utilities import dynamo_json_dump
 from moto.dynamodb.responses import validate_put_has_empty_keys
 
-from onceward import values
+from onceward._data import values
+from onceward._dynamodb import wire
 from onceward.errors import InvalidEffect
 from onceward.local import faults
 from onceward.local.blueprint import ACCOUNT, REGION, last_name
@@ -160,15 +161,15 @@ def _plain(item: Any) -> Attributes:
 
 
 def _to_wire(item: Attributes) -> Attributes:
-    wire = {name: values.to_wire(values.stored(value, name)) for name, value in item.items()}
-    return dict(json.loads(json.dumps(wire, default=lambda raw: base64.b64encode(raw).decode())))
+    typed = {name: wire.to_wire(values.stored(value, name)) for name, value in item.items()}
+    return dict(json.loads(json.dumps(typed, default=lambda raw: base64.b64encode(raw).decode())))
 
 
 def put(name: str, item: Attributes) -> None:
     try:
-        wire = _to_wire(item)
-        validate_put_has_empty_keys(wire, backend().get_table(name))
-        backend().put_item(name, wire)
+        typed = _to_wire(item)
+        validate_put_has_empty_keys(typed, backend().get_table(name))
+        backend().put_item(name, typed)
     except (DynamodbException, InvalidEffect) as error:
         raise StackError(f"cannot seed {name}: {getattr(error, 'message', error)}") from error
 

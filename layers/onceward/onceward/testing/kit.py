@@ -8,8 +8,8 @@ from contextlib import nullcontext
 from types import ModuleType
 from typing import Any, Self
 
-from onceward import outbox
 from onceward.consumer import Consumer
+from onceward.destinations import Destination
 from onceward.local.blueprint import QUEUE, Handler
 from onceward.local.failures import from_own_code
 from onceward.local.invocation import Invocation
@@ -49,7 +49,7 @@ class KitStack(LocalStack):
             value
             for module in modules
             for value in vars(module).values()
-            if isinstance(value, Table | outbox.Destination)
+            if isinstance(value, Table | Destination)
         ]
         (consumer,) = consumers.values()
         stack = cls.around(consumer, *found, *parts, **settings)

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from decimal import Decimal
 from typing import Any
 
-from onceward import values
+from onceward._data import values
 from onceward.local.blueprint import TABLE
 from onceward.local.contents import Contents
 

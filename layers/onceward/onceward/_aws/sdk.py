@@ -1,0 +1,156 @@
+"""Every AWS request goes through here, so that none outlives its invocation."""
+
+from __future__ import annotations
+
+import math
+import os
+import random
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import contextmanager
+from contextvars import ContextVar, copy_context
+from typing import Any, TypeVar
+
+import boto3
+from botocore.config import Config
+from botocore.exceptions import BotoCoreError, ClientError
+
+from onceward._aws import passthrough, pauses
+from onceward._data.reasons import error_code
+
+T = TypeVar("T")
+
+THREADS = 32
+READ_TIMEOUT = 3.0
+TRIES = 4
+_THROTTLES = {
+    "ProvisionedThroughputExceededException",
+    "RequestLimitExceeded",
+    "RequestThrottled",
+    "Throttled",
+    "Throttling",
+    "ThrottlingException",
+}
+# The SDK's own retries know nothing of the deadline, and hide that an outcome is unknown.
+_CONFIG = Config(
+    connect_timeout=1,
+    read_timeout=READ_TIMEOUT,
+    retries={"mode": "standard", "total_max_attempts": 1},
+    max_pool_connections=THREADS,
+    parameter_validation=False,
+    tcp_keepalive=True,
+)
+
+_deadline: ContextVar[float] = ContextVar("deadline", default=math.inf)
+_clients: dict[str, Any] = {}
+_lock = threading.Lock()
+_pool = ThreadPoolExecutor(THREADS)
+# What has been learnt from AWS and may be kept between invocations.
+cache: dict[str, Any] = {}
+
+
+class OutOfTime(Exception):
+    """The deadline came first. A request that was under way may still take effect."""
+
+
+def client(service: str) -> Any:
+    with _lock:
+        if service not in _clients:
+            made = boto3.client(service, config=_CONFIG)
+            made.meta.events.register("before-call", _bound_request)
+            if service == "dynamodb":
+                passthrough.install(made)
+            _clients[service] = made
+        return _clients[service]
+
+
+def reset() -> None:
+    """Forget clients and cached facts, as a new process would."""
+    _clients.clear()
+    cache.clear()
+
+
+def _after_fork() -> None:
+    global _lock, _pool
+    _lock, _pool = threading.Lock(), ThreadPoolExecutor(THREADS)
+    reset()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
+
+
+@contextmanager
+def deadline(instant: float) -> Iterator[None]:
+    """Requests made inside the block end by this `time.monotonic()` instant."""
+    token = _deadline.set(instant)
+    try:
+        yield
+    finally:
+        _deadline.reset(token)
+
+
+def time_left() -> float:
+    return _deadline.get() - time.monotonic()
+
+
+def _bound_request(context: dict[str, Any], **_: Any) -> None:
+    left = time_left()
+    if left <= 0:
+        raise OutOfTime
+    context["read_timeout"] = min(left, READ_TIMEOUT)
+
+
+def pause(seconds: float) -> None:
+    time.sleep(max(min(seconds, time_left()), 0))
+
+
+def is_throttle(error: BaseException) -> bool:
+    return error_code(error) in _THROTTLES
+
+
+def is_refusal(error: BaseException) -> bool:
+    """The service answered, did nothing, and would answer the same again."""
+    if not isinstance(error, ClientError) or is_throttle(error):
+        return False
+    status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 400)
+    return bool(400 <= status < 500) and status != 408
+
+
+def request(service: str, operation: str, **parameters: Any) -> Any:
+    """Make a request that is safe to repeat, retrying passing faults. Call it from a job."""
+    tries = 0
+    while True:
+        try:
+            return getattr(client(service), operation)(**parameters)
+        except (BotoCoreError, ClientError) as error:
+            tries += 1
+            if is_refusal(error) or tries >= (2 * TRIES if is_throttle(error) else TRIES):
+                raise
+        pause(pauses.retry_pause(tries, random.random()))
+
+
+def parallel(jobs: Sequence[Callable[[], T]]) -> list[T | Exception]:
+    """Each job's result or error. Jobs run on the pool, so they must not call this themselves."""
+    futures = [_pool.submit(copy_context().run, job) for job in jobs]
+    left = time_left()
+    done, late = wait(futures, timeout=None if left == math.inf else max(left, 0))
+    for future in late:
+        future.cancel()
+    results: list[T | Exception] = []
+    for future in futures:
+        try:
+            results.append(future.result() if future in done else OutOfTime())
+        except Exception as error:
+            results.append(error)
+    return results
+
+
+def run(job: Callable[[], T]) -> T:
+    """One job, on the pool: the deadline then holds even if a name lookup or a reply stalls."""
+    (result,) = parallel([job])
+    if isinstance(result, Exception):
+        raise result
+    return result

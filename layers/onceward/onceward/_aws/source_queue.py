@@ -1,0 +1,66 @@
+"""The consumer's own queue: its redrive policy, and when its messages come back.
+
+All of it is best effort. A failure here never changes what is acknowledged.
+"""
+
+from __future__ import annotations
+
+import json
+import time
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+from onceward._aws import sdk
+
+MAX_ENTRIES = 10
+
+
+def _request(arn: str, operation: str, **parameters: Any) -> Any:
+    *_, account, name = arn.split(":")
+    url = f"{sdk.client('sqs').meta.endpoint_url.rstrip('/')}/{account}/{name}"
+    return sdk.request("sqs", operation, QueueUrl=url, **parameters)
+
+
+class Policies:
+    """For one invocation only: FIFO order rests on the limit, so it must not be stale."""
+
+    def __init__(self) -> None:
+        self._limits: dict[str, int | None] = {}
+
+    def max_receives(self, arn: str) -> int | None:
+        if arn not in self._limits:
+            # If SQS cannot be reached, the messages still need their time.
+            with sdk.deadline(time.monotonic() + sdk.time_left() / 4):
+                (limit,) = sdk.parallel([partial(_max_receives, arn)])
+            self._limits[arn] = None if isinstance(limit, Exception) else limit
+        return self._limits[arn]
+
+    def is_last(self, arn: str, receive_count: int) -> bool:
+        limit = self.max_receives(arn)
+        return limit is not None and receive_count >= limit
+
+
+def _max_receives(arn: str) -> int:
+    found = _request(arn, "get_queue_attributes", AttributeNames=["RedrivePolicy"])
+    return int(json.loads(found["Attributes"]["RedrivePolicy"])["maxReceiveCount"])
+
+
+def requests(operation: str, entries: Sequence[tuple[str, dict[str, Any]]]) -> list[partial[None]]:
+    """Jobs that apply a batch operation to entries, each given with its queue's ARN."""
+    by_queue: dict[str, list[dict[str, Any]]] = {}
+    for index, (arn, entry) in enumerate(entries):
+        by_queue.setdefault(arn, []).append({"Id": str(index), **entry})
+    return [
+        partial(_send, arn, operation, found[start : start + MAX_ENTRIES])
+        for arn, found in by_queue.items()
+        for start in range(0, len(found), MAX_ENTRIES)
+    ]
+
+
+def _send(arn: str, operation: str, entries: list[dict[str, Any]]) -> None:
+    for _ in range(sdk.TRIES):
+        failed = _request(arn, operation, Entries=entries).get("Failed") or ()
+        again = {entry["Id"] for entry in failed if not entry.get("SenderFault")}
+        if not (entries := [entry for entry in entries if entry["Id"] in again]):
+            return

@@ -1,0 +1,128 @@
+"""Sends packs to DynamoDB and reads its answers."""
+
+from __future__ import annotations
+
+import random
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from enum import Enum, auto
+from functools import partial
+from typing import Any, TypeVar
+
+from botocore.exceptions import ClientError
+
+from onceward._aws import pauses, sdk
+from onceward._data import values
+from onceward._data.reasons import error_code
+from onceward._dynamodb import actions, store, wire
+from onceward._dynamodb.packing import MAX_SCOUT_ACTIONS, Lane, Pack
+from onceward.errors import InvalidEffect, OncewardError, StoreError
+from onceward.tables import Item
+
+T = TypeVar("T")
+
+
+class Trouble(Enum):
+    CONFLICT = auto()
+    THROTTLE = auto()
+    REFUSAL = auto()  # asking again would get the same answer
+    UNKNOWN = auto()  # it may have committed, or may yet
+
+
+@dataclass(frozen=True)
+class Setback:
+    trouble: Trouble
+    error: OncewardError
+    item: Item | None = None  # None where DynamoDB does not say which
+
+
+@dataclass(frozen=True)
+class Answer:
+    committed: bool = False
+    # Items whose guards failed, as they stood.
+    found: dict[Item, values.Attributes | None] = field(default_factory=dict)
+    setbacks: list[Setback] = field(default_factory=list)
+    conflicts: int = 0  # earlier tries that this answer stands for
+
+
+SCOUT_RETRIES = 8
+_CANCELLED = {
+    "TransactionConflict": Trouble.CONFLICT,
+    "ThrottlingError": Trouble.THROTTLE,
+    "ProvisionedThroughputExceeded": Trouble.THROTTLE,
+}
+
+
+def commit(lanes: Sequence[Lane[T]]) -> Iterator[tuple[Pack[T], Answer]]:
+    """The packs that were sent. A lane stops at the first that is not known to have committed."""
+    answers: list[list[Answer]] = [[] for _ in lanes]
+    ends = sdk.parallel([partial(_send_lane, *pair) for pair in zip(lanes, answers, strict=True)])
+    for lane, answered, end in zip(lanes, answers, ends, strict=True):
+        heard = list(answered)
+        if isinstance(end, Exception) and all(answer.committed for answer in heard):
+            heard.append(_whole(Trouble.UNKNOWN, store.request_error(end)))
+        yield from zip(lane, heard, strict=False)
+
+
+def _send_lane(lane: Lane[T], answers: list[Answer]) -> None:
+    for pack in lane:
+        is_scout = pack is lane[0] and len(lane) > 1 and len(pack.changes) <= MAX_SCOUT_ACTIONS
+        answers.append(_scout(pack) if is_scout else _send(pack))
+        if not answers[-1].committed:
+            return
+
+
+def _scout(pack: Pack[T]) -> Answer:
+    """Waits for a busy item here, as going back would stage and pack the whole lane again."""
+    conflicts = 0
+    while True:
+        answer = _send(pack)
+        troubles = {setback.trouble for setback in answer.setbacks}
+        pause = pauses.conflict_pause(1, random.random())
+        spent = conflicts == SCOUT_RETRIES or pause >= sdk.time_left()
+        if answer.found or troubles != {Trouble.CONFLICT} or spent:
+            return replace(answer, conflicts=conflicts)
+        conflicts += 1
+        sdk.pause(pause)
+
+
+def _whole(trouble: Trouble, error: OncewardError) -> Answer:
+    return Answer(setbacks=[Setback(trouble, error)])
+
+
+def _send(pack: Pack[T]) -> Answer:
+    try:
+        items = [actions.action(item, change) for item, change in pack.changes.items()]
+    except InvalidEffect as error:
+        return _whole(Trouble.REFUSAL, error)
+    try:
+        sdk.client("dynamodb").transact_write_items(TransactItems=items)
+    except ClientError as error:
+        code = error_code(error)
+        if code == "TransactionCanceledException":
+            return _cancelled(pack, error.response.get("CancellationReasons", []))
+        if sdk.is_throttle(error):
+            return _whole(Trouble.THROTTLE, store.request_error(error))
+        if sdk.is_refusal(error) and code != "TransactionInProgressException":
+            return _whole(Trouble.REFUSAL, store.request_error(error))
+        raise
+    return Answer(committed=True)
+
+
+def _cancelled(pack: Pack[T], reasons: list[dict[str, Any]]) -> Answer:
+    answer = Answer()
+    if len(reasons) == len(pack.changes):
+        for (item, change), reason in zip(pack.changes.items(), reasons, strict=True):
+            code = reason.get("Code", "None")
+            if code == "ConditionalCheckFailed":
+                found = wire.from_wire(reason["Item"]) if reason.get("Item") else None
+                answer.found[item] = found
+                if change.guard.holds(found):  # running the handler again would change nothing
+                    problem = f"DynamoDB fails a condition in {item.table.name} that seems to hold"
+                    answer.setbacks.append(Setback(Trouble.REFUSAL, StoreError(problem), item))
+            elif code != "None":
+                error = store.error_of(code, reason.get("Message", ""))
+                answer.setbacks.append(Setback(_CANCELLED.get(code, Trouble.REFUSAL), error, item))
+    if answer.found or answer.setbacks:
+        return answer
+    return _whole(Trouble.CONFLICT, StoreError("DynamoDB cancelled it and gave no reason"))

@@ -1,0 +1,132 @@
+"""Which plans share a transaction. Pure.
+
+Plans that share an item or a FIFO group go in one lane, in order. Lanes commit in parallel.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import Generic, NamedTuple, TypeVar
+
+from onceward._data.plans import Change, Plan
+from onceward._dynamodb import actions
+from onceward.tables import Item
+
+T = TypeVar("T")
+
+MAX_ACTIONS = 100
+MAX_SCOUT_ACTIONS = 25
+# Below DynamoDB's 4 MB, as it also counts the items that updates change.
+MAX_BYTES = 3 * 1024 * 1024
+
+
+class Member(NamedTuple, Generic[T]):
+    owner: T
+    plan: Plan
+    group: str | None = None
+    most: int = MAX_ACTIONS  # members in its pack: halved to find one that DynamoDB refuses
+    apart: bool = False  # it has met contention, so unrelated plans are better off without it
+
+
+@dataclass
+class Pack(Generic[T]):
+    members: list[Member[T]] = field(default_factory=list)
+    changes: dict[Item, Change] = field(default_factory=dict)
+    size: int = 0
+    most: int = MAX_ACTIONS
+
+    def add(self, member: Member[T]) -> bool:
+        """False, with nothing changed, if the plan cannot run after the others in one request."""
+        most = min(self.most, member.most)
+        if self.members and (len(self.members) >= most or self.size + member.plan.size > MAX_BYTES):
+            return False
+        merged, count = {}, len(self.changes)
+        for item, change in member.plan.changes.items():
+            earlier = self.changes.get(item)
+            if earlier is None:
+                merged[item] = change
+                count += 1
+            elif (both := earlier.then(change, item.key)) and actions.fits(item, both):
+                merged[item] = both
+            else:
+                return False
+        if count > MAX_ACTIONS:
+            return False
+        self.members.append(member)
+        self.changes |= merged
+        self.size += member.plan.size
+        self.most = most
+        return True
+
+    def absorb(self, other: Pack[T], limit: int) -> bool:
+        """Take in a pack that shares no item with this one, up to `limit` actions."""
+        most = min(self.most, other.most)
+        if (
+            len(self.changes) + len(other.changes) > limit
+            or len(self.members) + len(other.members) > most
+            or self.size + other.size > MAX_BYTES
+        ):
+            return False
+        self.members += other.members
+        self.changes |= other.changes
+        self.size += other.size
+        self.most = most
+        return True
+
+
+Lane = list[Pack[T]]
+
+
+def lanes(members: Sequence[Member[T]], *, polling: bool = True) -> list[Lane[T]]:
+    # A transaction's time grows with its actions, and each request costs us CPU, so later ones
+    # leave later. Sized by the root of what is left, they all finish at about the same time.
+    left, limit = sum(len(member.plan.changes) for member in members), 0
+    result: list[Lane[T]] = []
+    filling: Pack[T] | None = None
+    for related in _related(members):
+        lane = _in_sequence(related)
+        apart = any(member.apart for member in related)
+        # A small pack goes first, as the cheapest way to find out whether the items are free.
+        scouts = len(lane[-1].members)
+        if polling and apart and len(lane[-1].changes) > MAX_SCOUT_ACTIONS:
+            scouts = 1
+        if scouts < len(related):
+            lane = _in_sequence(related[:scouts]) + _in_sequence(related[scouts:])
+        if len(lane) > 1 or apart:
+            result.append(lane)
+        elif filling is None or not filling.absorb(lane[0], limit):
+            filling, limit = lane[0], min(round(2.2 * math.sqrt(left)), MAX_ACTIONS)
+            result.append(lane)
+        left -= sum(len(member.plan.changes) for member in related)
+    return result
+
+
+def _in_sequence(members: Sequence[Member[T]]) -> Lane[T]:
+    lane: Lane[T] = []
+    for member in members:
+        if not (lane and lane[-1].add(member)):
+            lane.append(Pack())
+            lane[-1].add(member)
+    return lane
+
+
+def _related(members: Sequence[Member[T]]) -> list[list[Member[T]]]:
+    """Connected components, each in the order given."""
+    parent = list(range(len(members)))
+
+    def root(index: int) -> int:
+        while parent[index] != index:
+            parent[index] = index = parent[parent[index]]
+        return index
+
+    first: dict[Hashable, int] = {}
+    for index, member in enumerate(members):
+        for link in (*member.plan.changes, member.group):
+            if link is not None and (other := first.setdefault(link, index)) != index:
+                parent[root(index)] = root(other)
+    components: dict[int, list[Member[T]]] = {}
+    for index, member in enumerate(members):
+        components.setdefault(root(index), []).append(member)
+    return list(components.values())

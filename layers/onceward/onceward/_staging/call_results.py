@@ -1,0 +1,96 @@
+"""A call's result as JSON that keeps its types, so every run gets the same value back."""
+
+from __future__ import annotations
+
+import base64
+import inspect
+import json
+from collections.abc import Callable, Mapping
+from datetime import date, datetime, time, timedelta
+from decimal import Decimal
+from typing import Any
+from uuid import UUID
+
+from pydantic import TypeAdapter
+
+from onceward._data import exact_json
+from onceward._decode.handlers import annotation_of
+
+MAX_BYTES = 350 * 1024
+_PLAIN = {str, int, float, bool, type(None)}
+_COLLECTIONS: dict[str, Any] = {"tuple": tuple, "set": set, "frozenset": frozenset}
+# For each type, how to write it and how to read it. The types' names are stored.
+_SCALARS: dict[type, tuple[Callable[[Any], Any], Callable[[Any], Any]]] = {
+    Decimal: (str, Decimal),
+    UUID: (str, UUID),
+    bytes: (lambda value: base64.b64encode(value).decode(), base64.b64decode),
+    datetime: (datetime.isoformat, datetime.fromisoformat),
+    date: (date.isoformat, date.fromisoformat),
+    time: (time.isoformat, time.fromisoformat),
+    timedelta: (lambda value: value // timedelta.resolution, lambda n: n * timedelta.resolution),
+}
+_READERS = {kind.__name__: read for kind, (_, read) in _SCALARS.items()}
+
+
+def dump(result: Any, function: Callable[..., Any]) -> dict[str, Any]:
+    """Never raises: Powertools would drop the record, and the call would be made again."""
+    try:
+        try:
+            stored = {"value": _tagged(result, _refuse)}
+        except TypeError:
+            plain = _adapter(function).dump_python(result, by_alias=True, warnings="error")
+            stored = {"typed": _tagged(plain, exact_json.canonical)}
+        if len(json.dumps(stored)) > MAX_BYTES:
+            return {"lost": f"its result is larger than {MAX_BYTES} bytes"}
+    except Exception:
+        return {
+            "lost": f"its result, a {type(result).__name__}, cannot be kept: return plain data, "
+            "or annotate the function's return type with a Pydantic model or a dataclass"
+        }
+    return stored
+
+
+def load(stored: dict[str, Any], function: Callable[..., Any]) -> Any:
+    if "lost" in stored:
+        raise ValueError(stored["lost"])
+    if "value" in stored:
+        return _untagged(stored["value"])
+    try:
+        return _adapter(function).validate_python(_untagged(stored["typed"]), strict=False)
+    except Exception as error:
+        raise ValueError("its result does not fit the function's return type") from error
+
+
+def _adapter(function: Callable[..., Any]) -> TypeAdapter[Any]:
+    annotation = inspect.signature(function).return_annotation
+    return TypeAdapter(annotation_of(getattr(function, "func", function), annotation))
+
+
+def _refuse(value: Any) -> Any:
+    raise TypeError
+
+
+def _tagged(value: Any, otherwise: Callable[[Any], Any]) -> Any:
+    kind = type(value)
+    if kind in _PLAIN:
+        return value
+    if kind in _SCALARS:
+        return {kind.__name__: _SCALARS[kind][0](value)}
+    if isinstance(value, Mapping):
+        return {"dict": [_tagged(list(pair), otherwise) for pair in value.items()]}
+    if kind is list:
+        return [_tagged(member, otherwise) for member in value]
+    if kind in _COLLECTIONS.values():
+        return {kind.__name__: _tagged(list(value), otherwise)}
+    return _tagged(otherwise(value), _refuse)
+
+
+def _untagged(value: Any) -> Any:
+    if isinstance(value, list):
+        return list(map(_untagged, value))
+    if not isinstance(value, dict):
+        return value
+    ((tag, content),) = value.items()
+    if tag in _READERS:
+        return _READERS[tag](content)
+    return (dict if tag == "dict" else _COLLECTIONS[tag])(_untagged(content))

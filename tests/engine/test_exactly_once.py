@@ -1,0 +1,334 @@
+"""Rules 1, 2 and 4: what is acknowledged, and what a receipt stops."""
+
+import contextlib
+import os
+import time
+from datetime import timedelta
+from types import SimpleNamespace
+
+import pytest
+from aws_lambda_powertools.utilities.idempotency import (
+    DynamoDBPersistenceLayer,
+    IdempotencyConfig,
+    idempotent_function,
+)
+from aws_lambda_powertools.utilities.idempotency.exceptions import IdempotencyValidationError
+
+from onceward import Discard, Poison
+from onceward._dynamodb.receipts import always_enabled, receipt_id
+from onceward._engine import staging
+from onceward.local import faults
+from tests.support import (
+    count,
+    ids,
+    items,
+    operations,
+    receipts,
+    record,
+    transactions,
+    value,
+)
+
+
+def test_a_healthy_message_costs_one_request(consume):
+    stack = consume(count)
+    stack.send(*ids("a", "b"))
+    (invocation,) = stack.drain()
+    assert operations(invocation) == ["TransactWriteItems"]
+    assert invocation.response == {"batchItemFailures": []}
+    assert (value(stack), len(receipts(stack))) == (2, 2)
+
+
+@pytest.mark.parametrize("fault", faults.FAULTS)
+def test_one_effect_whatever_becomes_of_the_write(consume, fault):
+    stack = consume(count)
+    injection = stack.inject(fault, "TransactWriteItems")
+    stack.send(*ids("a"))
+    stack.drain()
+    assert (injection.fired, value(stack)) == (1, 1)
+
+
+def test_a_lost_reply_still_counts_as_committed(consume):
+    stack = consume(count)
+    stack.inject("reply lost", "TransactWriteItems")
+    stack.send(*ids("a"))
+    assert [each.outcomes for each in stack.drain()] == [["committed"]]
+
+
+def test_an_unknown_outcome_is_not_acknowledged(consume):
+    stack = consume(count)
+    outage = stack.inject("server error", "TransactWriteItems", times=None)
+    stack.send(*ids("a"))
+    first = stack.deliver()
+    assert (first.outcomes, first.deleted) == (["unknown"], [])
+    assert len(transactions(stack)) == 4
+    outage.cancel()
+    stack.drain()
+    assert value(stack) == 1
+
+
+def test_a_timed_out_invocation_finishes_after_its_successor(consume):
+    stack = consume(count)
+    late = []
+
+    def stall(request, send):
+        late.append(request.params)
+        raise faults.Killed
+
+    stack.inject(stall, "TransactWriteItems")
+    stack.send(*ids("a"))
+    stack.drain()
+    client = stack.client("dynamodb")
+    with pytest.raises(client.exceptions.TransactionCanceledException):
+        client.transact_write_items(**late[0])
+    assert value(stack) == 1
+
+
+def test_a_handler_that_stages_and_then_raises_has_no_effect(consume):
+    def handler(message: dict, tx):
+        count(message, tx)
+        raise RuntimeError
+
+    stack = consume(handler)
+    stack.send(*ids("a"))
+    stack.drain(dead_letters=1)
+    assert (value(stack), receipts(stack)) == (None, [])
+
+
+@pytest.mark.parametrize(("days", "total"), [(1, 1), (59, 1), (61, 2)])
+def test_a_receipt_lasts_sixty_days(consume, days, total):
+    stack = consume(count)
+    for _ in range(2):
+        stack.send(*ids("a"))
+        stack.drain()
+        stack.clock.advance(timedelta(days))
+    assert value(stack) == total
+
+
+def test_twins_in_one_batch(consume):
+    stack = consume(count)
+    stack.send(*ids("a", "a", "b", "a"))
+    (invocation,) = stack.drain()
+    assert invocation.outcomes == ["committed", "duplicate", "committed", "duplicate"]
+    assert value(stack) == 2
+
+
+def test_a_twin_is_not_acknowledged_on_a_receipt_that_was_only_staged(consume):
+    stack = consume(count)
+    stack.inject("server error", "TransactWriteItems", times=None)
+    stack.send(*ids("a", "a"))
+    assert stack.deliver().deleted == []
+
+
+@pytest.mark.parametrize("error", [RuntimeError(), Poison("seen"), Discard("seen")])
+def test_a_duplicate_is_one_even_if_its_handler_now_objects(consume, error):
+    def handler(message: dict, tx):
+        if tx.get(items["total"]):
+            raise error
+        count(message, tx)
+
+    stack = consume(handler)
+    outcomes = []
+    for _ in range(2):
+        stack.send(*ids("a"))
+        outcomes += stack.deliver().outcomes
+    assert outcomes == ["committed", "duplicate"]
+
+
+def test_a_redelivery_with_a_receipt_does_not_run(consume):
+    runs = []
+
+    def handler(message: dict, tx):
+        runs.append(message["id"])
+
+    stack = consume(handler)
+    stack.crash_before_ack()
+    stack.send(*ids("a"))
+    assert "TransactWriteItems" not in operations(stack.drain()[-1])
+    assert runs == ["a"]
+
+
+def test_after_a_duplicate_receipts_are_read_ahead_for_a_while(consume):
+    stack = consume(count)
+    seen = []
+    for name in "aabcdef":
+        stack.send(*ids(name))
+        seen.append("BatchGetItem" in operations(stack.deliver()))
+    assert seen == [False, False, True, True, True, False, False]
+
+
+def test_powertools_switch_does_not_drop_the_receipt(consume):
+    stack = consume(count, env={"POWERTOOLS_IDEMPOTENCY_DISABLED": "1"})
+    for _ in range(2):
+        stack.send(*ids("a"))
+        stack.drain()
+    assert value(stack) == 1
+
+
+def test_powertools_switch_set_midway_costs_no_message(consume, monkeypatch):
+    def handler(message: dict, tx):
+        os.environ["POWERTOOLS_IDEMPOTENCY_DISABLED"] = "1"
+        count(message, tx)
+
+    monkeypatch.setenv("POWERTOOLS_IDEMPOTENCY_DISABLED", "0")
+    stack = consume(handler)
+    stack.send(*ids("a", "b", "a"))
+    stack.drain()
+    assert (value(stack), len(receipts(stack))) == (2, 2)
+
+
+@pytest.mark.parametrize(
+    "event",
+    [
+        {},
+        None,
+        {"Records": []},
+        {"Records": 5},
+        {"Records": ["x"]},
+        {"Records": [{"eventSource": "aws:s3"}]},
+        {"Records": [{"messageId": "", "eventSourceARN": "q", "body": "{}"}]},
+        {"Records": [{"messageId": "m", "eventSourceARN": "q", "body": None}]},
+    ],
+)
+def test_an_event_of_the_wrong_shape_raises(consume, event):
+    assert "not an SQS event" in consume(count).invoke("test", event).error
+
+
+def test_optional_fields_may_be_null(consume):
+    stack = consume(count)
+    record = {"messageId": "m", "eventSourceARN": "arn:q", "body": '{"id": 1}'}
+    event = {"Records": [record | {"attributes": None, "messageAttributes": None}]}
+    assert stack.invoke("test", event).outcomes == ["committed"]
+
+
+def test_when_every_record_fails_all_are_reported(consume):
+    stack = consume(count)
+    sent = stack.send("x", "y")
+    invocation = stack.deliver()
+    assert invocation.error is None
+    assert invocation.response == {"batchItemFailures": [{"itemIdentifier": i} for i in sent]}
+
+
+@pytest.mark.parametrize("validation", ["", "amount", "@"])
+def test_takes_over_a_table_of_the_usual_recipe(consume, validation):
+    fingerprint = "amount" if validation == "amount" else None
+    stack = consume(count, key="[tenant, id]", fingerprint=fingerprint)
+    config = IdempotencyConfig("[tenant, id]", validation)
+    config.register_lambda_context(SimpleNamespace(get_remaining_time_in_millis=lambda: 30_000))
+    layer = DynamoDBPersistenceLayer("idempotency")
+
+    @idempotent_function(
+        data_keyword_argument="order", persistence_store=layer, config=config, key_prefix="test"
+    )
+    def usual(order):
+        return {"ok": True}
+
+    usual(order={"tenant": "t", "id": 7, "amount": 10.5})
+    stack.send('{"amount": 10.50, "id": 7, "tenant": "t"}', {"tenant": "t", "id": 8, "amount": 1})
+    assert stack.drain()[0].outcomes == ["duplicate", "committed"]
+    assert value(stack) == 1
+
+
+def test_a_claim_of_the_usual_recipe_means_later_until_it_lapses(consume):
+    stack = consume(count)
+    now = int(time.time())
+    claim = {"status": "INPROGRESS", "expiration": now + 3600}
+    claim |= {"id": receipt_id("test", "a"), "in_progress_expiration": (now + 10) * 1000}
+    stack.seed("idempotency", claim)
+    stack.send(*ids("a"))
+    assert [each.outcomes for each in stack.drain()] == [["failed"], ["committed"]]
+    assert value(stack) == 1
+
+
+def test_a_lapsed_claim_that_completes_meanwhile_is_a_receipt(consume):
+    stack = consume(count)
+    claim = {"id": receipt_id("test", "a"), "expiration": int(time.time()) + 3600}
+    stack.seed("idempotency", claim | {"status": "INPROGRESS", "in_progress_expiration": 1})
+
+    def complete(request, send):
+        stack.seed("idempotency", claim | {"status": "COMPLETED", "in_progress_expiration": 1})
+        return send()
+
+    stack.inject(complete, "TransactWriteItems", nth=2)
+    stack.send(*ids("a"))
+    assert stack.drain()[0].outcomes == ["duplicate"]
+    assert value(stack) is None
+
+
+def test_a_receipt_from_a_twin_is_not_mistaken_for_our_lost_commit(consume):
+    def twin_commits(request, send):
+        item = request.params["TransactItems"][-1]["Put"]["Item"] | {"message_id": {"S": "twin"}}
+        stack.client("dynamodb").put_item(TableName="idempotency", Item=item)
+        return faults.error(request, "InternalServerError", 500)
+
+    stack = consume(count)
+    stack.inject(twin_commits, "TransactWriteItems")
+    stack.send(*ids("a"))
+    assert stack.deliver().outcomes == ["duplicate"]
+
+
+def test_a_twin_does_not_run(consume):
+    runs = []
+
+    def handler(message: dict, tx):
+        runs.append(message["id"])
+
+    stack = consume(handler)
+    stack.send(*ids("a", "a"))
+    stack.drain()
+    assert runs == ["a"]
+
+
+def test_a_duplicate_does_not_disturb_messages_that_are_parsed_after_it(consume):
+    stack = consume(count)
+    stack.invoke("test", {"Records": [record(stack, "a", 1)]})
+    event = {"Records": [record(stack, "a", 5), record(stack, "b", 1)]}
+    assert stack.invoke("test", event).outcomes == ["duplicate", "committed"]
+
+
+def test_a_claim_with_no_time_limit_holds_until_it_expires(consume):
+    stack = consume(count)
+    claim = {"id": receipt_id("test", "a"), "status": "INPROGRESS"}
+    stack.seed("idempotency", claim | {"expiration": int(time.time()) + 10})
+    stack.send(*ids("a"))
+    assert [each.outcomes for each in stack.drain()] == [["failed"], ["committed"]]
+
+
+def test_a_record_that_lapses_while_it_is_judged_is_no_receipt(consume, monkeypatch):
+    stack = consume(count)
+    stack.seed(
+        "idempotency", {"id": receipt_id("test", "a"), "status": "COMPLETED", "expiration": 1}
+    )
+    monkeypatch.setattr(staging, "receipts", SimpleNamespace(is_live=bool))
+    stack.send(*ids("a"))
+    assert (stack.deliver().outcomes, value(stack)) == (["committed"], 1)
+
+
+@pytest.mark.filterwarnings("ignore:Disabling idempotency")
+def test_a_run_that_powertools_gave_no_receipt_commits_nothing(consume, monkeypatch):
+    monkeypatch.setattr("onceward._dynamodb.receipts.always_enabled", contextlib.nullcontext)
+    stack = consume(count, env={"POWERTOOLS_IDEMPOTENCY_DISABLED": "1"})
+    stack.send(*ids("a"))
+    assert (stack.deliver().outcomes, value(stack)) == (["failed"], None)
+
+
+def test_powertools_switch_is_put_back(monkeypatch):
+    monkeypatch.setenv("POWERTOOLS_IDEMPOTENCY_DISABLED", "1")
+    with always_enabled():
+        assert "POWERTOOLS_IDEMPOTENCY_DISABLED" not in os.environ
+    assert os.environ["POWERTOOLS_IDEMPOTENCY_DISABLED"] == "1"
+
+
+def test_an_error_from_the_handlers_own_idempotent_function_is_not_ours(consume):
+    def handler(message: dict, tx):
+        raise IdempotencyValidationError
+
+    stack = consume(handler)
+    stack.send(*ids("a"))
+    assert stack.deliver().results[0].error_type == "IdempotencyValidationError"
+
+
+def test_an_empty_body_fails_alone(consume):
+    stack = consume(count, options={"max_age": timedelta(seconds=1)})  # with no time to judge by
+    event = {"Records": [record(stack, "a", 1) | {"body": ""}, record(stack, "b", 1)]}
+    assert stack.invoke("test", event).outcomes == ["poison", "committed"]

@@ -1,0 +1,233 @@
+"""Windows, pauses, doubts, and the end of an invocation's time."""
+
+from types import SimpleNamespace
+
+import pytest
+from botocore.exceptions import ClientError
+
+from onceward import Poison, Table
+from onceward._aws import pauses, sdk
+from onceward._data.plans import Change, Guard, Plan, Write
+from onceward._dynamodb.store import Store
+from onceward._engine import waves
+from onceward._engine.settling import Settler
+from onceward._engine.work import Delivery, Failure, Unit
+from onceward._staging.view import UNREAD, View
+from onceward.local import Response, faults
+from tests.support import (
+    append,
+    count,
+    ids,
+    items,
+    operations,
+    record,
+    transactions,
+    value,
+)
+
+
+def test_every_read_is_consistent(consume):
+    def leave_all(request, send):
+        keys = {name: {"Keys": t["Keys"]} for name, t in request.params["RequestItems"].items()}
+        return Response.of({"UnprocessedKeys": keys})
+
+    stack = consume(append)
+    stack.inject(leave_all, "BatchGetItem", times=None)
+    stack.send(*ids("a", "b"))
+    reads = [each.params for each in stack.deliver().requests if "Get" in each.operation]
+    tables = [t for read in reads for t in read.get("RequestItems", {"one": read}).values()]
+    assert len(tables) > 8 and all(table["ConsistentRead"] is True for table in tables)
+    assert stack.clock.skipped > 1  # it paused between tries
+
+
+def test_an_item_that_was_read_once_is_followed_through_later_windows(consume, monkeypatch):
+    monkeypatch.setattr(waves, "WINDOW", 2)
+    stack = consume(append)
+    stack.seed(items, {"pk": "log", "ids": []})
+    stack.send(*ids(*"abcdef"))
+    assert operations(stack.deliver()) == ["BatchGetItem"] + ["TransactWriteItems"] * 3
+    assert value(stack, "log", "ids") == list("abcdef")
+
+
+def test_only_what_is_known_whole_is_remembered():
+    store, (a, b, c) = Store(), (items[name] for name in "abc")
+    put, update = Write({"n": "x"}, replaces=True), Write({"n": "x"})
+    store.committed({a: Change(write=put), b: Change(write=update), c: Change(Guard(True))})
+    assert store.known == {a: {"pk": "a", "n": "x"}}
+    view = View(Store())
+    view.stage(Plan({a: Change(write=put), b: Change(write=update)}))
+    assert (view.peek(a), view.peek(b)) == (store.known[a], UNREAD)
+    assert not view.admits(Plan({b: Change(Guard(False))}))
+
+
+def test_memory_and_work_follow_the_window_and_not_the_batch(consume, monkeypatch):
+    sizes = []
+    stage = waves.Stager.stage
+
+    def watched(self, window, run_by):
+        sizes.append((len(window), len(self._store.known)))
+        return stage(self, window, run_by)
+
+    monkeypatch.setattr(waves, "WINDOW", 3)
+    monkeypatch.setattr(waves.Stager, "stage", watched)
+    stack = consume(count, batch_size=60)
+    stack.inject("conflict", "TransactWriteItems", times=3)
+    stack.send(*ids(*range(60)))
+    stack.drain()
+    assert value(stack) == 60
+    assert max(window for window, _ in sizes) == 3
+    assert max(known for _, known in sizes) <= 12
+
+
+@pytest.mark.parametrize(
+    ("fault", "pause"), [("conflict", "conflict_pause"), ("throttled", "retry_pause")]
+)
+def test_pauses_grow_with_each_setback(consume, monkeypatch, fault, pause):
+    for name in ("conflict_pause", "retry_pause"):
+        monkeypatch.setattr(pauses, name, lambda tries, chance, name=name: (name, tries))
+    stack = consume(count)
+    waits = []
+
+    def note(request, send):
+        sdk.pause = waits.append  # the stack puts its own back
+        return send()
+
+    stack.inject(fault, "TransactWriteItems", nth=2, times=3)
+    stack.inject(note, "TransactWriteItems")
+    monkeypatch.setattr(waves, "WINDOW", 1)
+    stack.send(*ids("a", "b"))
+    stack.deliver()
+    assert waits == [(pause, tries) for tries in (1, 2, 3)]
+
+
+def changing(stack, request, send):
+    stack.seed(items, {"pk": "total", "n": value(stack) + 1})
+    return send()
+
+
+def test_a_failure_on_an_item_that_keeps_changing_is_not_poison(consume):
+    runs = []
+
+    def handler(message: dict, tx):
+        runs.append(tx.get(items["total"])["n"])
+        raise Poison("no")
+
+    stack = consume(handler)
+    stack.seed(items, {"pk": "total", "n": 0})
+    stack.inject(lambda *given: changing(stack, *given), "BatchGetItem", times=None)
+    stack.send(*ids("a"))
+    assert (stack.deliver().outcomes, runs) == (["failed"], list(range(6)))
+
+
+def test_a_message_that_does_not_parse_needs_no_read(consume):
+    stack = consume(count)
+    stack.send("junk", {"id": "a"}, {"id": "a", "n": 2})
+    invocation = stack.deliver()
+    assert invocation.outcomes == ["poison", "committed", "poison"]
+    assert "BatchGetItem" not in operations(invocation)
+
+
+def using_up_the_handlers_time(request, send):
+    sdk.pause(sdk.time_left() - 0.9)
+    return send()
+
+
+def test_once_handlers_must_stop_commits_go_on_and_no_message_is_opened(consume, monkeypatch):
+    monkeypatch.setattr(waves, "WINDOW", 1)
+    stack = consume(count)
+
+    def late_conflict(request, send):
+        return using_up_the_handlers_time(request, lambda: faults.cancelled([]))
+
+    stack.inject(late_conflict, "TransactWriteItems", times=2)
+    stack.send(*ids("a"), "junk")
+    invocation = stack.deliver()
+    assert (invocation.outcomes, len(transactions(stack))) == (["committed", "deferred"], 3)
+
+
+def test_a_receipt_found_at_the_end_still_makes_a_duplicate(consume):
+    def handler(message: dict, tx):
+        if value(stack):
+            raise RuntimeError
+        count(message, tx)
+
+    stack = consume(handler)
+    stack.send(*ids("a"))
+    stack.drain()
+    stack.inject(using_up_the_handlers_time, "BatchGetItem")
+    stack.send(*ids("a"))
+    assert stack.deliver().outcomes == ["duplicate"]
+
+
+def test_a_unit_with_no_outcome_is_never_acknowledged():
+    delivery = Delivery({}, "m", "queue", 1, None)
+    delivery.units = [Unit(delivery)]
+    assert delivery.result.outcome == "unknown"
+
+
+def test_no_message_is_opened_after_handlers_must_stop(consume, monkeypatch):
+    monkeypatch.setattr(waves, "WINDOW", 1)
+    stack = consume(count)
+    stack.inject(using_up_the_handlers_time, "TransactWriteItems")
+    stack.send(*ids("a"), {"Service": "Amazon S3", "Event": "s3:TestEvent"})
+    assert stack.deliver().outcomes == ["committed", "deferred"]
+
+
+@pytest.mark.parametrize(
+    ("fault", "outcome"), [("throttled", "failed"), ("server error", "unknown")]
+)
+def test_no_commit_is_tried_after_its_deadline(consume, monkeypatch, fault, outcome):
+    monkeypatch.setattr(pauses, "retry_pause", lambda *_: 60)
+    stack = consume(count)
+    stack.inject(fault, "TransactWriteItems")
+    stack.send(*ids("a"))
+    (result,) = stack.deliver().results
+    assert (result.outcome, result.error_type) == (outcome, "StoreError")
+
+
+def test_a_halted_group_does_not_take_back_an_outcome(consume):
+    stack = consume(count, fifo=True)
+    stack.inject("server error", "TransactWriteItems", times=None)
+    test_event = record(stack, "t", 1) | {
+        "body": '{"Service": "Amazon S3", "Event": "s3:TestEvent"}'
+    }
+    event = {"Records": [record(stack, "a", 5), test_event]}
+    assert stack.invoke("test", event).outcomes == ["unknown", "ignored"]
+
+
+def test_a_failure_on_an_item_that_cannot_be_read_again_is_not_poison(consume):
+    def handler(message: dict, tx):
+        tx.get(items["total"])
+        raise Poison("no")
+
+    def all_but_items(request, send):
+        left = {"items": request.params["RequestItems"]["items"]}
+        return Response.of({"UnprocessedKeys": left})
+
+    stack = consume(handler)
+    stack.inject(all_but_items, "BatchGetItem", times=None)
+    stack.send(*ids("a"))
+    assert stack.deliver().outcomes == ["failed"]
+
+
+def test_a_refused_read_is_narrowed_to_the_bad_key(monkeypatch):
+    tables = [Table(name, key="pk") for name in ("one", "two", "three")]
+    wanted = [table[key] for table in tables for key in "ab"]
+    refusal = ClientError({"Error": {"Code": "ValidationException"}}, "BatchGetItem")
+
+    def batch_get(part):
+        if wanted[0] in part:
+            raise refusal
+        return dict.fromkeys(part)
+
+    monkeypatch.setattr("onceward._dynamodb.store._batch_get", batch_get)
+    store = Store()
+    store.load(wanted)
+    assert (store.invalid, set(store.known)) == ({wanted[0]}, set(wanted[1:]))
+
+
+def test_a_failure_that_is_unconfirmed_at_the_deadline_keeps_its_error():
+    delivery = Delivery({}, "m", "queue", 1, None)
+    unit = Unit(delivery, failure=Failure(Poison("no")))
+    Settler(SimpleNamespace(log_content=False), [delivery], None, None).abandon(unit)
+    assert (unit.result.outcome, unit.result.reason, unit.failure) == ("failed", "no", None)

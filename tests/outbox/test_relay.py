@@ -1,0 +1,319 @@
+import json
+import os
+import subprocess
+import sys
+import threading
+import time
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+from onceward import Bus, Queue, Relay, SetupError, Topic
+from onceward._aws import sdk
+from onceward._outbox import outgoing, sending
+from onceward._outbox.outgoing import Outgoing
+from onceward.local import Response
+from onceward.local.faults import error
+
+ROOT = Path(__file__).parents[2]
+SQS = "https://sqs.us-east-1.amazonaws.com/123456789012/"
+PLAIN, FIFO, GONE = SQS + "plain", SQS + "ordered.fifo", SQS + "gone"
+TOPIC = "arn:aws:sns:us-east-1:123456789012:news"
+TRACE = "Root=1-65a1b2c3-0123456789abcdef01234567;Sampled=1"
+SECRET = "4111-1111"
+
+
+@pytest.fixture
+def stack(onceward, monkeypatch, request):
+    # Powertools keeps a service's logger, and with it the standard output of an earlier test.
+    monkeypatch.setenv("POWERTOOLS_SERVICE_NAME", request.node.name)
+    monkeypatch.setattr(sdk, "pause", lambda seconds: None)
+    return onceward(lambda *_: None, Queue(PLAIN), Queue(FIFO), Topic(TOPIC), Bus("bus"))
+
+
+def message(name, target=PLAIN, **fields):
+    service = {TOPIC: "sns", "bus": "events", "no-bus": "events"}.get(target, "sqs")
+    if service == "events":
+        fields |= {"source": "shop", "detail_type": "Sold"}
+    fields.setdefault("body", json.dumps({"name": name, "card": SECRET}))
+    return Outgoing(name, service, target, **fields)
+
+
+def event(*outboxes, name="INSERT"):
+    records = []
+    for number, messages in enumerate(outboxes, 1):
+        stored = messages if isinstance(messages, str) else outgoing.encode(messages)
+        image = {"id": {"S": f"shop#{number}"}, "outbox": {"S": stored}}
+        change = {"SequenceNumber": str(number), "NewImage": image}
+        records.append({"eventName": name, "dynamodb": change})
+    return {"Records": records}
+
+
+def relay(event, seconds=30):
+    """The sequence numbers that it reports as failed."""
+    context = SimpleNamespace(get_remaining_time_in_millis=lambda: seconds * 1000)
+    return [item["itemIdentifier"] for item in Relay()(event, context)["batchItemFailures"]]
+
+
+def arrived(stack, queue=PLAIN):
+    return [json.loads(body)["name"] for body in stack.waiting(Queue(queue))]
+
+
+def parked(stack):
+    return sorted([one.id for one in outgoing.decode(item["messages"])] for item in stack.parked())
+
+
+def sends(stack, operation="SendMessageBatch"):
+    return [request for request in stack.requests if request.operation == operation]
+
+
+def failing(name, code="InternalError", senders_fault=False):
+    """SQS accepts a batch's other entries, and fails this one inside an HTTP 200."""
+
+    def hook(request, send):
+        params = request.params
+        bad = [one for one in params["Entries"] if f'"{name}"' in one["MessageBody"]]
+        params["Entries"] = [one for one in params["Entries"] if one not in bad]
+        request.body = json.dumps(params).encode()
+        reply = json.loads(send().body) if params["Entries"] else {"Successful": []}
+        failure = {"Code": code, "SenderFault": senders_fault, "Message": SECRET}
+        return Response.of(reply | {"Failed": [{"Id": one["Id"], **failure} for one in bad]})
+
+    return hook
+
+
+def mentions(text):
+    return lambda request: text.encode() in request.body
+
+
+@pytest.mark.parametrize("name", ["INSERT", "MODIFY"])
+def test_every_message_carries_its_id_and_trace(stack, name):
+    blob = {"blob": {"DataType": "Binary", "BinaryValue": "AAH/"}}
+    messages = [
+        message("q", FIFO, group="g", attributes=blob, trace=TRACE),
+        message("t", TOPIC, trace=TRACE),
+        message("b", "bus", trace=TRACE),
+    ]
+    assert relay(event(messages, name=name)) == []
+
+    [entry] = sends(stack)[0].params["Entries"]
+    assert (entry["MessageDeduplicationId"], entry["MessageGroupId"]) == ("q", "g")
+    assert entry["MessageAttributes"] == blob | {
+        "onceward-id": {"DataType": "String", "StringValue": "q"}
+    }
+    assert entry["MessageSystemAttributes"]["AWSTraceHeader"]["StringValue"] == TRACE
+    published = set(sends(stack, "PublishBatch")[0].params.values())
+    assert {"onceward-id", "t", "X-Amzn-Trace-Id", TRACE} <= published
+    [entry] = sends(stack, "PutEvents")[0].params["Entries"]
+    assert (entry["Resources"], entry["TraceHeader"]) == (["onceward:b"], TRACE)
+    assert parked(stack) == []
+
+
+def test_removals_and_items_that_published_nothing_are_passed_over(stack):
+    records = event([message("expired")], name="REMOVE")["Records"] + event([])["Records"]
+    del records[1]["dynamodb"]["NewImage"]["outbox"]
+    assert relay({"Records": records}) == []
+    assert arrived(stack) == []
+
+
+@pytest.mark.parametrize(
+    ("target", "operation", "size", "count", "requests"),
+    [
+        (PLAIN, "SendMessageBatch", 10, 100, 10),
+        (PLAIN, "SendMessageBatch", 300_000, 7, 3),
+        (TOPIC, "PublishBatch", 100_000, 5, 3),
+        ("bus", "PutEvents", 260_000, 4, 2),
+    ],
+)
+def test_batches_are_full_and_within_limits(stack, target, operation, size, count, requests):
+    body = json.dumps({"text": "é" * (size // 2)}, ensure_ascii=False)
+    assert relay(event(*([message(f"m{n}", target, body=body)] for n in range(count)))) == []
+    assert [request.status for request in sends(stack, operation)] == [200] * requests
+    assert parked(stack) == []
+
+
+def test_a_failed_entry_in_an_http_200_is_retried_alone(stack):
+    stack.inject(failing("b"), "SendMessageBatch", times=3, outside=True)
+    assert relay(event([message("a")], [message("b")], [message("c")])) == []
+    assert arrived(stack) == ["a", "c", "b"]
+    assert parked(stack) == []
+
+
+def test_no_checkpoint_past_an_entry_that_is_neither_sent_nor_parked(stack):
+    stack.inject(failing("b"), "SendMessageBatch", times=None, outside=True)
+    stack.inject("server error", "PutItem", times=None, outside=True)
+    assert relay(event([message("a")], [message("b")], [message("c")])) == ["2"]
+
+
+@pytest.mark.parametrize("code", ["ThrottlingException", "InternalFailure"])
+def test_eventbridge_s_failed_entries_are_retried(stack, code):
+    reply = Response.of({"FailedEntryCount": 1, "Entries": [{"ErrorCode": code}]})
+    stack.inject(reply, "PutEvents", outside=True)
+    assert relay(event([message("a", "bus")])) == []
+    assert [request.status for request in sends(stack, "PutEvents")] == [None, 200]
+
+
+def test_an_entry_that_the_reply_leaves_out_is_not_taken_as_sent(stack):
+    stack.inject(Response.of({"Successful": [], "Failed": []}), "SendMessageBatch", outside=True)
+    assert relay(event([message("a")])) == []
+    assert arrived(stack) == ["a"]
+
+
+def test_a_dead_destination_is_parked_and_counted_and_the_others_go_on(stack, capsys):
+    assert relay(event([message("a", GONE), message("b")], [message("c", GONE)])) == []
+    assert arrived(stack) == ["b"]
+    assert parked(stack) == [["a"], ["c"]]
+    assert all({"expiration", "outbox"}.isdisjoint(item) for item in stack.parked())
+    lines = map(json.loads, capsys.readouterr().out.splitlines())
+    [metrics] = [line for line in lines if "_aws" in line]
+    assert (metrics["Sent"], metrics["Parked"]) == ([1], [2])
+
+
+def test_a_bus_that_does_not_exist_is_not_a_loss(stack):
+    success = Response.of({"FailedEntryCount": 0, "Entries": [{"EventId": "dropped"}]})
+    stack.inject(success, "PutEvents", times=None, outside=True)
+    assert relay(event([message("a", "no-bus")])) == []
+    assert parked(stack) == [["a"]]
+
+
+def test_a_hanging_destination_is_parked_before_lambda_s_timeout(stack):
+    over = threading.Event()
+
+    def hang(request, send):
+        over.wait(20)
+        return error(request, "InternalError", 500)
+
+    stack.inject(hang, "PublishBatch", times=None, outside=True)
+    try:
+        failed = relay(event([message("a")], [message("t", TOPIC)], [message("b")]), seconds=3)
+    finally:
+        over.set()
+    assert (failed, arrived(stack), parked(stack)) == ([], ["a", "b"], [["t"]])
+
+
+def test_a_destination_that_was_down_costs_the_next_invocation_little(stack, monkeypatch):
+    now = [time.monotonic()]
+    monkeypatch.setattr(time, "monotonic", lambda: now[0])
+
+    def time_out(request, send):
+        now[0] += min(sdk.time_left(), sdk.READ_TIMEOUT)
+        return error(request, "InternalError", 500)
+
+    outage = stack.inject(time_out, "SendMessageBatch", times=None, outside=True)
+    costs = []
+    for name in "ab":
+        start = now[0]
+        assert relay(event([message(name)])) == []
+        costs.append(now[0] - start)
+    assert costs == pytest.approx([sending.PATIENCE, sending.PATIENCE_WHEN_DOWN])
+    outage.cancel()
+    assert relay(event([message("c")])) == []
+    assert (arrived(stack), parked(stack)) == (["c"], [["a"], ["b"]])
+
+
+@pytest.fixture
+def slow(stack, monkeypatch):
+    """Each send takes 5 of the 18 seconds that an invocation has for sending."""
+    now = [time.monotonic()]
+    monkeypatch.setattr(time, "monotonic", lambda: now[0])
+
+    def crawl(request, send):
+        now[0] += 5
+        return send()
+
+    monkeypatch.setattr(sdk, "parallel", lambda jobs: list(map(attempt, jobs)))
+    stack.inject(crawl, "SendMessageBatch", times=None, outside=True)
+
+
+def attempt(job):
+    try:
+        return job()
+    except Exception as raised:
+        return raised
+
+
+def test_what_a_healthy_destination_has_no_time_for_stays_on_the_stream(stack, slow):
+    failed = relay(event(*([message(f"m{n}", FIFO, group="g")] for n in range(1, 46))))
+    assert failed == ["41", "42", "43", "44", "45"]
+    assert (len(arrived(stack, FIFO)), parked(stack)) == (40, [])
+
+
+def test_a_first_record_that_is_too_much_for_one_invocation_does_not_block_its_shard(stack, slow):
+    assert relay(event([message(name, FIFO, group="g") for name in "abcdef"])) == []
+    assert (arrived(stack, FIFO), parked(stack)) == (list("abcd"), [["e", "f"]])
+
+
+def test_fifo_order_survives_a_failed_entry(stack):
+    stack.inject(failing("a"), "SendMessageBatch", times=2, outside=True)
+    assert relay(event([message(name, FIFO, group="g") for name in "abc"])) == []
+    assert arrived(stack, FIFO) == ["a", "b", "c"]
+
+
+def test_followers_of_a_parked_fifo_message_are_parked_with_it(stack, capsys):
+    refuse = failing("b", "InvalidParameterValue", senders_fault=True)
+    stack.inject(refuse, "SendMessageBatch", times=None, outside=True)
+    messages = [message(name, FIFO, group="g") for name in "abc"] + [message("x", FIFO, group="h")]
+    assert relay(event(messages)) == []
+    assert (arrived(stack, FIFO), parked(stack)) == (["a", "x"], [["b", "c"]])
+    logged = capsys.readouterr().out
+    assert "InvalidParameterValue" in logged
+    assert SECRET not in logged
+
+
+def test_an_entry_that_gets_its_whole_batch_refused_is_parked_alone(stack, capsys):
+    def refuse(request, send):
+        return error(request, "InvalidMessageContents", message=SECRET)
+
+    stack.inject(refuse, "SendMessageBatch", when=mentions("m3"), times=None, outside=True)
+    assert relay(event(*([message(f"m{n}")] for n in range(6)))) == []
+    assert (arrived(stack), parked(stack)) == (["m0", "m1", "m2", "m4", "m5"], [["m3"]])
+    logged = capsys.readouterr().out
+    assert "Messages parked" in logged and SECRET not in logged
+
+
+@pytest.mark.parametrize(
+    "stored",
+    [
+        "{" + SECRET,
+        "[" * 5000,
+        '{"version":2,"messages":[]}',
+        '{"version":1,"messages":[{"id":"a","service":"kafka","target":"t","body":"b"}]}',
+        '{"version":1,"messages":[{"id":"a","service":"sqs","target":"t","body":5}]}',
+    ],
+    ids=["not JSON", "too deep", "newer", "unknown service", "wrong type"],
+)
+def test_an_unreadable_outbox_is_parked_whole(stack, stored, capsys):
+    assert relay(event(stored, [message("a")])) == []
+    assert arrived(stack) == ["a"]
+    assert [item["messages"] for item in stack.parked()] == [stored]
+    logged = capsys.readouterr().out
+    assert "Messages parked" in logged and SECRET not in logged
+
+
+@pytest.mark.parametrize(
+    "wrong",
+    [
+        None,
+        {},
+        {"Records": ""},
+        {"Records": [{"eventSource": "aws:sqs", "body": "{}"}]},
+        {"Records": [{"eventName": "INSERT", "dynamodb": {"SequenceNumber": "1", "Keys": {}}}]},
+    ],
+)
+def test_an_event_of_the_wrong_shape_raises(stack, wrong):
+    with pytest.raises(SetupError):
+        relay(wrong)
+
+
+def test_the_relay_does_not_import_pydantic():
+    code = "import sys, functions.relay.app; sys.exit('pydantic' in sys.modules)"
+    variables = os.environ | {"IDEMPOTENCY_TABLE": "idempotency"}
+    subprocess.run([sys.executable, "-c", code], env=variables, cwd=ROOT, check=True)
+
+
+def test_what_can_be_neither_sent_nor_parked_is_logged_with_both_causes(stack, caplog):
+    stack.inject("server error", "PutItem", times=None, outside=True)
+    assert relay(event([message("a", "no-bus")])) == ["1"]
+    (line,) = caplog.records
+    assert (line.levelname, line.parking_error) == ("WARNING", "InternalServerError")

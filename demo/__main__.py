@@ -10,8 +10,8 @@ from pathlib import Path
 
 from demo import workload
 from demo.payments import PaymentServer
-from onceward.cli.local_report import count_outcomes, print_dead_letters, print_outcomes
-from onceward.cli.output import print_table
+from onceward.cli.common.output import print_table
+from onceward.cli.local.report import count_outcomes, print_dead_letters, print_outcomes
 from onceward.local import Invocation, LocalStack
 
 TEMPLATE = Path(__file__).parent.parent / "template.yaml"

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 from aws_lambda_powertools.utilities.parser.models import DynamoDBStreamModel, SqsModel
 
-from onceward.cli.serve import DEFAULT_PORT, sam_variables
+from onceward.cli.local.serve import DEFAULT_PORT, sam_variables
 
 EVENTS = Path(__file__).parents[2] / "events"
 INBOX = "demo/inbox/template.yaml"

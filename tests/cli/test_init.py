@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
+from onceward.cli.common.output import CliError
 from onceward.cli.init import init
-from onceward.cli.output import CliError
 
 PINS = Path(__file__).parents[2] / "layers/onceward/pins.txt"
 

@@ -14,7 +14,8 @@ from onceward._data import values
 from onceward._data.conditions import Condition
 from onceward._data.plans import Change, Guard
 from onceward._dynamodb import actions
-from onceward.local import LocalStack, tables
+from onceward.local import LocalStack
+from onceward.local.services import tables
 from tests.simulation.seeding import seeded
 
 THINGS = Table("things", key="pk")

@@ -21,7 +21,8 @@ from onceward import Consumer, Table
 from onceward._aws import sdk
 from onceward._dynamodb import packing, wire
 from onceward._engine import waves
-from onceward.local import LocalStack, Response, faults, tables
+from onceward.local import LocalStack, Response, faults
+from onceward.local.services import tables
 from tests.simulation import model, programs
 from tests.simulation.scenarios import MAX_RECEIVES, RIVALS
 

@@ -7,9 +7,14 @@ import traceback
 
 import typer
 
-from onceward.cli import check, dlq, init, invoke, outbox, receipt, send, serve, status
-from onceward.cli.output import CliError, note
-from onceward.cli.run import run as run_command
+from onceward.cli import init, send, status
+from onceward.cli.check.command import check
+from onceward.cli.common.output import CliError, note
+from onceward.cli.dlq import commands as dlq
+from onceward.cli.local import invoke, serve
+from onceward.cli.local.run import run as run_command
+from onceward.cli.outbox.command import replay
+from onceward.cli.receipt.command import receipt
 from onceward.local.names import StackError
 
 app = typer.Typer(
@@ -26,20 +31,20 @@ dlq_app = typer.Typer(help="List, show, redrive and discard dead letters.", no_a
 outbox_app = typer.Typer(help="Send published messages again.", no_args_is_help=True)
 
 app.command()(init.init)
-app.command()(check.check)
+app.command()(check)
 app.command()(invoke.invoke)
 app.command("run")(run_command)
 app.command()(serve.serve)
 app.command()(send.send)
 app.command()(status.status)
-app.command()(receipt.receipt)
+app.command()(receipt)
 app.add_typer(dlq_app, name="dlq")
 dlq_app.command("list")(dlq.list_letters)
 dlq_app.command()(dlq.show)
 dlq_app.command()(dlq.redrive)
 dlq_app.command()(dlq.discard)
 app.add_typer(outbox_app, name="outbox")
-outbox_app.command()(outbox.replay)
+outbox_app.command()(replay)
 
 
 def run() -> None:

@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from onceward.cli.output import CliError, say
+from onceward.cli.common.output import CliError, say
 
 STARTER = Path(__file__).with_name("starter")
 

@@ -9,13 +9,14 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from onceward.cli.files import Entry, read_messages
-from onceward.cli.groups import Group, GroupKey, groups_of
-from onceward.cli.options import Endpoint, Json, Profile, Region, Stack, connect
-from onceward.cli.output import CliError, count, note, print_json, progress, say
+from onceward.cli.common.files import Entry, read_messages
+from onceward.cli.common.groups import Group, GroupKey, groups_of
+from onceward.cli.common.options import Json
+from onceward.cli.common.output import CliError, count, note, print_json, progress, say
+from onceward.cli.deployed.options import Endpoint, Profile, Region, Stack, connect
 
 if TYPE_CHECKING:
-    from onceward.cli.deployment import Queue
+    from onceward.cli.deployed.deployment import Queue
 
 _MOST_ATTRIBUTES = 10
 _AT_ONCE = 1000
@@ -42,7 +43,7 @@ def send(
     as_json: Json = False,
 ) -> None:
     """Send the messages in a file to a consumer's queue."""
-    from onceward.cli.deployment import pick
+    from onceward.cli.deployed.deployment import pick
 
     deployment = connect(stack, profile, region, endpoint_url)
     queue = pick(deployment.sources(), consumer).queue
@@ -104,7 +105,7 @@ def _send(
 ) -> tuple[dict[int, str], dict[int, str]]:
     """Message ids and errors, by position. It stops soon after an error, so order is kept."""
     from onceward._outbox import services
-    from onceward.cli.sending import to_queue
+    from onceward.cli.deployed.sending import to_queue
 
     ids: dict[int, str] = {}
     errors: dict[int, str] = {}

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from onceward.cli.options import Endpoint, Json, Profile, Region, Stack, connect
-from onceward.cli.output import print_json, print_table
+from onceward.cli.common.options import Json
+from onceward.cli.common.output import print_json, print_table
+from onceward.cli.deployed.options import Endpoint, Profile, Region, Stack, connect
 
 
 def status(

@@ -5,11 +5,11 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from onceward.local.invocation import Invocation
-    from onceward.local.messages import DeadLetter, Published
     from onceward.local.names import StackError
+    from onceward.local.protocol import Request, Response
+    from onceward.local.services.messages import DeadLetter, Published
+    from onceward.local.services.tables import Change
     from onceward.local.stack import LocalStack
-    from onceward.local.tables import Change
-    from onceward.local.wire import Request, Response
 
 __all__ = [
     "Change",
@@ -22,7 +22,7 @@ __all__ = [
     "StackError",
 ]
 
-_MODULES = ("names", "wire", "invocation", "messages", "tables", "stack")
+_MODULES = ("names", "protocol", "invocation", "services.messages", "services.tables", "stack")
 
 
 def __getattr__(name: str) -> Any:

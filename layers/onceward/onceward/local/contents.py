@@ -9,14 +9,22 @@ from typing import Any
 from onceward._data import values
 from onceward._dynamodb import failure_records
 from onceward._outbox import outgoing, parking
-from onceward.local import messages, queues, tables
-from onceward.local.blueprint import BUS, FUNCTION, QUEUE, TABLE, TOPIC, Blueprint, Resource
-from onceward.local.cloud import Cloud
-from onceward.local.failures import full_reason
 from onceward.local.invocation import Invocation
-from onceward.local.messages import DeadLetter, Published
 from onceward.local.names import StackError
-from onceward.local.tables import Attributes, Change, Snapshot
+from onceward.local.runtime.explanations import full_reason
+from onceward.local.services import messages, queues, tables
+from onceward.local.services.cloud import Cloud
+from onceward.local.services.messages import DeadLetter, Published
+from onceward.local.services.tables import Attributes, Change, Snapshot
+from onceward.local.template.blueprint import (
+    BUS,
+    FUNCTION,
+    QUEUE,
+    TABLE,
+    TOPIC,
+    Blueprint,
+    Resource,
+)
 
 
 class Contents:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import xmltodict
 from botocore.exceptions import ReadTimeoutError
 
-from onceward.local.wire import Request, Response
+from onceward.local.protocol import Request, Response
 
 Send = Callable[[], Response]
 Hook = Callable[[Request, Send], Response]

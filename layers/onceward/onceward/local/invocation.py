@@ -4,15 +4,13 @@ from __future__ import annotations
 
 import json
 import time
-import uuid
 from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from onceward.local.blueprint import FunctionSpec
-from onceward.local.wire import Request
+from onceward.local.protocol import Request
 from onceward.outcomes import Outcome, Result
 
 
@@ -74,22 +72,3 @@ class Invocation:
                 with suppress(ValueError):
                     lines.append(json.loads(line))
         return lines
-
-
-class Context:
-    """Lambda's context object."""
-
-    function_version = "$LATEST"
-    log_stream_name = "local"
-    identity = client_context = tenant_id = None
-
-    def __init__(self, spec: FunctionSpec, deadline: float) -> None:
-        self.function_name = spec.name
-        self.invoked_function_arn = spec.arn
-        self.memory_limit_in_mb = str(spec.memory)
-        self.log_group_name = f"/aws/lambda/{spec.name}"
-        self.aws_request_id = str(uuid.uuid4())
-        self._deadline = deadline
-
-    def get_remaining_time_in_millis(self) -> int:
-        return max(int((self._deadline - time.monotonic()) * 1000), 0)

@@ -13,7 +13,7 @@ from unittest.mock import patch
 
 import boto3
 
-from onceward.local.blueprint import REGION
+from onceward.local.names import REGION
 
 FAKE_ENVIRONMENT = {
     "AWS_ACCESS_KEY_ID": "local",

@@ -5,6 +5,9 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Mapping
 
+ACCOUNT = "123456789012"
+REGION = "us-east-1"
+
 
 class StackError(Exception):
     """A stack cannot be built, has no such part, or cannot do what was asked."""

@@ -15,19 +15,20 @@ from moto.core.model_instances import reset_model_data
 from moto.sns.models import sns_backends
 
 from onceward._aws import sdk
-from onceward.local import queues, solo, tables
-from onceward.local.blueprint import ACCOUNT, FUNCTION, QUEUE, REGION, Blueprint, Handler
-from onceward.local.clock import Clock
 from onceward.local.contents import Contents
 from onceward.local.faults import FAULTS, Hook, Injection
 from onceward.local.invocation import Invocation
 from onceward.local.isolation import FAKE_ENVIRONMENT, isolated
-from onceward.local.names import StackError
-from onceward.local.pollers import Poller, QueuePoller, StreamPoller
-from onceward.local.process import ChildProcess
-from onceward.local.runtime import InProcess
-from onceward.local.server import Server
-from onceward.local.wire import Request, Response
+from onceward.local.names import ACCOUNT, REGION, StackError
+from onceward.local.protocol import Request, Response
+from onceward.local.runtime.child_process import ChildProcess
+from onceward.local.runtime.clock import Clock
+from onceward.local.runtime.in_process import InProcess
+from onceward.local.runtime.pollers import Poller, QueuePoller, StreamPoller
+from onceward.local.services import queues, tables
+from onceward.local.services.server import Server
+from onceward.local.template import single_handler
+from onceward.local.template.blueprint import FUNCTION, QUEUE, Blueprint, Handler
 
 # With no dead-letter queue to end them, retries would go on for days.
 MAX_TRIES = 50
@@ -64,14 +65,14 @@ class LocalStack(Contents):
         processes: bool = False,
     ) -> Self:
         """`env` is added to every function's variables."""
-        from onceward.local import template  # SAM's translator is slow to import
+        from onceward.local.template import sam  # SAM's translator is slow to import
 
-        return cls(template.read(Path(path), name, parameters or {}), env=env, processes=processes)
+        return cls(sam.read(Path(path), name, parameters or {}), env=env, processes=processes)
 
     @classmethod
     def around(cls, handler: Handler, *parts: object, **settings: Any) -> Self:
-        """A queue, a dead-letter queue and a relay for one handler. See `solo.around`."""
-        return cls(solo.around(handler, parts, **settings))
+        """A queue, a dead-letter queue and a relay for one handler. See `single_handler.around`."""
+        return cls(single_handler.around(handler, parts, **settings))
 
     def __enter__(self) -> Self:
         if LocalStack._open:

@@ -10,12 +10,12 @@ from typing import Any, Self
 
 from onceward.consumer import Consumer
 from onceward.destinations import Destination
-from onceward.local.blueprint import QUEUE, Handler
-from onceward.local.failures import from_own_code
 from onceward.local.invocation import Invocation
 from onceward.local.names import StackError
-from onceward.local.sandbox import Sandbox
+from onceward.local.runtime.explanations import from_own_code
+from onceward.local.runtime.sandbox import Sandbox
 from onceward.local.stack import LocalStack
+from onceward.local.template.blueprint import QUEUE, Handler
 from onceward.tables import Table
 from onceward.testing import orders
 from onceward.testing.loader import sandboxes

@@ -10,11 +10,11 @@ from pathlib import Path
 from types import ModuleType
 from weakref import WeakKeyDictionary
 
-from onceward.local.blueprint import QUEUE, TOPIC, Resource
 from onceward.local.isolation import isolated
 from onceward.local.names import StackError
-from onceward.local.sandbox import Sandbox
-from onceward.local.solo import IDEMPOTENCY_TABLE
+from onceward.local.runtime.sandbox import Sandbox
+from onceward.local.template.blueprint import QUEUE, TOPIC, Resource
+from onceward.local.template.single_handler import IDEMPOTENCY_TABLE
 
 sandboxes: WeakKeyDictionary[ModuleType, Sandbox] = WeakKeyDictionary()
 

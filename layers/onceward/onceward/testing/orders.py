@@ -10,10 +10,10 @@ from collections.abc import Iterator, Sequence
 from itertools import islice, permutations
 from typing import Any
 
-from onceward.local import tables
-from onceward.local.blueprint import last_name
 from onceward.local.invocation import Invocation
-from onceward.local.pollers import Poller, QueuePoller
+from onceward.local.runtime.pollers import Poller, QueuePoller
+from onceward.local.services import tables
+from onceward.local.template.blueprint import last_name
 
 Order = tuple[tuple[str, str], ...]  # of queue and body, since ids differ from run to run
 

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 def onceward(request: pytest.FixtureRequest) -> Iterator[Callable[..., KitStack]]:
     """Opens a local stack around a consumer, a module or a template, until the test ends."""
     from onceward.local.isolation import environment, isolated
-    from onceward.local.solo import IDEMPOTENCY_TABLE
+    from onceward.local.template.single_handler import IDEMPOTENCY_TABLE
     from onceward.testing.kit import KitStack
 
     table = os.getenv("IDEMPOTENCY_TABLE") or IDEMPOTENCY_TABLE

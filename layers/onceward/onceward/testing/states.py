@@ -11,8 +11,8 @@ from decimal import Decimal
 from typing import Any
 
 from onceward._data import values
-from onceward.local.blueprint import TABLE
 from onceward.local.contents import Contents
+from onceward.local.template.blueprint import TABLE
 
 SHOWN = 6
 

@@ -9,9 +9,10 @@ from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import TYPE_CHECKING
 
-from onceward.local import faults, messages, tables
+from onceward.local import faults
 from onceward.local.names import StackError
-from onceward.local.wire import Request
+from onceward.local.protocol import Request
+from onceward.local.services import messages, tables
 from onceward.testing import orders
 from onceward.testing.orders import Order
 from onceward.testing.states import EndState

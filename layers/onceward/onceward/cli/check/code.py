@@ -1,0 +1,139 @@
+"""What a function's source says about Onceward. The code is read, never run."""
+
+from __future__ import annotations
+
+import ast
+import operator
+from collections.abc import Callable, Iterator
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+from onceward.cli.check.template import Resource, Undecided
+
+_ARITHMETIC: dict[type, Callable[[Any, Any], Any]] = {
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Mult: operator.mul,
+    ast.Div: operator.truediv,
+}
+
+
+class Code:
+    """The handler's module, and those it imports from the function's own folder."""
+
+    def __init__(self, function: Resource, folder: Path) -> None:
+        self._name = function.name
+        module, _, self._handler = str(function.get("Handler", "")).rpartition(".")
+        self._modules: dict[Path, ast.Module] = {}
+        root = function.get("CodeUri") or function.get("Code") or "."
+        inline = root.get("ZipFile") if isinstance(root, dict) else function.get("InlineCode")
+        if isinstance(inline, str):
+            self._modules[Path(function.name)] = _parse(inline, function.name)
+        elif isinstance(root, str):
+            self._load(folder / root, module.replace("/", ".").split("."))
+        if not self._modules:
+            raise Undecided(f"{function.name}'s Python source was not found")
+
+    def keep_receipts(self) -> list[timedelta]:
+        """Each keep_receipts that a Consumer behind this handler is given."""
+        found = list(self._calls("Consumer"))
+        entry = next(iter(self._modules.values()))
+        handlers = _assignments(entry, self._handler)
+        found = [(module, call) for module, call in found if call in handlers] or found
+        if not found:
+            raise Undecided(f"no Consumer(...) was found in {self._name}'s source")
+        times = []
+        for module, call in found:
+            given = {keyword.arg: keyword.value for keyword in call.keywords}
+            if (node := given.get("keep_receipts", given.get(None))) is None:
+                continue
+            try:
+                times.append(timedelta() + _evaluate(node, module))
+            except (ArithmeticError, LookupError, RecursionError, TypeError, ValueError):
+                raise Undecided(f"{self._name} works out keep_receipts when it runs") from None
+        return times
+
+    def publishes(self) -> bool:
+        return any(any(self._calls(name)) for name in ("Queue", "Topic", "Bus"))
+
+    def relays(self) -> bool:
+        return any(self._calls("Relay"))
+
+    def _calls(self, name: str) -> Iterator[tuple[ast.Module, ast.Call]]:
+        for module in self._modules.values():
+            spellings = _spellings(module, "onceward", name)
+            for node in ast.walk(module):
+                if isinstance(node, ast.Call) and ast.unparse(node.func) in spellings:
+                    yield module, node
+
+    def _load(self, root: Path, entry: list[str]) -> None:
+        waiting = [root.joinpath(*entry)]
+        while waiting:
+            stem = waiting.pop()
+            for path in (stem.parent / f"{stem.name}.py", stem / "__init__.py"):
+                if path in self._modules or not path.is_file():
+                    continue
+                self._modules[path] = module = _parse(path.read_bytes(), str(path))
+                waiting += _imports(module, root, path)
+
+
+def _imports(module: ast.Module, root: Path, path: Path) -> Iterator[Path]:
+    for node in ast.walk(module):
+        if isinstance(node, ast.Import):
+            yield from (root.joinpath(*alias.name.split(".")) for alias in node.names)
+        elif isinstance(node, ast.ImportFrom) and node.level <= len(path.parents):
+            base = path.parents[node.level - 1] if node.level else root
+            package = base.joinpath(*(node.module or "").split("."))
+            yield package
+            yield from (package / alias.name for alias in node.names)
+
+
+def _parse(source: str | bytes, name: str) -> ast.Module:
+    try:
+        return ast.parse(source)
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
+        raise Undecided(f"this version of Python cannot parse {name}") from None
+
+
+def _spellings(module: ast.Module, package: str, name: str) -> set[str]:
+    """The ways in which the module can write `package.name`."""
+    found = set()
+    for node in ast.walk(module):
+        if isinstance(node, ast.Import):
+            aliases = (alias for alias in node.names if alias.name == package)
+            found |= {f"{alias.asname or package}.{name}" for alias in aliases}
+        elif isinstance(node, ast.ImportFrom) and (node.module or "").split(".")[0] == package:
+            found |= {alias.asname or name for alias in node.names if alias.name in (name, "*")}
+    return found
+
+
+def _assignments(module: ast.Module, name: str) -> list[ast.expr | None]:
+    """Each value that the module gives the name, with None for one that is not plain."""
+    plain = {
+        target: node.value
+        for node in module.body
+        if isinstance(node, ast.Assign | ast.AnnAssign)
+        for target in (node.targets if isinstance(node, ast.Assign) else [node.target])
+    }
+    return [
+        plain.get(node)
+        for node in ast.walk(module)
+        if isinstance(node, ast.Name) and node.id == name and isinstance(node.ctx, ast.Store)
+    ]
+
+
+def _evaluate(node: ast.expr | None, module: ast.Module) -> Any:
+    """Numbers, arithmetic, timedelta(...) and the module's constants. Anything else raises."""
+    match node:
+        case ast.Constant(int() | float() as number):
+            return number
+        case ast.BinOp(left, sign, right):
+            return _ARITHMETIC[type(sign)](_evaluate(left, module), _evaluate(right, module))
+        case ast.Name(name):
+            [value] = _assignments(module, name)
+            return _evaluate(value, module)
+        case ast.Call() if ast.unparse(node.func) in _spellings(module, "datetime", "timedelta"):
+            named = {str(word.arg): _evaluate(word.value, module) for word in node.keywords}
+            return timedelta(*(_evaluate(value, module) for value in node.args), **named)
+    raise ValueError

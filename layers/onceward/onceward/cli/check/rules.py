@@ -1,0 +1,284 @@
+"""The settings that break the guarantee without any error, each with its fix."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+from onceward.cli.check.sources import Source, sources_of
+from onceward.cli.check.template import UNKNOWN, Resource, Template, Undecided
+
+DAY = 86_400
+FEWEST_RECEIVES = 5
+TIME_TO_NOTICE = 3 * DAY  # a dead letter from Friday night is still there on Monday
+_NESTED = ("AWS::Serverless::Application", "AWS::CloudFormation::Stack")
+
+# Where it is, what is wrong, and the fix.
+Faults = Iterator[tuple[Resource, str, str]]
+
+
+@dataclass(frozen=True, slots=True, order=True)
+class Finding:
+    line: int
+    resource: str
+    rule: str
+    problem: str
+    fix: str
+
+
+@dataclass(slots=True)
+class Report:
+    checked: list[str] = field(default_factory=list)
+    findings: set[Finding] = field(default_factory=set)
+    unchecked: dict[str, set[str]] = field(default_factory=dict)  # reason: rules
+
+    def skip(self, rule: str, reason: object) -> None:
+        self.unchecked.setdefault(str(reason), set()).add(rule)
+
+
+def inspect(template: Template) -> Report:
+    report = Report()
+    sources: list[Source] = []
+    for resource in template.resources.values():
+        try:
+            sources.extend(sources_of(template, resource))
+        except Undecided as reason:
+            report.skip("all", reason)
+    for resource in template.of_type(*_NESTED):
+        report.skip("all", f"{resource.name} is a nested stack: check its own template")
+    for resource in template.switched_off:
+        with suppress(Undecided):
+            if any(sources_of(template, resource)):
+                report.skip("all", f"{resource.name}'s condition is false with these parameters")
+    for source in sources:
+        if source.is_stream and not _is_relay(source):
+            continue
+        report.checked.append(source.mapping.name)
+        for name, rule in (RELAY_RULES if source.is_stream else CONSUMER_RULES).items():
+            if _ignores(source.mapping, name):
+                continue
+            try:
+                report.findings |= {
+                    Finding(where.line, where.name, name, problem, fix)
+                    for where, problem, fix in rule(source, sources)
+                    if not _ignores(where, name)
+                }
+            except Undecided as reason:
+                report.skip(name, reason)
+    return report
+
+
+def _ignores(resource: Resource, rule: str) -> bool:
+    ignored = resource.ignored if isinstance(resource.ignored, list) else [resource.ignored]
+    return rule in ignored or "all" in ignored
+
+
+def _is_relay(source: Source) -> bool:
+    with suppress(Undecided):
+        return source.code.relays()
+    return False
+
+
+def partial_responses(source: Source, _: list[Source]) -> Faults:
+    types = source.mapping.get("FunctionResponseTypes", [])
+    if isinstance(types, list) and UNKNOWN in types:
+        raise source.mapping.undecided("FunctionResponseTypes")
+    if not isinstance(types, list) or "ReportBatchItemFailures" not in types:
+        fix = "Add FunctionResponseTypes: [ReportBatchItemFailures]."
+        if source.mapping.get("SqsSubscription"):
+            fix = "SqsSubscription cannot turn them on. Subscribe a queue, and use an SQS event."
+        yield source.mapping, "Partial responses are off, so Lambda drops failed messages.", fix
+
+
+def visibility(source: Source, _: list[Source]) -> Faults:
+    timeout = source.function.number("Timeout", 3)
+    needed = 6 * timeout + source.mapping.number("MaximumBatchingWindowInSeconds", 0)
+    if (actual := source.queue.number("VisibilityTimeout", 30)) < needed:
+        yield (
+            source.queue,
+            f"Messages come back after {actual} s, when {source.function.name} may still hold "
+            "them, which uses up their receives.",
+            f"Set VisibilityTimeout to {needed} or more: six timeouts and the batching window.",
+        )
+
+
+def redrive_policy(source: Source, _: list[Source]) -> Faults:
+    if source.queue.get("RedrivePolicy.deadLetterTargetArn") is None:
+        yield (
+            source.queue,
+            "There is no redrive policy, so a message that keeps failing expires and is lost.",
+            "Add a dead-letter queue, and a RedrivePolicy that names it with maxReceiveCount: 10.",
+        )
+
+
+def receives(source: Source, _: list[Source]) -> Faults:
+    if (count := source.queue.number("RedrivePolicy.maxReceiveCount", 10)) < FEWEST_RECEIVES:
+        yield (
+            source.queue,
+            f"With maxReceiveCount {count}, one crash or a short outage dead-letters healthy "
+            "messages.",
+            f"Set maxReceiveCount to 10, or at least {FEWEST_RECEIVES}.",
+        )
+
+
+def dead_letter_retention(source: Source, _: list[Source]) -> Faults:
+    if source.dead_letters is None:
+        return
+    # A standard dead-letter queue counts from when the message was first sent.
+    spent = 0 if source.queue.flag("FifoQueue") else _retention(source.queue)
+    if (left := _retention(source.dead_letters) - spent) < TIME_TO_NOTICE:
+        fix = "Set MessageRetentionPeriod to 1209600 (14 days)"
+        if spent + TIME_TO_NOTICE > 14 * DAY:
+            fix += f" here, and to {14 * DAY - TIME_TO_NOTICE} or less on {source.queue.name}"
+        after = f"after {_span(left)}" if left > 0 else "as it arrives"
+        yield source.dead_letters, f"A dead letter can expire {after}.", f"{fix}."
+
+
+def receipt_expiry(source: Source, _: list[Source]) -> Faults:
+    # The default outlasts the longest that any queues can hold a message.
+    if not (chosen := source.code.keep_receipts()):
+        return
+    kept = min(chosen).total_seconds()
+    needed = queued = _retention(source.queue)
+    if source.dead_letters is not None:
+        dead = _retention(source.dead_letters)
+        needed += queued + dead if source.queue.flag("FifoQueue") else max(queued, dead)
+    if kept < needed:
+        yield (
+            source.function,
+            f"Receipts last {_span(kept)}, but a copy of a message can arrive {_span(needed)} "
+            "later and would take effect again.",
+            f"Remove keep_receipts from the Consumer, or make it {_span(needed)} or more.",
+        )
+
+
+def ttl(source: Source, _: list[Source]) -> Faults:
+    table = source.receipts
+    fix = "Set TimeToLiveSpecification: {AttributeName: expiration, Enabled: true}."
+    if table.type == "AWS::Serverless::SimpleTable":
+        yield table, "A SimpleTable has no TTL.", f"Use an AWS::DynamoDB::Table. {fix}"
+    elif not table.type.startswith("AWS::DynamoDB::"):
+        raise Undecided(f"the idempotency table comes from {table.name}")
+    elif not table.flag("TimeToLiveSpecification.Enabled"):
+        yield table, "TTL is off, so receipts and published messages are kept for ever.", fix
+    elif (name := table.get("TimeToLiveSpecification.AttributeName")) != "expiration":
+        yield table, f"TTL is on {name!r}, so receipts go too early or never.", fix
+
+
+def concurrency(source: Source, sources: list[Source]) -> Faults:
+    function = source.function
+    if function.get("ReservedConcurrentExecutions") is None:
+        return
+    reserved = function.number("ReservedConcurrentExecutions", 0)
+    limits = [
+        other.mapping.number("ScalingConfig.MaximumConcurrency", 0)
+        # Each provisioned poller makes up to ten invocations at once.
+        or 10 * other.mapping.number("ProvisionedPollerConfig.MaximumPollers", 0)
+        for other in sources
+        if not other.is_stream and _has(other, "function", function)
+    ]
+    if 0 in limits or sum(limits) > reserved:
+        asked = "any number" if 0 in limits else sum(limits)
+        yield (
+            function,
+            f"{reserved} executions are reserved and its queues may start {asked}. Throttled "
+            "batches use up receives, so healthy messages are dead-lettered.",
+            "Cap each mapping with ScalingConfig.MaximumConcurrency (2 or more), and reserve "
+            "their sum or nothing.",
+        )
+
+
+def fifo(source: Source, _: list[Source]) -> Faults:
+    queue = source.queue
+    is_fifo = queue.flag("FifoQueue")
+    if is_fifo and source.mapping.number("MaximumBatchingWindowInSeconds", 0):
+        yield source.mapping, "A FIFO queue takes no batching window.", "Remove the window."
+    for each in filter(None, (queue, source.dead_letters)):
+        name = each.properties.get("QueueName") if isinstance(each.properties, dict) else None
+        known = isinstance(name, str) and not name.endswith("}")
+        if known and str(name).endswith(".fifo") != each.flag("FifoQueue"):
+            yield (
+                each,
+                "Its name and FifoQueue disagree.",
+                "End the name in .fifo if, and only if, it has FifoQueue: true.",
+            )
+        if each.flag("FifoQueue") != is_fifo:
+            yield (
+                each,
+                f"It is the dead-letter queue of {queue.name}, and only one of them is FIFO.",
+                "Give both the same FifoQueue.",
+            )
+
+
+def event_filter(source: Source, _: list[Source]) -> Faults:
+    if source.mapping.get("FilterCriteria.Filters"):
+        yield (
+            source.mapping,
+            "Lambda deletes what the filter does not match, with no receipt or dead letter.",
+            "Remove FilterCriteria. Filter where messages are sent, or raise Discard.",
+        )
+
+
+def relay(source: Source, sources: list[Source]) -> Faults:
+    if not source.code.publishes():
+        return
+    table = source.receipts
+    readers = [other for other in sources if other.is_stream and _has(other, "receipts", table)]
+    if not any(reader.code.relays() for reader in readers):
+        yield (
+            source.function,
+            f"It publishes, but no Relay reads {table.name}'s stream, so nothing is sent.",
+            "Add a function whose handler is Relay(), with a DynamoDB event on that stream.",
+        )
+
+
+def stream(source: Source, _: list[Source]) -> Faults:
+    if source.mapping.get("StartingPosition") != "TRIM_HORIZON":
+        yield (
+            source.mapping,
+            "The relay misses what is published while its mapping is created or changed.",
+            "Set StartingPosition: TRIM_HORIZON.",
+        )
+    for limit in ("MaximumRetryAttempts", "MaximumRecordAgeInSeconds"):
+        if source.mapping.number(limit, -1) != -1:
+            yield source.mapping, f"Past {limit}, Lambda skips unsent messages.", "Remove it."
+    view = source.receipts.get("StreamSpecification.StreamViewType")
+    if view not in ("NEW_IMAGE", "NEW_AND_OLD_IMAGES"):
+        yield (
+            source.receipts,
+            "The stream leaves out new items, so the relay sees nothing to send.",
+            "Set StreamSpecification: {StreamViewType: NEW_IMAGE}.",
+        )
+
+
+def _has(source: Source, part: str, resource: Resource) -> bool:
+    with suppress(Undecided):
+        return getattr(source, part) is resource
+    return False
+
+
+def _retention(queue: Resource) -> int:
+    return queue.number("MessageRetentionPeriod", 4 * DAY)
+
+
+def _span(seconds: float) -> str:
+    size, unit = (DAY, "day") if seconds >= DAY else (3600, "hour")
+    return f"{seconds / size:.3g} {unit}{'' if seconds == size else 's'}"
+
+
+Rules = dict[str, Callable[[Source, list[Source]], Faults]]
+CONSUMER_RULES: Rules = {
+    "partial-responses": partial_responses,
+    "visibility": visibility,
+    "redrive-policy": redrive_policy,
+    "receives": receives,
+    "dead-letter-retention": dead_letter_retention,
+    "receipt-expiry": receipt_expiry,
+    "ttl": ttl,
+    "concurrency": concurrency,
+    "fifo": fifo,
+    "filter": event_filter,
+    "relay": relay,
+}
+RELAY_RULES: Rules = {"partial-responses": partial_responses, "stream": stream}

@@ -1,0 +1,99 @@
+"""What feeds a template's functions, whether it is written as a SAM event or as a mapping."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+from onceward.cli.check.code import Code
+from onceward.cli.check.template import Resource, Template, Undecided
+
+FUNCTIONS = ("AWS::Serverless::Function", "AWS::Lambda::Function")
+
+
+@dataclass(frozen=True)
+class Source:
+    """One queue or stream, joined to one function. What cannot be found raises Undecided."""
+
+    template: Template
+    mapping: Resource
+    is_stream: bool
+    origin: Any
+    target: Any
+
+    @cached_property
+    def function(self) -> Resource:
+        found = self._follow(self.target, "FunctionName", "function")
+        if found.type in ("AWS::Lambda::Alias", "AWS::Lambda::Version"):
+            found = self._follow(found.get("FunctionName"), "FunctionName", "function")
+        if found.type not in FUNCTIONS:
+            raise Undecided(f"the function of {self.mapping.name} comes from {found.name}")
+        return found
+
+    @cached_property
+    def queue(self) -> Resource:
+        return self._follow(self.origin, "QueueName", "queue", "AWS::SQS::Queue")
+
+    @cached_property
+    def dead_letters(self) -> Resource | None:
+        target = self.queue.get("RedrivePolicy.deadLetterTargetArn")
+        if target is None:
+            return None
+        return self._follow(target, "QueueName", "dead-letter queue", "AWS::SQS::Queue")
+
+    @cached_property
+    def receipts(self) -> Resource:
+        """The table that the function's receipts go to, or that its stream comes from."""
+        if self.is_stream:
+            return self._follow(self.origin, "TableName", "stream's table")
+        name = self.function.get("Environment.Variables.IDEMPOTENCY_TABLE")
+        if name is None:
+            raise Undecided(f"{self.function.name} has no IDEMPOTENCY_TABLE")
+        return self._follow(name, "TableName", "idempotency table")
+
+    @cached_property
+    def code(self) -> Code:
+        return Code(self.function, self.template.folder)
+
+    def _follow(self, value: Any, name_property: str, what: str, kind: str = "") -> Resource:
+        if isinstance(value, Resource):
+            return value
+        found = self.template.follow(value, name_property, f"the {what} of {self.mapping.name}")
+        if kind not in ("", found.type):
+            raise Undecided(f"the {what} of {self.mapping.name} comes from {found.name}")
+        return found
+
+
+def sources_of(template: Template, resource: Resource) -> Iterator[Source]:
+    if resource.type == "AWS::Lambda::EventSourceMapping":
+        given = resource.properties if isinstance(resource.properties, dict) else {}
+        # Only streams have a starting position, and only brokers name queues or topics.
+        if not {"Queues", "Topics"} & given.keys():
+            origin, target = given.get("EventSourceArn"), given.get("FunctionName")
+            yield Source(template, resource, "StartingPosition" in given, origin, target)
+    elif resource.type == "AWS::Serverless::Function":
+        events = resource.get("Events", {})
+        if not isinstance(events, dict):
+            raise resource.undecided("Events")
+        for name, event in events.items():
+            line = name.start_mark.line + 1 if hasattr(name, "start_mark") else resource.line
+            mapping = replace(resource, name=f"{resource.name}.Events.{name}", line=line)
+            match event:
+                case {"Type": "SQS", "Properties": {"Queue": origin} as given}:
+                    is_stream = False
+                case {"Type": "DynamoDB", "Properties": {"Stream": origin} as given}:
+                    is_stream = True
+                case {"Type": "SNS", "Properties": {"SqsSubscription": dict() as subscription}}:
+                    # SAM passes on nothing else, so this mapping cannot have partial responses.
+                    is_stream, origin = False, subscription.get("QueueArn")
+                    given = {"BatchSize": subscription.get("BatchSize"), "SqsSubscription": True}
+                case {"Type": "SNS", "Properties": {"SqsSubscription": True}}:
+                    origin = replace(mapping, type="AWS::SQS::Queue", properties={})
+                    is_stream, given = False, {"SqsSubscription": True}
+                case {"Type": str()}:
+                    continue
+                case _:
+                    raise resource.undecided(f"Events.{name}")
+            yield Source(template, replace(mapping, properties=given), is_stream, origin, resource)

@@ -1,0 +1,44 @@
+"""The options that both local and deployed commands take, and how their values are read."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from onceward.cli.common.output import CliError
+
+Json = Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")]
+Parameters = Annotated[
+    list[str] | None,
+    typer.Option("--parameter", "-p", metavar="NAME=VALUE", help="A template parameter; repeat."),
+]
+
+
+def find_template(given: Path | None) -> Path:
+    if given is not None and not given.is_dir():
+        return given
+    folder = given or Path()
+    for name in ("template.yaml", "template.yml", "template.json"):
+        if (folder / name).is_file():
+            return folder / name
+    raise CliError(f"no template.yaml in {folder.resolve()}; name the template's file")
+
+
+def parse_parameter(text: str) -> tuple[str, str]:
+    name, equals, value = text.partition("=")
+    if not equals:
+        raise CliError(f"--parameter takes NAME=VALUE, not {text!r}")
+    return name.strip(), value.strip()
+
+
+@contextmanager
+def local_extra() -> Iterator[None]:
+    """Around imports that an installation with only the extra `cli` lacks."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise CliError(f"{error.name} is missing: install Onceward's extra 'local'") from None

@@ -1,0 +1,39 @@
+"""The options that commands share. Those that find a stack are the AWS CLI's."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Option
+
+if TYPE_CHECKING:
+    from onceward.cli.deployed.deployment import Deployment
+
+Stack = Annotated[
+    str,
+    Option(
+        "--stack",
+        "--stack-name",
+        envvar="ONCEWARD_STACK",
+        metavar="NAME",
+        help="The CloudFormation stack.",
+    ),
+]
+Profile = Annotated[str | None, Option("--profile", metavar="NAME", help="An AWS profile.")]
+# The AWS CLI reads AWS_REGION, and boto3 does not.
+Region = Annotated[
+    str | None, Option("--region", envvar="AWS_REGION", metavar="NAME", help="The stack's Region.")
+]
+Endpoint = Annotated[
+    str | None, Option("--endpoint-url", metavar="URL", help="Overrides AWS_ENDPOINT_URL.")
+]
+DryRun = Annotated[bool, Option("--dry-run", help="Say what would happen, and change nothing.")]
+Consumer = Annotated[
+    str | None, Argument(metavar="CONSUMER", help="A consumer, or its function or queue.")
+]
+
+
+def connect(stack: str, profile: str | None, region: str | None, url: str | None) -> Deployment:
+    from onceward.cli.deployed.deployment import Deployment  # boto3 would slow --help
+
+    return Deployment(stack, profile, region, url)

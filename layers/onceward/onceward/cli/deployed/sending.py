@@ -1,0 +1,24 @@
+"""Sending to a queue for an operator, with the relay's care for order and for failed entries."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+from onceward._outbox import sending
+from onceward._outbox.services import Entry, Failure
+from onceward.cli.deployed.deployment import Queue
+
+
+def to_queue(queue: Queue, entries: Sequence[Entry]) -> list[str | Failure]:
+    """For each entry, its new message id, or why it or one before it in its group was not sent."""
+    runs: dict[object, list[int]] = defaultdict(list)
+    for index, entry in enumerate(entries):
+        runs[entry["MessageGroupId"] if queue.fifo else index].append(index)
+    chains = [sending.Chain("sqs", queue.url, [entries[i] for i in run]) for run in runs.values()]
+    sending.deliver(chains)
+    results: dict[int, str | Failure] = {}
+    for run, chain in zip(runs.values(), chains, strict=True):
+        results |= dict.fromkeys(run, Failure(str(chain.error), lasting=True))
+        results |= zip(run, chain.accepted, strict=False)
+    return [results[index] for index in range(len(entries))]

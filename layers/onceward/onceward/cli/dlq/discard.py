@@ -1,0 +1,90 @@
+"""Removing dead letters. Each is on disk before it is deleted."""
+
+from __future__ import annotations
+
+import os
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from onceward.cli.common.output import CliError, to_json
+from onceward.cli.dlq.letters import Letter
+from onceward.cli.dlq.selection import Selection
+
+
+@dataclass
+class Consent:
+    """What the user was asked about. A letter that arrives while they think is not covered."""
+
+    ids: set[str] = field(default_factory=set)
+    reasons: Counter[str] = field(default_factory=Counter)
+    groups: set[str | None] = field(default_factory=set)
+    hidden: int = 0  # how many more FIFO keeps out of sight in those groups
+
+    @classmethod
+    def survey(cls, selection: Selection, everything: bool) -> Consent:
+        consent = cls()
+        with selection.pages("Reading") as pages:
+            for page in pages:
+                consent.ids.update(letter.id for letter in page.chosen)
+                consent.reasons.update(letter.reason for letter in page.chosen)
+                consent.groups.update(letter.group for letter in page.chosen if page.queue.fifo)
+        if everything:
+            consent.hidden = sum(n for queue, n in selection.unread.items() if queue.fifo)
+        return consent
+
+    def take(self, letter: Letter) -> bool:
+        if letter.id in self.ids:
+            return True
+        if self.hidden and letter.group in self.groups:
+            self.hidden -= 1
+            return True
+        return False
+
+
+def remove(
+    selection: Selection, path: Path, consent: Consent | None
+) -> tuple[list[str], dict[str, str]]:
+    """The ids that were deleted, and why other chosen letters were not."""
+    removed: list[str] = []
+    left: dict[str, str] = {}
+    with selection.pages("Discarding") as pages:
+        for page in pages:
+            letters = []
+            for letter in page.chosen:
+                if consent is None or consent.take(letter):
+                    letters.append(letter)
+                else:
+                    left[letter.id] = "not among those that you were asked about"
+            if letters:
+                _save(path, letters)
+                ids = [letter.id for letter in letters]
+                deleted = page.reading.delete(ids)
+                removed += [key for key in ids if key in deleted]
+                left |= {
+                    key: "saved, but could not be deleted" for key in ids if key not in deleted
+                }
+    return removed, left
+
+
+def _save(path: Path, letters: Sequence[Letter]) -> None:
+    lines = "".join(to_json(letter.whole()) + "\n" for letter in letters).encode()
+    try:
+        with open(path, "ab+", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+            if file.tell():
+                file.seek(-1, os.SEEK_END)
+                if file.read(1) != b"\n":  # an earlier run was killed in mid-line
+                    file.write(b"\n")
+            file.write(lines)
+            file.flush()
+            os.fsync(file.fileno())
+        if os.name == "posix":  # a new file's name is durable only once its folder is
+            folder = os.open(path.resolve().parent, os.O_RDONLY)
+            try:
+                os.fsync(folder)
+            finally:
+                os.close(folder)
+    except OSError as error:
+        reason = error.strerror or error
+        raise CliError(f"cannot save to {path} ({reason}); nothing unsaved was deleted") from None

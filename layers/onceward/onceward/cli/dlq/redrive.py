@@ -1,0 +1,103 @@
+"""Moving dead letters back to their queue. Each is deleted only after its copy was accepted."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+from onceward._outbox import services
+from onceward.cli.common.output import note
+from onceward.cli.deployed.deployment import Queue
+from onceward.cli.deployed.sending import to_queue
+from onceward.cli.dlq.letters import Letter
+from onceward.cli.dlq.selection import Page, Selection
+
+_BEHIND = "behind an earlier dead letter of the same FIFO group"
+
+
+@dataclass
+class Redrive:
+    dry_run: bool
+    rate: float | None  # messages a second
+    moved: list[str] = field(default_factory=list)
+    left: dict[str, str] = field(default_factory=dict)  # id to why
+    _copies: set[str] = field(default_factory=set)
+    _stopped_groups: set[tuple[str, str | None]] = field(default_factory=set)
+    _failed_groups: set[tuple[str, str | None]] = field(default_factory=set)
+    _next_send: float = 0.0
+
+    def run(self, selection: Selection) -> None:
+        step = math.ceil(min(self.rate or 100, 100))
+        with selection.pages("Redriving", most=step) as pages:
+            for page in pages:
+                movable = self._movable(page)
+                if self.dry_run:
+                    self.moved += [letter.id for letter, _ in movable]
+                    continue
+                for start in range(0, len(movable), step):
+                    if not self._move(page, movable[start : start + step]):
+                        note("Stopped early, because dead letters could not be deleted.")
+                        return
+
+    def _movable(self, page: Page) -> list[tuple[Letter, Queue]]:
+        chosen = {letter.id for letter in page.chosen}
+        movable = []
+        for letter in page.letters:
+            group = page.queue.arn, letter.group
+            # A copy that has already failed again would otherwise go round for ever.
+            if letter.id not in chosen or letter.id in self._copies:
+                pass
+            elif letter.source is None:
+                self.left[letter.id] = "not known to come from one of this stack's queues"
+            elif letter.effects.would_repeat:
+                self.left[letter.id] = "already committed, and a redrive would repeat the effects"
+            elif page.queue.fifo and group in self._stopped_groups:
+                self.left[letter.id] = _BEHIND
+            else:
+                movable.append((letter, letter.source.queue))
+                continue
+            self._stopped_groups.add(group)
+        return movable
+
+    def _move(self, page: Page, movable: list[tuple[Letter, Queue]]) -> bool:
+        """Returns False when copies cannot be deleted: going on would only make more of them."""
+        if self.rate:
+            time.sleep(max(self._next_send - time.monotonic(), 0))
+            self._next_send = time.monotonic() + len(movable) / self.rate
+        by_queue: dict[Queue, list[Letter]] = defaultdict(list)
+        for letter, queue in movable:
+            if page.queue.fifo and (page.queue.arn, letter.group) in self._failed_groups:
+                self.left[letter.id] = _BEHIND
+            else:
+                by_queue[queue].append(letter)
+        sent = []
+        for queue, letters in by_queue.items():
+            results = to_queue(queue, [_copy(letter, queue) for letter in letters])
+            for letter, result in zip(letters, results, strict=True):
+                if isinstance(result, str):
+                    sent.append(letter.id)
+                    self._copies.add(result)
+                else:
+                    self.left[letter.id] = f"not accepted by {queue.name} ({result.code})"
+                    self._failed_groups.add((page.queue.arn, letter.group))
+        deleted = page.reading.delete(sent)
+        for message_id in sent:
+            if message_id in deleted:
+                self.moved.append(message_id)
+            else:
+                self.left[message_id] = "sent, but could not be deleted from the dead-letter queue"
+        return bool(deleted) or not sent
+
+
+def _copy(letter: Letter, queue: Queue) -> services.Entry:
+    # FIFO would drop the original's deduplication id, or the body's hash, for five minutes. This
+    # one is new to it, yet the same if a killed redrive is run again.
+    return services.queue_entry(
+        letter.message["Body"],
+        attributes=letter.attributes,
+        group=letter.group,
+        deduplication_id=f"redrive-{letter.id}" if queue.fifo else None,
+        trace=letter.system.get("AWSTraceHeader"),
+    )

@@ -1,0 +1,106 @@
+"""Going through a stack's dead letters, and which of them a command is about."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Generator, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from onceward.cli.common.output import CliError, count, note, progress
+from onceward.cli.deployed.deployment import Deployment, Queue, Source, pick
+from onceward.cli.dlq.letters import Letter, explain
+from onceward.cli.dlq.reading import HOLD_SECONDS, MOST_HELD, Reading
+
+
+@dataclass(frozen=True)
+class Page:
+    queue: Queue
+    reading: Reading
+    letters: list[Letter]
+    chosen: list[Letter]
+
+
+class Selection:
+    """With neither ids nor a reason, every letter is chosen. With both, a letter needs both."""
+
+    def __init__(
+        self,
+        deployment: Deployment,
+        consumer: str | None,
+        ids: list[str] | None = None,
+        reason: str | None = None,
+    ) -> None:
+        if reason is not None and not reason.strip():
+            raise CliError("--reason is empty")  # an unset shell variable must not mean "all"
+        self._deployment = deployment
+        self._ids = {message_id.strip().lower() for message_id in ids or ()}
+        self._reason = (reason or "").strip().lower()
+        sources = deployment.sources()
+        self._only = None if consumer is None else pick(sources, consumer)
+        self._queues: dict[str, list[Source]] = defaultdict(list)
+        for source in sources:
+            arn = source.queue.dead_letter_arn
+            if arn and (self._only is None or arn == self._only.queue.dead_letter_arn):
+                self._queues[arn].append(source)
+        if not self._queues:
+            owner = self._only.queue.name if self._only else f"stack {deployment.name}"
+            raise CliError(f"{owner} has no dead-letter queue")
+        self.missing = set(self._ids)
+        self.unread: dict[Queue, int] = {}
+
+    @contextmanager
+    def pages(self, label: str, most: int = 100) -> Iterator[Iterator[Page]]:
+        """A block, so that held messages go back as soon as the caller stops, for any reason."""
+        self.missing, self.unread = set(self._ids), {}
+        pages = self._pages(label, most)
+        try:
+            yield pages
+        finally:
+            pages.close()
+
+    def _pages(self, label: str, most: int) -> Generator[Page, None, None]:
+        for arn, sources in self._queues.items():
+            queue = self._deployment.queue(arn)
+            with (
+                Reading(self._deployment.sqs, queue) as reading,
+                progress(f"{label} {queue.name}", queue.waiting) as advance,
+            ):
+                for messages in reading.pages(most):
+                    letters = explain(self._deployment.dynamodb, sources, messages)
+                    chosen = list(filter(self._wants, letters))
+                    self.missing -= {letter.id.lower() for letter in chosen}
+                    yield Page(queue, reading, letters, chosen)
+                    advance(len(letters))
+                    if self._ids and not self.missing:
+                        self.unread = {}
+                        return
+                if reading.unread:
+                    self.unread[queue] = reading.unread
+
+    def _wants(self, letter: Letter) -> bool:
+        if self._only and letter.source and letter.source.queue != self._only.queue:
+            return False
+        # A dead-letter queue can be shared with a queue outside the stack.
+        foreign = letter.source is None and "DeadLetterQueueSourceArn" in letter.system
+        if foreign and self._only and not self._ids:
+            return False
+        if self._ids and letter.id.lower() not in self._ids:
+            return False
+        return self._reason in letter.reason.lower()
+
+    def report(self) -> bool:
+        """Say what the pass could not see. Returns whether it saw everything it was asked for."""
+        for queue, unread in self.unread.items():
+            if queue.in_flight:
+                why = f"another reader has some, or had them in the last {HOLD_SECONDS} s"
+            elif queue.fifo:
+                why = "FIFO hides the rest of a group until its first messages are removed"
+            elif queue.waiting > MOST_HELD:
+                why = f"a pass stops once it has left {MOST_HELD:,} in the queue"
+            else:
+                why = "SQS's count can lag by a minute"
+            note(f"About {count(unread, 'message')} in {queue.name} could not be read: {why}.")
+        for message_id in sorted(self.missing):
+            note(f"No matching dead letter has the id {message_id}.")
+        return not self.unread and not self.missing

@@ -1,0 +1,101 @@
+"""What happened on the local stack, as plain data for --json and as tables for people."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from onceward.cli.common.output import note, print_table, say, to_json
+from onceward.local.runtime.explanations import full_reason
+from onceward.outcomes import Outcome, Result
+
+if TYPE_CHECKING:
+    from onceward.local import Change, DeadLetter, Invocation
+
+# --json has neither limit.
+ROWS = 20
+WIDTH = 300
+UNREPORTED = "acknowledged"
+
+
+def describe_change(change: Change) -> dict[str, Any]:
+    return {name: getattr(change, name) for name in ("table", "key", "before", "after")}
+
+
+def print_changes(changes: Sequence[Change]) -> None:
+    if not changes:
+        say("No item changed.")
+        return
+    seen: Counter[str] = Counter()
+    rows = []
+    for change in changes:
+        seen[change.table] += 1
+        if seen[change.table] <= ROWS:
+            rows.append((change.table, *_difference(change)))
+    print_table(("table", "change", "item"), rows)
+    for table, total in seen.items():
+        if total > ROWS:
+            say(f"... and {total - ROWS:,} more in {table}; --json lists them all")
+
+
+def _cut(text: str) -> str:
+    return text if len(text) <= WIDTH else text[:WIDTH] + "..."
+
+
+def _difference(change: Change) -> tuple[str, str]:
+    if change.before is None:
+        return "added", _cut(to_json(change.after))
+    if change.after is None:
+        return "deleted", _cut(to_json(change.before))
+    return "changed", f"{_cut(to_json(change.before))} -> {_cut(to_json(change.after))}"
+
+
+def describe_result(result: Result) -> dict[str, Any]:
+    names = ("message_id", "outcome", "key", "error_type", "where")
+    return {name: getattr(result, name) for name in names} | {"reason": full_reason(result)}
+
+
+def count_outcomes(
+    invocations: Iterable[Invocation], letters: Iterable[DeadLetter] = ()
+) -> dict[str, Counter[str]]:
+    """For each function, how many messages ended in each outcome. Only the last try counts."""
+    dead = {letter.id for letter in letters}
+    last: dict[tuple[str, str], str] = {}
+    for invocation in invocations:
+        # A process that dies reports nothing, though it may have finished some messages first.
+        outcomes = {
+            id: Outcome.FAILED if id in dead else UNREPORTED for id in invocation.message_ids
+        }
+        outcomes |= {result.message_id: result.outcome for result in invocation.results}
+        last |= {(invocation.function, id): outcome for id, outcome in outcomes.items()}
+    counts: dict[str, Counter[str]] = {}
+    for (function, _), outcome in last.items():
+        counts.setdefault(function, Counter())[outcome] += 1
+    return counts
+
+
+def print_outcomes(counts: dict[str, Counter[str]]) -> None:
+    seen = [name for name in (*Outcome, UNREPORTED) if any(row[name] for row in counts.values())]
+    rows = [(function, *(row[name] for name in seen)) for function, row in counts.items()]
+    print_table(("function", *seen), rows)
+
+
+def describe_dead_letter(letter: DeadLetter) -> dict[str, Any]:
+    names = ("queue", "id", "receives", "body")
+    return {name: getattr(letter, name) for name in names} | {"reason": letter.explanation}
+
+
+def print_dead_letters(letters: Sequence[DeadLetter]) -> None:
+    if not letters:
+        say("No dead letters.")
+    for letter in letters[:ROWS]:
+        say(f"Dead letter from {letter.queue}: {_cut(letter.body)}")
+        say(f"  {letter.explanation}")
+    if len(letters) > ROWS:
+        say(f"... and {len(letters) - ROWS:,} more; --json lists them all")
+
+
+def print_output(invocation: Invocation) -> None:
+    for line in invocation.output.splitlines():
+        note(line)

@@ -1,0 +1,154 @@
+"""`onceward run`: files of messages through a template's queues, on a new local stack."""
+
+from __future__ import annotations
+
+from collections import Counter
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from onceward.cli.common.files import Entry, read_messages
+from onceward.cli.common.groups import Group, GroupKey, groups_of
+from onceward.cli.common.options import Json, Parameters, find_template
+from onceward.cli.common.output import CliError, count, print_json, progress, say
+from onceward.cli.local import report
+from onceward.cli.local.stack import Logs, Seed, Template, open_stack
+from onceward.local.names import StackError, choose
+
+if TYPE_CHECKING:
+    from onceward.local import Invocation, LocalStack
+
+
+def run(
+    files: Annotated[
+        list[Path] | None,
+        typer.Argument(
+            help="JSON or JSON Lines, each named after its queue; - is stdin.  [default: messages/]"
+        ),
+    ] = None,
+    to: Annotated[
+        str | None, typer.Option("--to", metavar="NAME", help="The queue or function for them all.")
+    ] = None,
+    group: Group = None,
+    group_key: GroupKey = None,
+    template: Template = None,
+    parameter: Parameters = None,
+    seed: Seed = None,
+    logs: Logs = False,
+    as_json: Json = False,
+) -> None:
+    """Send files of messages through the queues, locally.
+
+    Drains the queues after each file, skipping the waits, and reports the outcomes, the items that
+    changed and the dead letters. Exits 1 if a message is dead-lettered, unsent or left waiting.
+    """
+    template = find_template(template)
+    paths = [path for given in files or [template.parent / "messages"] for path in _files(given)]
+    messages = [read_messages(path) for path in paths]
+    groups = [groups_of(entries, group, group_key) for entries in messages]
+
+    with open_stack(template, parameter, seed) as stack:
+        queues = [_queue(stack, path, to) for path in paths]
+        before = stack.snapshot(receipts=False)
+        for path, queue, entries, its_groups in zip(paths, queues, messages, groups, strict=True):
+            _send(stack, queue, entries, its_groups)
+            with progress(path.name) as advance:
+                stack.drain(lambda invocation: advance(len(invocation.deleted)))
+        invocations, changes = stack.invocations, stack.changes(before)
+        letters = stack.dead_letters()
+        parked, stranded = stack.parked(), len(stack.stranded())
+        waiting = {queue: len(left) for queue in queues if (left := stack.waiting(queue))}
+
+    sent: Counter[str] = Counter()
+    for queue, entries in zip(queues, messages, strict=True):
+        sent[queue] += len(entries)
+    outcomes = report.count_outcomes(invocations, letters)
+    errors = Counter((each.function, each.error) for each in invocations if each.error)
+    for invocation in invocations if logs else _first_of_each_error(invocations):
+        report.print_output(invocation)
+
+    if as_json:
+        print_json(
+            {
+                "sent": sent,
+                "outcomes": outcomes,
+                "errors": [{"function": f, "error": e, "times": n} for (f, e), n in errors.items()],
+                "changes": list(map(report.describe_change, changes)),
+                "dead_letters": list(map(report.describe_dead_letter, letters)),
+                "parked": parked,
+                "stranded": stranded,
+                "waiting": waiting,
+            }
+        )
+    else:
+        for queue, number in sent.items():
+            say(f"Sent {count(number, 'message')} to {queue}.")
+        for (function, error), times in errors.items():
+            say(f"{function} failed {count(times, 'time')}: {error}")
+        if outcomes:
+            say()
+            report.print_outcomes(outcomes)
+        say()
+        report.print_changes(changes)
+        say()
+        report.print_dead_letters(letters)
+        for reason, number in Counter(item["reason"] for item in parked).items():
+            say(f"The relay parked what it could not send, {count(number, 'time')}: {reason}")
+        if stranded:
+            say(
+                f"{count(stranded, 'published message')} will never be sent: "
+                "no Relay reads the idempotency table's stream."
+            )
+        for queue, number in waiting.items():
+            say(f"{count(number, 'message')} stayed in {queue}, whose mapping is disabled.")
+    if letters or parked or stranded or waiting:
+        raise typer.Exit(1)
+
+
+def _files(given: Path) -> list[Path]:
+    if given.name != "messages" and not given.is_dir():
+        return [given]
+    found = [path for path in given.glob("[!.]*") if path.suffix.lower() in (".json", ".jsonl")]
+    if not found:
+        raise CliError(f"no .jsonl or .json file in {given}/; add one, or name the files to send")
+    return sorted(found)
+
+
+def _queue(stack: LocalStack, path: Path, to: str | None) -> str:
+    """The logical id of the queue for this file."""
+    from onceward.local.template.blueprint import QUEUE
+
+    queues: dict[str, list[str]] = {}
+    for mapping in stack.blueprint.mappings:
+        if mapping.source.type == QUEUE:
+            queues.setdefault(mapping.source.logical_id, [mapping.source.name])
+            queues[mapping.source.logical_id].append(mapping.function)
+    if not queues:
+        raise CliError(
+            "no queue of the template feeds a function; `sam validate --lint` finds typos"
+        )
+    if to is not None:
+        return choose(to, queues, "queue")
+    if len(queues) == 1:
+        return next(iter(queues))
+    try:
+        return choose(path.stem, queues, "queue")
+    except StackError as error:
+        raise CliError(f"name {path} after its queue, or give --to: {error}") from None
+
+
+def _send(stack: LocalStack, queue: str, entries: list[Entry], groups: list[str | None]) -> None:
+    for entry, group in zip(entries, groups, strict=True):
+        try:
+            stack.send(entry.body, to=queue, group=group)
+        except StackError as error:
+            raise CliError(f"{entry.where}: {error}") from None
+
+
+def _first_of_each_error(invocations: list[Invocation]) -> list[Invocation]:
+    first: dict[tuple[str, str], Invocation] = {}
+    for invocation in invocations:
+        if invocation.error:
+            first.setdefault((invocation.function, invocation.error), invocation)
+    return list(first.values())

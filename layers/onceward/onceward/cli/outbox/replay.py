@@ -1,0 +1,138 @@
+"""Finding published messages in the idempotency table, and sending them again."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from onceward._data.values import Attributes
+from onceward._outbox import outgoing, parking, sending
+from onceward.cli.common.output import CliError, progress, timestamp
+from onceward.cli.deployed.items import scan
+
+_NAMES = (
+    "id",
+    "committed_at",
+    "expiration",
+    outgoing.ATTRIBUTE,
+    "messages",
+    "receipt",
+    "parked_at",
+)
+_USUAL_LIFETIME = 60 * 86400
+_LONGEST_WAIT = 14 * 86400
+_AT_ONCE = 1000
+
+
+@dataclass
+class Tally:
+    destination: str
+    sent: int = 0
+    parked: int = 0
+    failed: int = 0
+    reason: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class _Stored:
+    table: str
+    id: str
+    messages: str
+    time: int
+    parked: bool
+
+
+class Replay:
+    def __init__(self, dynamodb: Any, since: float | None, until: float | None) -> None:
+        self._dynamodb, self._since = dynamodb, since
+        self._until = math.inf if until is None else until
+        # By receipt: its own outbox, and what was parked of it.
+        self._found: dict[tuple[str, str], list[_Stored]] = {}
+        self._lifetimes: set[tuple[int, str]] = set()
+        self.tallies: dict[str, Tally] = {}
+        self.unreadable: list[str] = []
+        self.fifo = 0  # messages that a FIFO destination may have dropped as repeats
+
+    def find(self, tables: Sequence[str]) -> None:
+        now = time.time()
+        for table in tables:
+            scan(self._dynamodb, table, _NAMES, partial(self._visit, table))
+        # The shortest counts: a subscriber whose receipts have expired would repeat its effects.
+        lifetime, consumer = min(self._lifetimes, default=(_USUAL_LIFETIME, "a consumer"))
+        # A copy may wait in the subscriber's queue, and its receipt must outlast that too.
+        earliest = now - lifetime + min(_LONGEST_WAIT, lifetime / 2)
+        if self._since is not None and self._since < earliest:
+            raise CliError(
+                f"receipts of {consumer} last {lifetime / 86400:.3g} days, so a replay from before"
+                f" {timestamp(earliest)} could miss some messages and repeat others' effects"
+            )
+
+    def _visit(self, table: str, item: Attributes) -> None:
+        if item["id"].startswith(parking.PREFIX):
+            stored = _Stored(
+                table, item["id"], item["messages"], int(item["parked_at"]), parked=True
+            )
+            self._found.setdefault((table, item["receipt"]), []).append(stored)
+        elif "committed_at" in item and "expiration" in item:
+            committed = int(item["committed_at"])
+            self._lifetimes.add((int(item["expiration"]) - committed, item["id"].partition("#")[0]))
+            wanted = self._since is not None and int(self._since) <= committed <= self._until
+            if wanted and outgoing.ATTRIBUTE in item:
+                stored = _Stored(
+                    table, item["id"], item[outgoing.ATTRIBUTE], committed, parked=False
+                )
+                self._found.setdefault((table, item["id"]), []).append(stored)
+
+    def send(self, dry_run: bool) -> None:
+        receipts = sorted(self._found.values(), key=lambda items: min(one.time for one in items))
+        with progress("Sending", len(receipts)) as advance:
+            for start in range(0, len(receipts), _AT_ONCE):
+                part = receipts[start : start + _AT_ONCE]
+                self._send([stored for receipt in part for stored in receipt], dry_run)
+                advance(len(part))
+
+    def _send(self, items: list[_Stored], dry_run: bool) -> None:
+        # What is parked of a FIFO run is its tail, so the longest of the runs that end in the same
+        # message covers the others, and is the only one sent.
+        longest: dict[str, tuple[list[outgoing.Outgoing], sending.Chain]] = {}
+        needs: dict[_Stored, list[str]] = {}
+        parked_ids: set[str] = set()
+        for stored in items:
+            try:
+                runs = sending.unpack(stored.messages)
+            except ValueError:
+                self.unreadable.append(stored.id)
+                continue
+            keys = [outgoing.encode_one(run[-1]) for run, _ in runs]
+            for key, (run, chain) in zip(keys, runs, strict=True):
+                if key not in longest or len(run) > len(longest[key][0]):
+                    longest[key] = run, chain
+            if stored.parked:
+                needs[stored] = keys
+                parked_ids.update(message.id for run, _ in runs for message in run)
+        if not dry_run:
+            sending.deliver([chain for _, chain in longest.values()])
+        for run, chain in longest.values():
+            sent = run if dry_run else run[: len(chain.accepted)]
+            parked = sum(message.id in parked_ids for message in sent)
+            tally = self.tallies.setdefault(chain.target, Tally(chain.target))
+            tally.sent += len(sent)
+            tally.parked += parked
+            tally.failed += len(run) - len(sent)
+            tally.reason = tally.reason or chain.error
+            self.fifo += len(sent) - parked if run[0].fifo else 0
+        finished = [
+            stored
+            for stored, keys in needs.items()
+            if not dry_run and all(longest[key][1].done for key in keys)
+        ]
+        with ThreadPoolExecutor(8) as pool:
+            list(pool.map(self._unpark, finished))
+
+    def _unpark(self, stored: _Stored) -> None:
+        self._dynamodb.delete_item(TableName=stored.table, Key={"id": {"S": stored.id}})

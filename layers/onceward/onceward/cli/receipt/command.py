@@ -1,0 +1,73 @@
+"""`onceward receipt`."""
+
+from __future__ import annotations
+
+from typing import Annotated, Any
+
+import typer
+
+from onceward.cli.common.options import Json
+from onceward.cli.common.output import note, print_json, print_table, say, timestamp, to_json
+from onceward.cli.deployed.options import Endpoint, Profile, Region, Stack, connect
+
+
+def receipt(
+    consumer: Annotated[str, typer.Argument(metavar="CONSUMER", help="The consumer's name.")],
+    key: Annotated[
+        list[str],
+        typer.Argument(
+            metavar="KEY...",
+            help="The key. For a compound key: its parts in order, NAME=VALUE pairs, or JSON.",
+        ),
+    ],
+    stack: Stack,
+    message_type: Annotated[
+        str | None,
+        typer.Option("--type", metavar="TYPE", help="The handler's type, if there are several."),
+    ] = None,
+    search: Annotated[
+        bool, typer.Option("--scan/--no-scan", help="Scan the table if a direct read finds none.")
+    ] = True,
+    profile: Profile = None,
+    region: Region = None,
+    endpoint_url: Endpoint = None,
+    as_json: Json = False,
+) -> None:
+    """Say whether a key was committed, and when. Exits 1 if it has no receipt."""
+    from onceward.cli.receipt.lookup import find_receipts
+
+    deployment = connect(stack, profile, region, endpoint_url)
+    found = find_receipts(deployment, consumer, message_type, key, search)
+    rows = sorted(
+        (_row(value, item) for value, item in found), key=lambda row: row["committed_at"] or ""
+    )
+    if as_json:
+        print_json(rows)
+    elif rows:
+        print_table(
+            ["type", "key", "state", "committed at", "expires", "message id", "receipt id"],
+            [list((row | {"key": to_json(row["key"])}).values()) for row in rows],
+        )
+    else:
+        say(f"{consumer} has no receipt for {' '.join(key)}: not committed, or expired since.")
+    if not rows and not search and message_type is None:
+        note("A consumer with several handlers needs --type or a scan.")
+    if all(row["state"] == "in progress" for row in rows):
+        raise typer.Exit(1)
+
+
+def _row(key: object, item: dict[str, Any]) -> dict[str, Any]:
+    if item.get("status") != "COMPLETED":
+        state = "in progress"  # claimed by Powertools' own recipe
+    else:
+        state = "discarded" if item.get("discarded") else "committed"
+    committed, expires = item.get("committed_at"), item.get("expiration")
+    return {
+        "type": item["id"].rpartition("#")[0].partition("#")[2] or None,
+        "key": key,
+        "state": state,
+        "committed_at": timestamp(int(committed)) if committed else None,
+        "expires_at": timestamp(int(expires)) if expires else None,
+        "message_id": item.get("message_id"),
+        "id": item["id"],
+    }

@@ -1,0 +1,102 @@
+"""From a key as someone types it to its receipts, whose ids hold only a hash of it."""
+
+from __future__ import annotations
+
+import json
+import math
+import uuid
+from contextlib import suppress
+from decimal import Decimal
+from itertools import product
+from typing import Any
+
+from onceward._data import exact_json
+from onceward._data.values import Attributes
+from onceward._decode.keys import is_incomplete
+from onceward._dynamodb.receipts import receipt_id
+from onceward.cli.common.output import CliError, note
+from onceward.cli.deployed.deployment import Deployment
+from onceward.cli.deployed.items import get_items, scan
+from onceward.errors import InvalidMessage
+from onceward.local.names import choose, short_name
+
+_MOST_READINGS = 5000
+
+
+def find_receipts(
+    deployment: Deployment, consumer: str, kind: str | None, parts: list[str], search: bool
+) -> list[tuple[Any, Attributes]]:
+    """Each receipt with the reading of the key that found it."""
+    keys = {receipt_id("key", key).partition("#")[2]: key for key in readings(parts)}
+    tables = deployment.tables()
+
+    def read(ids: list[str]) -> list[tuple[Any, Attributes]]:
+        return [
+            (keys[item_id.rpartition("#")[2]], item)
+            for table in tables
+            for item_id, item in get_items(deployment.dynamodb, table, ids).items()
+        ]
+
+    prefix = consumer if kind is None else f"{consumer}#{kind}"
+    found = read([f"{prefix}#{digest}" for digest in keys])
+    if found or not search:
+        return found
+
+    # Only the receipts tell which consumer names and types there are.
+    hits: dict[str, list[str]] = {}
+
+    def visit(item: Attributes) -> None:
+        item_id = item["id"]
+        if not item_id.startswith("onceward:") and "#call#" not in item_id[-38:]:
+            ids = hits.setdefault(item_id.partition("#")[0], [])
+            if item_id.rpartition("#")[2] in keys:
+                ids.append(item_id)
+
+    for table in tables:
+        scan(deployment.dynamodb, table, ["id"], visit)
+    names: dict[str, tuple[str, ...]] = dict.fromkeys(hits, ())
+    for source in deployment.sources():
+        name = next((name for name in hits if short_name(name) == source.name), source.name)
+        names[name] = source.other_names
+    ids = hits.get(choose(consumer, names, "consumer"), [])
+    ids = [one for one in ids if kind in (None, one.rpartition("#")[0].partition("#")[2])]
+    if not ids and (
+        others := sorted(one.rpartition("#")[0] for two in hits.values() for one in two)
+    ):
+        note(f"This key has receipts under other names: {', '.join(others)}.")
+    return read(ids)
+
+
+def readings(parts: list[str]) -> list[Any]:
+    """Every key that the words could stand for: a shell cannot tell "1" from 1."""
+    if not all(parts):
+        raise CliError("a key is never empty")
+    found: list[Any] = _combinations(parts)
+    if len(parts) == 1:
+        found += _meanings(parts[0])
+    pairs = [part.partition("=") for part in parts]
+    if all(name and value for name, _, value in pairs):
+        names = [name for name, _, _ in pairs]
+        for values in _combinations([value for _, _, value in pairs]):
+            found += [dict(zip(names, values, strict=True)), values]
+            found += values if len(parts) == 1 else []
+    return found
+
+
+def _combinations(parts: list[str]) -> list[list[Any]]:
+    meanings = list(map(_meanings, parts))
+    if math.prod(map(len, meanings)) > _MOST_READINGS:
+        raise CliError("that key can be read in too many ways: give it as one JSON value")
+    return list(map(list, product(*meanings)))
+
+
+def _meanings(word: str) -> list[Any]:
+    meanings: list[Any] = [word]
+    with suppress(ValueError):
+        if (usual := str(uuid.UUID(word))) != word:
+            meanings.append(usual)
+    with suppress(ValueError, ArithmeticError, RecursionError, InvalidMessage):
+        value = exact_json.canonical(json.loads(word, parse_float=Decimal))
+        if not is_incomplete(value):
+            meanings.append(value)
+    return meanings

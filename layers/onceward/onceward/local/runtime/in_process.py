@@ -1,0 +1,44 @@
+"""Runs a function in this process, on the calling thread, as Lambda's runtime would."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from onceward._engine.settings import Hunch
+from onceward.consumer import Consumer
+from onceward.local.faults import Killed
+from onceward.local.invocation import Invocation
+from onceward.local.runtime.clock import Clock
+from onceward.local.runtime.sandbox import Sandbox, captured
+from onceward.local.runtime.worker import call, variables
+from onceward.local.services.cloud import Cloud, caller
+from onceward.local.template.blueprint import FunctionSpec
+
+
+class InProcess:
+    """A kill is simulated: the code unwinds, its requests are refused, and it is loaded anew."""
+
+    def __init__(self, spec: FunctionSpec, cloud: Cloud, clock: Clock) -> None:
+        self._spec, self._cloud, self._clock = spec, cloud, clock
+        self._sandbox = Sandbox(spec.code, variables(spec), spec.layers)
+
+    def run(self, invocation: Invocation) -> None:
+        outer, self._cloud.running = self._cloud.running, invocation
+        token = caller.set(invocation)
+        try:
+            with self._sandbox.entered(), captured() as output, self._clock.skipping_pauses():
+                call(self._spec, invocation)
+        except Killed:
+            invocation.kill("Runtime.ExitError: killed")
+        finally:
+            caller.reset(token)
+            self._cloud.running = outer
+        invocation.output = output.getvalue()
+        if invocation.killed:
+            self.stop()
+
+    def stop(self) -> None:
+        self._sandbox.modules.clear()
+        # A consumer given as an object cannot be loaded anew, but it can forget its last batches.
+        if isinstance(consumer := self._spec.handler, Consumer):
+            consumer._settings = replace(consumer._settings, duplicates=Hunch(), declines=Hunch())

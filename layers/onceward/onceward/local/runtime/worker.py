@@ -1,0 +1,135 @@
+"""Lambda's side of a call: load the handler, give it a context, and report how it ended.
+
+Run as a module, this is a function's child process.
+"""
+
+from __future__ import annotations
+
+import json
+import math
+import sys
+import time
+import traceback
+import uuid
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from decimal import Decimal
+from importlib import import_module
+from multiprocessing.connection import Connection
+from typing import Any
+from unittest.mock import patch
+from urllib.parse import urlsplit
+
+from botocore.httpsession import URLLib3Session
+
+from onceward import outcomes
+from onceward.local.invocation import Invocation
+from onceward.local.isolation import loopback_only, unset
+from onceward.local.runtime.clock import Clock
+from onceward.local.runtime.explanations import from_own_code
+from onceward.local.runtime.sandbox import Sandbox
+from onceward.local.template.blueprint import FunctionSpec, Handler
+
+
+class Context:
+    """Lambda's context object."""
+
+    function_version = "$LATEST"
+    log_stream_name = "local"
+    identity = client_context = tenant_id = None
+
+    def __init__(self, spec: FunctionSpec, deadline: float) -> None:
+        self.function_name = spec.name
+        self.invoked_function_arn = spec.arn
+        self.memory_limit_in_mb = str(spec.memory)
+        self.log_group_name = f"/aws/lambda/{spec.name}"
+        self.aws_request_id = str(uuid.uuid4())
+        self._deadline = deadline
+
+    def get_remaining_time_in_millis(self) -> int:
+        return max(int((self._deadline - time.monotonic()) * 1000), 0)
+
+
+def variables(spec: FunctionSpec) -> dict[str, str | None]:
+    # A deployed function would not see the settings in the user's shell.
+    inherited = unset("POWERTOOLS_", "ONCEWARD_") if spec.code else {}
+    return {
+        **inherited,
+        "AWS_LAMBDA_FUNCTION_NAME": spec.name,
+        "AWS_LAMBDA_FUNCTION_MEMORY_SIZE": str(spec.memory),
+        "AWS_SAM_LOCAL": "true",  # Powertools then traces nothing
+        **{k: v for k, v in spec.environment.items() if not k.startswith("AWS_ENDPOINT_URL")},
+    }
+
+
+def _load(spec: FunctionSpec) -> Handler:
+    if not isinstance(spec.handler, str):
+        return spec.handler
+    module, _, name = spec.handler.replace("/", ".").rpartition(".")
+    handler: Handler = getattr(import_module(module), name)
+    return handler
+
+
+def call(
+    spec: FunctionSpec, invocation: Invocation, started: Callable[[], None] | None = None
+) -> None:
+    token = outcomes.watcher.set(invocation.results.extend)
+    try:
+        handler = _load(spec)
+        invocation.deadline = time.monotonic() + spec.timeout
+        if started:
+            started()
+        event = json.loads(json.dumps(invocation.event))
+        response = handler(event, Context(spec, invocation.deadline))
+        if not invocation.killed:
+            invocation.response = json.loads(json.dumps(response, default=_decimal))
+    except SystemExit as exit:
+        invocation.kill(f"Runtime.ExitError: exit status {exit.code}")
+    except Exception as error:
+        traceback.print_exception(from_own_code(error), file=sys.stdout)
+        invocation.error = invocation.error or f"{type(error).__name__}: {error}"
+    finally:
+        outcomes.watcher.reset(token)
+        invocation.check_deadline()
+        invocation.deadline = math.inf
+
+
+def _decimal(value: object) -> float:
+    if not isinstance(value, Decimal):
+        raise TypeError(f"the response holds a {type(value).__name__}, which is not JSON")
+    return float(value)
+
+
+def main(descriptor: int, endpoint: str) -> None:
+    pipe = Connection(descriptor)
+    spec: FunctionSpec = pipe.recv()
+    clock = Clock()
+    send = URLLib3Session.send
+
+    def redirect(session: Any, request: Any) -> Any:
+        """Also for a client that was given an endpoint of its own."""
+        request.url = endpoint + urlsplit(request.url)._replace(scheme="", netloc="").geturl()
+        return send(session, request)
+
+    with (
+        Sandbox(spec.code, variables(spec), spec.layers).entered(),
+        loopback_only(),
+        patch.object(URLLib3Session, "send", redirect),
+        suppress(EOFError),
+    ):
+        while True:
+            event, skipped = pipe.recv()
+            clock.advance(skipped - clock.skipped)
+            invocation = Invocation(spec.logical_id, event)
+            call(spec, invocation, lambda: pipe.send(None))
+            # An error of the function's own class could not be loaded by the parent.
+            results = [
+                replace(result, error=result.error and Exception(str(result.error)))
+                for result in invocation.results
+            ]
+            pipe.send(replace(invocation, event=None, results=results))
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]), sys.argv[2])

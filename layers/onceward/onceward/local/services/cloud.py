@@ -1,0 +1,167 @@
+"""The one door to moto: every request is recorded, may meet a fault, and is served alone."""
+
+from __future__ import annotations
+
+import inspect
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+from unittest.mock import patch
+from urllib.parse import urlsplit
+
+from botocore.awsrequest import AWSPreparedRequest, AWSResponse
+from botocore.httpsession import URLLib3Session
+from moto.core.base_backend import BackendDict
+from moto.core.botocore_stubber import BotocoreStubber, MockRawResponse
+from moto.core.model_instances import reset_model_data
+
+from onceward.local import faults
+from onceward.local.faults import Injection, Killed
+from onceward.local.invocation import Invocation
+from onceward.local.names import REGION
+from onceward.local.protocol import Request, Response
+from onceward.local.services import discovery, queues, resources, tables
+from onceward.local.template.blueprint import Blueprint
+
+# The layer copies it to its threads, so a late request is still known by its invocation.
+caller: ContextVar[Invocation | None] = ContextVar("caller", default=None)
+
+_LIBRARIES = (
+    "boto3",
+    "botocore",
+    "s3transfer",
+    "aws_xray_sdk",
+    "wrapt",
+    "onceward.local.services.cloud",
+)
+
+
+class Cloud:
+    def __init__(self, blueprint: Blueprint) -> None:
+        self.blueprint = blueprint
+        self.lock = threading.RLock()  # a moto rollback wipes what other threads wrote
+        self.requests: list[Request] = []
+        self.injections: list[Injection] = []
+        self.paused: set[str] = set()
+        self.running: Invocation | None = None  # in this process
+        self.children: dict[str, Invocation] = {}  # by access key
+
+    @contextmanager
+    def intercepting(self) -> Iterator[None]:
+        """Take the place of the network for every boto3 client, whenever it was made."""
+        with (
+            patch.object(URLLib3Session, "send", lambda _, request: self._send(request)),
+            tables.without_copies(),
+            queues.corrected(),
+        ):
+            try:
+                yield
+            finally:
+                self._wipe()
+
+    def _wipe(self) -> None:
+        with self.lock:
+            BackendDict.reset()
+            reset_model_data()
+
+    def rebuild(self) -> None:
+        self._wipe()
+        self.requests, self.injections, self.paused = [], [], set()
+        resources.create(self.blueprint)
+
+    def _send(self, prepared: Any) -> Any:
+        body = prepared.body.read() if hasattr(prepared.body, "read") else prepared.body
+        headers = {name.lower(): _bytes(value).decode() for name, value in prepared.headers.items()}
+        request = Request(prepared.method, prepared.url, headers, _bytes(body))
+        # A handler's own threads have no context.
+        invocation = caller.get() or self.running
+        request.origin = _origin() if invocation else None
+        response = self.handle(request, invocation)
+        return AWSResponse(
+            request.url, response.status, response.headers, MockRawResponse(response.body)
+        )
+
+    def handle(self, request: Request, invocation: Invocation | None) -> Response:
+        def check_alive() -> None:
+            if invocation:
+                invocation.check_deadline()
+                if invocation.killed:
+                    raise Killed
+
+        def send() -> Response:
+            with self.lock:
+                check_alive()
+                request.response = self._serve(request)
+                return request.response
+
+        with self.lock:
+            check_alive()
+            self.requests.append(request)
+            if invocation:
+                request.function = invocation.function
+                invocation.requests.append(request)
+            due = [injection for injection in self.injections if injection.is_due(request)]
+            if not due:
+                return send()
+            due[0].fired += 1
+            request.fault = due[0].name
+        try:
+            return due[0].hook(request, send)
+        except Killed:
+            if invocation:
+                invocation.kill(f"Runtime.ExitError: {request.fault} {request.operation}")
+            raise
+
+    def _serve(self, request: Request) -> Response:
+        if request.service == "cloudformation":
+            return discovery.cloudformation(self.blueprint, request)
+        if request.service == "lambda":
+            return discovery.lambda_(self.blueprint, self.paused, request)
+        if request.service == "dynamodb" and request.writes:
+            return tables.write(request, lambda: _moto(request))
+        if request.operation == "GetQueueAttributes":
+            with queues.counting():
+                return _moto(request)
+        return _moto(request)
+
+
+def _moto(request: Request) -> Response:
+    """One region, whichever endpoint the client had in mind."""
+    url = urlsplit(request.url)
+    host = f"{request.service}.{REGION}.amazonaws.com"
+    if "Streams" in request.headers.get("x-amz-target", ""):
+        host = f"streams.{host}"
+    if request.service == "s3" and ".s3." in url.netloc:
+        host = f"{url.netloc.partition('.s3.')[0]}.{host}"
+    address = url._replace(scheme="https", netloc=host, path=url.path or "/").geturl()
+    headers = request.headers | {"host": host}
+    prepared = AWSPreparedRequest(request.method, address, headers, request.body, False)
+    try:
+        status, sent, body = BotocoreStubber().process_request(prepared) or (404, {}, "")
+    except NotImplementedError as error:
+        return faults.error(request, "InvalidAction", message=f"moto: {error}")
+    return Response(int(status), _bytes(body), {k: str(v) for k, v in dict(sent).items()})
+
+
+def _bytes(value: str | bytes | None) -> bytes:
+    return value.encode() if isinstance(value, str) else bytes(value or b"")
+
+
+def _origin() -> str | None:
+    """The line of a function's code that makes this request, unless the layer or tx.call does."""
+    origin = None
+    frame = inspect.currentframe()
+    while frame := frame and frame.f_back:
+        module = frame.f_globals.get("__name__", "")
+        if module.startswith(_LIBRARIES):
+            continue
+        if module.startswith("onceward.local"):
+            break
+        if module.startswith("onceward."):
+            if origin is None or frame.f_code.co_qualname == "Transaction.call":
+                return None
+        elif origin is None:
+            origin = f"{frame.f_code.co_filename}:{frame.f_lineno}"
+    return origin

@@ -1,0 +1,169 @@
+"""moto's queues, put right where they differ from SQS or slow down with their length."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+from unittest.mock import patch
+
+from moto.sqs import models
+from moto.sqs.exceptions import ReceiptHandleIsInvalid
+
+from onceward.local.names import ACCOUNT, REGION
+
+_SCAN = 100
+_counted = False
+
+
+def backend() -> Any:
+    return models.sqs_backends[ACCOUNT][REGION]
+
+
+@contextmanager
+def counting() -> Iterator[None]:
+    """moto counts a queue's messages several times in every send and receive. Count on request."""
+    global _counted
+    _counted = True
+    try:
+        yield
+    finally:
+        _counted = False
+
+
+def due_at(message: Any) -> float:
+    return float(max(message.visible_at, message.delayed_until)) / 1000
+
+
+class LocalQueue(models.Queue):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        self.redrive_policy = None
+        super().__init__(*args, **kwargs)
+        self._deduplicated: dict[tuple[str | None, str | None], float] = {}
+        # By group: those that a receive has come across, of which some may be in flight.
+        self._offered: defaultdict[str, set[Any]] = defaultdict(set)
+        self._oldest = math.inf
+
+    @property
+    def held(self) -> list[Any]:
+        """Every message, in order, visible or not."""
+        return self._messages
+
+    def _count(self, name: str) -> int:
+        return int(getattr(super(), name)) if _counted else 0
+
+    @property
+    def approximate_number_of_messages(self) -> int:
+        return sum(due_at(message) < time.time() for message in self.held) if _counted else 0
+
+    @property
+    def approximate_number_of_messages_delayed(self) -> int:
+        return self._count("approximate_number_of_messages_delayed")
+
+    @property
+    def approximate_number_of_messages_not_visible(self) -> int:
+        return self._count("approximate_number_of_messages_not_visible")
+
+    @property
+    def pending_message_groups(self) -> set[str]:
+        return set()  # `messages` leaves out blocked groups; moto's own way breaks their order
+
+    @property
+    def messages(self) -> Any:
+        """What a receive may return, found only as far as it is read."""
+        now = time.time()
+        expired = (now - self.message_retention_period) * 1000  # type: ignore[attr-defined]
+        if self._oldest <= expired:
+            self._messages = [each for each in self.held if each.sent_timestamp > expired]
+            self._oldest = min((each.sent_timestamp for each in self.held), default=math.inf)
+        blocked: dict[str, bool] = {}
+
+        def ready(message: Any) -> bool:
+            if self.fifo_queue and (group := message.group_id) not in blocked:
+                blocked[group] = any(due_at(each) >= now for each in self._offered[group])
+            return not blocked.get(message.group_id) and due_at(message) < now
+
+        if len(self.held) > _SCAN and not any(map(ready, self.held[:_SCAN])):
+            # moto searches from the front. A group moves as a whole, so it keeps its order.
+            self._messages.sort(key=ready, reverse=True)
+        return map(self._offer, filter(ready, self.held))
+
+    def _offer(self, message: Any) -> Any:
+        if self.fifo_queue:
+            self._offered[message.group_id].add(message)
+        return message
+
+    def is_spent(self, message: Any) -> bool:
+        """Its next receive moves it to the dead-letter queue."""
+        policy = self.redrive_policy
+        return bool(policy and message.approximate_receive_count >= policy["maxReceiveCount"])
+
+    def add_message(self, message: Any) -> None:
+        if message.approximate_receive_count:  # a dead letter
+            message.source = message.queue
+            source = backend().queues[message.source]
+            source._offered[message.group_id].discard(message)
+        message.queue = self.name
+        if self.fifo_queue:
+            if message.approximate_receive_count:
+                message.deduplication_id = message.id
+                message.sent_timestamp = int(time.time() * 1000)
+            # SQS remembers an id for five minutes, even after its message is deleted.
+            by_group = self.deduplication_scope == "messageGroup"  # type: ignore[attr-defined]
+            seen = (message.group_id if by_group else None, message.deduplication_id)
+            if time.time() < self._deduplicated.get(seen, 0):
+                return
+            self._deduplicated[seen] = time.time() + models.DEDUPLICATION_TIME_IN_SECONDS
+            message.sequence_number = f"{time.time_ns():020d}"
+        self._messages.append(message)
+        self._oldest = min(self._oldest, message.sent_timestamp)
+
+    def hasten(self, seconds: float) -> None:
+        """Every message that was received, and not deleted, is visible again by then."""
+        latest = (time.time() + seconds) * 1000
+        for message in self.held:
+            message.visible_at = min(message.visible_at, latest)
+
+    def forget(self) -> None:
+        """Drop what is kept about messages that are gone."""
+        now = time.time()
+        self.deleted_messages.clear()
+        self._deduplicated = {seen: end for seen, end in self._deduplicated.items() if end > now}
+        for group in [group for group, offered in self._offered.items() if not offered]:
+            del self._offered[group]
+
+    def delete_message(self, receipt_handle: str) -> None:
+        if receipt_handle in self.deleted_messages:
+            return
+        for index, message in enumerate(self.held):
+            if message.had_receipt_handle(receipt_handle):
+                del self._messages[index]
+                self._pending_messages.discard(message)
+                self._offered[message.group_id].discard(message)
+                self.deleted_messages.update(message.all_receipt_handles)
+                return
+        raise ReceiptHandleIsInvalid
+
+
+def _always(*_: object) -> bool:
+    return True
+
+
+@contextmanager
+def corrected() -> Iterator[None]:
+    receive = models.SQSBackend.receive_message
+
+    def without_waiting(self: Any, name: str, count: int, _: int, *args: Any, **kwargs: Any) -> Any:
+        # A long poll would hold the lock that every sender needs.
+        return receive(self, name, count, 0, *args, **kwargs)
+
+    with (
+        patch.object(models, "Queue", LocalQueue),
+        patch.object(models.SQSBackend, "receive_message", without_waiting),
+        # `messages` has dropped the expired ones; moto's own check is most of a receive's cost.
+        patch.object(models.SQSBackend, "is_message_valid_based_on_retention_period", _always),
+    ):
+        yield

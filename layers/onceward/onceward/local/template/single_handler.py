@@ -1,0 +1,114 @@
+"""A blueprint around one handler, for when there is no template."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from onceward.destinations import Bus, Queue, Topic
+from onceward.local.names import StackError
+from onceward.local.template import blueprint as types
+from onceward.local.template.blueprint import Blueprint, Handler, Resource, last_name
+from onceward.tables import Table
+
+IDEMPOTENCY_TABLE = "idempotency"
+_FILTER = '{"dynamodb": {"NewImage": {"outbox": {"S": [{"exists": true}]}}}}'
+_PARTIAL = ["ReportBatchItemFailures"]
+
+
+def around(
+    handler: Handler,
+    parts: Sequence[object],
+    *,
+    name: str = "local",
+    fifo: bool = False,
+    max_receives: int | None = 10,
+    batch_size: int = 10,
+    timeout: float = 30,
+    partial_responses: bool = True,
+    key_types: Mapping[str, str] | None = None,
+    env: Mapping[str, str] | None = None,
+) -> Blueprint:
+    if not 1 <= batch_size <= (10 if fifo else 10_000):
+        raise StackError("a batch holds 1 to 10,000 messages, and at most 10 from a FIFO queue")
+    receipts = getattr(handler, "table", None) or os.getenv("IDEMPOTENCY_TABLE", IDEMPOTENCY_TABLE)
+    table = _table(Table(receipts, key="id"), {})
+    table.properties["StreamSpecification"] = {"StreamViewType": "NEW_IMAGE"}
+    table.properties["TimeToLiveSpecification"] = {"AttributeName": "expiration", "Enabled": True}
+    variables = {"Variables": {"IDEMPOTENCY_TABLE": table.name, **(env or {})}}
+
+    dead = _queue("DeadLetters", f"{name}-dead-letters" + ".fifo" * fifo)
+    queue = _queue("Queue", f"{name}-queue" + ".fifo" * fifo)
+    queue.properties["VisibilityTimeout"] = math.ceil(6 * timeout)
+    if max_receives:
+        redrive = {"deadLetterTargetArn": dead.arn, "maxReceiveCount": max_receives}
+        queue.properties["RedrivePolicy"] = redrive
+
+    def function(logical_id: str, code: Handler, seconds: float, **mapping: Any) -> list[Resource]:
+        settings = {"Handler": code, "Timeout": seconds, "Environment": variables}
+        made = Resource(logical_id, types.FUNCTION, f"{name}-{logical_id}", settings)
+        mapping["FunctionName"] = made.name
+        return [made, Resource(f"{logical_id}Mapping", types.MAPPING, made.name + "-map", mapping)]
+
+    resources = [
+        *(_part(part, key_types or {}) for part in parts),
+        table,
+        dead,
+        queue,
+        *function(
+            str(getattr(handler, "name", "handler")) + "Function",
+            handler,
+            timeout,
+            EventSourceArn=queue.arn,
+            BatchSize=batch_size,
+            FunctionResponseTypes=_PARTIAL if partial_responses else [],
+        ),
+        *function(
+            "RelayFunction",
+            _relay,
+            30,
+            EventSourceArn=table.stream_arn,
+            FunctionResponseTypes=_PARTIAL,
+            FilterCriteria={"Filters": [{"Pattern": _FILTER}]},
+        ),
+    ]
+    return Blueprint(name, {resource.logical_id: resource for resource in resources})
+
+
+def _relay(event: Any, context: Any) -> Any:
+    from onceward.relay import Relay
+
+    return Relay()(event, context)
+
+
+def _queue(logical_id: str, name: str) -> Resource:
+    properties = {"FifoQueue": name.endswith(".fifo"), "MessageRetentionPeriod": 14 * 86400}
+    return Resource(logical_id, types.QUEUE, name, properties)
+
+
+def _table(table: Table, key_types: Mapping[str, str]) -> Resource:
+    keys = list(zip(table.key_names, ("HASH", "RANGE"), strict=False))
+    properties = {
+        "BillingMode": "PAY_PER_REQUEST",
+        "KeySchema": [{"AttributeName": key, "KeyType": role} for key, role in keys],
+        "AttributeDefinitions": [
+            {"AttributeName": key, "AttributeType": key_types.get(key, "S")} for key, _ in keys
+        ],
+    }
+    return Resource(last_name(table.name), types.TABLE, last_name(table.name), properties)
+
+
+def _part(part: object, key_types: Mapping[str, str]) -> Resource:
+    if isinstance(part, Table):
+        return _table(part, key_types)
+    if isinstance(part, Queue):
+        return _queue(last_name(part.url) + "Queue", last_name(part.url))
+    if isinstance(part, Topic):
+        name = last_name(part.arn)
+        properties = {"FifoTopic": name.endswith(".fifo"), "Alias": part.arn}
+        return Resource(name + "Topic", types.TOPIC, name, properties)
+    if isinstance(part, Bus):
+        return Resource(last_name(part.name) + "Bus", types.BUS, last_name(part.name))
+    raise StackError(f"expected a Table, Queue, Topic or Bus, not {part!r}")

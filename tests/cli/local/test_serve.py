@@ -1,0 +1,84 @@
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import onceward.local.template.sam  # noqa: F401  (before the `cli` fixture replaces boto3.Session)
+from onceward.cli.init import init
+
+ROOT = Path(__file__).parents[3]
+ONCEWARD = [sys.executable, "-c", "from onceward.cli import main; main()"]
+
+
+def test_the_end_to_end_suite_passes_against_serve(tmp_path):
+    # Poison takes a second for each receive, and here the seconds are real.
+    template = (ROOT / "template.yaml").read_text().replace("ReceiveCount: 10", "ReceiveCount: 3")
+    (tmp_path / "template.yaml").write_text(template.replace("CodeUri: ", f"CodeUri: {ROOT}/"))
+    command = [*ONCEWARD, "serve", "--port", "0", "--json"]
+    with subprocess.Popen(command, cwd=tmp_path, stdout=subprocess.PIPE, text=True) as serve:
+        try:
+            served = json.loads(serve.stdout.readline())
+            suite = subprocess.run(
+                [sys.executable, "-m", "pytest", "-qx", "tests/e2e", "--stack", served["stack"]],
+                cwd=ROOT,
+                env=os.environ | served["environment"] | {"PYTEST_ADDOPTS": ""},
+                capture_output=True,
+                text=True,
+            )
+        finally:
+            serve.send_signal(signal.SIGTERM)
+        invocations = [json.loads(line) for line in serve.stdout]
+
+    assert "5 passed" in suite.stdout, suite.stdout + suite.stderr
+    outcomes = {message["outcome"] for each in invocations for message in each["messages"]}
+    assert outcomes == {"committed", "duplicate", "poison"}
+    assert serve.returncode == 0
+    with pytest.raises(ConnectionRefusedError):
+        socket.create_connection(("127.0.0.1", int(served["endpoint"].rpartition(":")[2])))
+
+
+def test_a_port_in_use_is_one_line(cli):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        ran = cli(f"serve --port {taken.getsockname()[1]} --template", str(ROOT))
+
+    assert (ran.code, ran.out) == (2, "")
+    assert ran.err.startswith("onceward: cannot listen on port")
+
+
+def test_a_handler_is_fixed_while_serve_runs_and_its_dead_letter_redriven(tmp_path):
+    init(tmp_path)
+    template, app = tmp_path / "template.yaml", tmp_path / "functions/points/app.py"
+    template.write_text(template.read_text().replace("ReceiveCount: 10", "ReceiveCount: 2"))
+    good = app.read_text()
+    app.write_text(good.replace("// 100", "// 0"))
+    command = [*ONCEWARD, "serve", "--port", "0", "--json", "--quick-retries"]
+    with subprocess.Popen(command, cwd=tmp_path, stdout=subprocess.PIPE, text=True) as serve:
+        try:
+            env = os.environ | json.loads(serve.stdout.readline())["environment"]
+
+            def operate(*words, stdin=""):
+                done = subprocess.run(
+                    [*ONCEWARD, *words, "--json"],
+                    env=env,
+                    input=stdin,
+                    text=True,
+                    stdout=subprocess.PIPE,
+                    check=True,
+                )
+                return json.loads(done.stdout)
+
+            def outcome():
+                return json.loads(serve.stdout.readline())["messages"][0]["outcome"]
+
+            operate("send", "points", stdin='{"purchase_id": "p", "customer_id": "a", "cents": 5}')
+            assert [outcome(), outcome()] == ["failed", "failed"]
+            app.write_text(good)
+            assert any(operate("dlq", "redrive")["redriven"] for _ in range(10))
+            assert outcome() == "committed"
+        finally:
+            serve.send_signal(signal.SIGTERM)

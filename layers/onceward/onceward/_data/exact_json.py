@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping, Set
+from datetime import date, time
 from decimal import Decimal
+from enum import Enum
 from typing import Any
 
-from boto3.dynamodb.types import Binary
-from pydantic_core import to_json, to_jsonable_python
+from pydantic_core import to_json
 
-from onceward._data import values
+from onceward._data import plain, values
 from onceward.errors import InvalidMessage
 
 MAX_DEPTH = 64
@@ -67,23 +68,48 @@ def canonical(value: Any, depth: int = 0) -> Any:
     """A copy that hashes alike for equal values: 10.5 and 10.50 are one number.
 
     Where it can, it is what `json.loads` gives, so hashes match those of the usual recipe.
+    These hashes are stored, so a value that has a form here must keep it for good.
     """
     if type(value) in _PLAIN:
         return value
-    if isinstance(value, Decimal | float):
-        return _canonical_number(Decimal(str(value)))
+    if isinstance(value, Decimal):
+        return _canonical_number(value)
+    if isinstance(value, float):
+        return _canonical_number(Decimal(float.__repr__(value)))
     if depth >= MAX_DEPTH:
         raise InvalidMessage(_TOO_DEEP)
     if isinstance(value, list | tuple):
         return [canonical(member, depth + 1) for member in value]
-    if (mapping := values.fields(value)) is not None:
-        return {str(key): canonical(member, depth + 1) for key, member in mapping.items()}
+    if isinstance(value, Mapping):
+        return _canonical_mapping(value, depth + 1)
+    if plain.is_record(value):
+        is_model = hasattr(value, "model_dump")
+        return canonical(plain.dumped(value) if is_model else plain.attributes_of(value), depth)
     if isinstance(value, Set):
         return sorted((canonical(member, depth + 1) for member in value), key=repr)
-    if hasattr(value, "get_secret_value"):  # masked, all secrets would hash alike
+    if plain.is_secret(value):  # masked, all secrets would hash alike
         return canonical(value.get_secret_value(), depth + 1)
-    plain = bytes(value) if isinstance(value, Binary) else value
-    return to_jsonable_python(plain, bytes_mode="hex")
+    if isinstance(value, Enum | date | time):
+        return plain.as_json(value)
+    value = plain.opened(value)
+    return value.hex() if isinstance(value, bytes) else canonical(value, depth)
+
+
+def _canonical_mapping(mapping: Mapping[Any, Any], depth: int) -> Any:
+    named = {
+        key if type(key) is str else _canonical_key(key, depth): canonical(member, depth)
+        for key, member in mapping.items()
+    }
+    if len(named) == len(mapping):
+        return named
+    # Keys such as 1 and "1" are one name in JSON. As pairs, neither hides the other's value.
+    pairs = ([type(key).__name__, *canonical([key, item], depth)] for key, item in mapping.items())
+    return sorted(pairs, key=repr)
+
+
+def _canonical_key(key: Any, depth: int) -> str:
+    form = canonical(key, depth)  # refuses an object whose text would be its address
+    return repr(form) if isinstance(key, Set) else str(key)  # a set's order differs by process
 
 
 def fits_floats(value: Any) -> bool:

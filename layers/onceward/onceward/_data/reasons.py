@@ -13,6 +13,8 @@ from botocore.exceptions import ClientError
 from pydantic_core import ValidationError
 from pydantic_core.core_schema import ErrorType
 
+from onceward._data.literals import is_literal as is_literal
+from onceward._data.literals import words_of as words_of
 from onceward.errors import ConditionFailed, InvalidEffect, OncewardError
 
 MAX_LENGTH = 1000
@@ -21,15 +23,6 @@ _STANDARD_ERRORS = set(get_args(ErrorType))
 _FROM_MODEL = {"gt", "ge", "lt", "le", "min_length", "max_length", "pattern", "expected"}
 _NAMES = re.compile(r"`(.*)`", re.DOTALL)
 _QUOTED = re.compile(r"'.*'|\".*\"|\{.*\}|\[.*\]", re.DOTALL)
-
-
-def words_of(schema: Any) -> set[str]:
-    """Every string in a Pydantic schema. A step of an error's path that is not one is content."""
-    if isinstance(schema, dict):
-        schema = [*schema, *schema.values()]
-    if isinstance(schema, list | tuple):
-        return set().union(*map(words_of, schema))
-    return {schema} if isinstance(schema, str) else set()
 
 
 def of_validation(error: ValidationError, words: set[str]) -> str:

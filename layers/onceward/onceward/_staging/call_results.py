@@ -51,19 +51,53 @@ def dump(result: Any, function: Callable[..., Any]) -> dict[str, Any]:
 
 
 def load(stored: dict[str, Any], function: Callable[..., Any]) -> Any:
+    """The result as `function` returned it. Raises ValueError if it cannot be rebuilt."""
+    if "typed" not in stored:
+        return load_as(stored)
+    try:
+        annotation = _returned_by(function)
+    except Exception as error:
+        raise ValueError("the function's return type cannot be resolved") from error
+    return load_as(stored, annotation)
+
+
+def load_for(stored: dict[str, Any], receiver: Callable[..., Any]) -> Any:
+    """The result as the first parameter of `receiver`, an undo function, is annotated."""
+    try:
+        first = next(iter(inspect.signature(receiver).parameters.values()))
+        annotation = _resolved(receiver, first.annotation)
+    except Exception as error:
+        raise ValueError("the type of the function's first parameter cannot be resolved") from error
+    return load_as(stored, annotation)
+
+
+def load_as(stored: dict[str, Any], annotation: Any = Any) -> Any:
+    """The result as this type. With none, a model or a dataclass comes back as plain data."""
     if "lost" in stored:
         raise ValueError(stored["lost"])
-    if "value" in stored:
-        return _untagged(stored["value"])
+    data = _untagged(stored["value"] if "value" in stored else stored["typed"])
+    if annotation is Any:
+        return data
     try:
-        return _adapter(function).validate_python(_untagged(stored["typed"]), strict=False)
+        return TypeAdapter(annotation).validate_python(data, strict=False, by_name=True)
     except Exception as error:
-        raise ValueError("its result does not fit the function's return type") from error
+        raise ValueError("its result does not fit the type that the function names") from error
+
+
+def _returned_by(function: Callable[..., Any]) -> Any:
+    return _resolved(function, inspect.signature(function).return_annotation)
+
+
+def _resolved(function: Callable[..., Any], annotation: Any) -> Any:
+    if annotation is inspect.Signature.empty:
+        return Any
+    return annotation_of(getattr(function, "func", function), annotation)
 
 
 def _adapter(function: Callable[..., Any]) -> TypeAdapter[Any]:
-    annotation = inspect.signature(function).return_annotation
-    return TypeAdapter(annotation_of(getattr(function, "func", function), annotation))
+    if (annotation := _returned_by(function)) is Any:
+        raise TypeError  # nothing says what to rebuild
+    return TypeAdapter(annotation)
 
 
 def _refuse(value: Any) -> Any:

@@ -26,3 +26,14 @@ def test_binary_values_and_attributes_named_like_them(consume):
         found.append((write, read, reply["Responses"], reply["UnprocessedKeys"]))
     assert found[0] == found[1]
     assert wire.from_wire(found[0][2]["items"][0]) == ITEM
+
+
+def test_single_and_batched_puts(consume):
+    stack = consume(count)
+    condition = {"ConditionExpression": "pk <> :b", "ExpressionAttributeValues": {":b": WIRE["B"]}}
+    for client in (sdk.client("dynamodb"), boto3.client("dynamodb")):
+        client.put_item(TableName="items", Item=WIRE, **condition)
+        client.batch_write_item(RequestItems={"items": [{"PutRequest": {"Item": WIRE}}]})
+    sent = [dict(request.params) for request in stack.requests[-4:]]
+    assert sent[:2] == sent[2:]
+    assert sent[0]["Item"]["B"] == {"B": "AP8="}

@@ -11,33 +11,33 @@ import json
 from typing import Any
 
 _WHOLE = "onceward_whole"
+_ENCODER = json.JSONEncoder(
+    separators=(",", ":"), check_circular=False, default=lambda b: base64.b64encode(b).decode()
+)
 
 
 def install(client: Any) -> None:
     events = client.meta.events
-    events.register("provide-client-params.dynamodb.TransactWriteItems", _outline_transaction)
-    events.register("provide-client-params.dynamodb.BatchGetItem", _outline_reads)
-    events.register("before-call.dynamodb.TransactWriteItems", _fill_in)
-    events.register("before-call.dynamodb.BatchGetItem", _fill_in)
+    for operation in ("TransactWriteItems", "BatchGetItem", "BatchWriteItem", "PutItem"):
+        events.register(f"provide-client-params.dynamodb.{operation}", _outline)
+        events.register(f"before-call.dynamodb.{operation}", _fill_in)
     events.register("before-parse.dynamodb.BatchGetItem", _read_reply)
 
 
-# An outline keeps what botocore chooses the endpoint by: the first table's name.
-def _outline_transaction(params: dict[str, Any], context: dict[str, Any], **_: Any) -> Any:
+def _outline(params: dict[str, Any], context: dict[str, Any], **_: Any) -> dict[str, Any]:
+    """Show botocore only what it chooses the endpoint by: the first table's name or ARN."""
     context[_WHOLE] = params
-    ((kind, action),) = params["TransactItems"][0].items()
-    return {**params, "TransactItems": [{kind: {"TableName": action["TableName"]}}]}
-
-
-def _outline_reads(params: dict[str, Any], context: dict[str, Any], **_: Any) -> Any:
-    context[_WHOLE] = params
-    return {**params, "RequestItems": {name: {} for name in params["RequestItems"]}}
+    if "TransactItems" in params:
+        ((kind, action),) = params["TransactItems"][0].items()
+        return {"TransactItems": [{kind: {"TableName": action["TableName"]}}]}
+    if "RequestItems" in params:
+        return {"RequestItems": {table: {} for table in params["RequestItems"]}}
+    return {"TableName": params["TableName"]}
 
 
 def _fill_in(params: dict[str, Any], context: dict[str, Any], **_: Any) -> None:
-    whole = json.loads(params["body"]) | context[_WHOLE]
-    text = json.dumps(whole, separators=(",", ":"), default=lambda b: base64.b64encode(b).decode())
-    params["body"] = text.encode()
+    """The outline's body may hold a request token that botocore made."""
+    params["body"] = _ENCODER.encode(json.loads(params["body"]) | context[_WHOLE]).encode()
 
 
 def _read_reply(

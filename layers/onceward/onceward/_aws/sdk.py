@@ -5,20 +5,24 @@ from __future__ import annotations
 import math
 import os
 import random
+import ssl
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from contextvars import ContextVar, copy_context
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import boto3
 from botocore.config import Config
 from botocore.exceptions import BotoCoreError, ClientError
+from botocore.handlers import add_retry_headers
+from botocore.httpsession import create_urllib3_context, get_cert_path
 
 from onceward._aws import passthrough, pauses
 from onceward._data.reasons import error_code
+from onceward.errors import SetupError
 
 T = TypeVar("T")
 
@@ -41,10 +45,12 @@ _CONFIG = Config(
     max_pool_connections=THREADS,
     parameter_validation=False,
     tcp_keepalive=True,
+    user_agent=f"Boto3/{boto3.__version__} Onceward",  # or it is built twice for each request
 )
 
 _deadline: ContextVar[float] = ContextVar("deadline", default=math.inf)
 _clients: dict[str, Any] = {}
+_tls_contexts: dict[str, ssl.SSLContext] = {}  # by the path of their CA bundle
 _lock = threading.Lock()
 _pool = ThreadPoolExecutor(THREADS)
 # What has been learnt from AWS and may be kept between invocations.
@@ -60,10 +66,50 @@ def client(service: str) -> Any:
         if service not in _clients:
             made = boto3.client(service, config=_CONFIG)
             made.meta.events.register("before-call", _bound_request)
+            _drop_retry_hooks(made)
+            if made.meta.endpoint_url.startswith("https:"):
+                _share_tls_context(made)
             if service == "dynamodb":
                 passthrough.install(made)
             _clients[service] = made
         return _clients[service]
+
+
+def _drop_retry_hooks(made: Any) -> None:
+    """botocore never retries for us, yet it would sign its retry headers and judge each reply."""
+    events, service = made.meta.events, made.meta.service_model.service_id.hyphenize()
+    events.unregister(f"needs-retry.{service}", unique_id=f"retry-config-{service}")
+    events.unregister(f"request-created.{service}", unique_id=f"seed-max-attempts-{service}")
+    events.unregister("request-created", add_retry_headers)
+
+
+def _share_tls_context(made: Any) -> None:
+    """Have the client's connections, direct or through a proxy, use the process's one context.
+
+    botocore loads the CA bundle into its context again for each new connection. That takes about
+    30 ms of CPU, and it changes the context while other threads use it, which can crash OpenSSL.
+    botocore has no setting for this, so these are the only private names of its that we use.
+    """
+    session = made._endpoint.http_session
+    bundle = get_cert_path(session._verify)  # AWS_CA_BUNDLE, if it is set
+    if bundle not in _tls_contexts:
+        _tls_contexts[bundle] = _tls_context(bundle)
+    context = session._manager.connection_pool_kw["ssl_context"] = _tls_contexts[bundle]
+    session._get_ssl_context = lambda: context
+    session._setup_ssl_cert = lambda *_: None  # it would name the bundle to each connection
+
+
+def _tls_context(bundle: str) -> ssl.SSLContext:
+    """botocore's own settings: OpenSSL verifies the certificate, and urllib3 the host name."""
+    context: Any = create_urllib3_context(cert_reqs=ssl.CERT_REQUIRED)
+    try:
+        context.load_verify_locations(bundle)
+    except OSError as error:
+        raise SetupError(f"cannot load the CA bundle {bundle!r}: {error.strerror}") from error
+    # urllib3 sets this list for each connection, freeing the one that another thread is copying.
+    context.set_alpn_protocols(["http/1.1"])
+    context.set_alpn_protocols = lambda protocols: None
+    return cast(ssl.SSLContext, context)
 
 
 def reset() -> None:

@@ -12,20 +12,26 @@ import re
 import shutil
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib.metadata import version
 from pathlib import Path
 
-from benchmarks import coldstart, report, runtime, shapes, throughput, tools
-from benchmarks.gateway import Gateway, serving
+from botocore.httpsession import DEFAULT_CA_BUNDLE
+
+from benchmarks import coldstart, goals, report, runtime, shapes, throughput, tools
+from benchmarks.gateway import Gateway, WrongResult
+from benchmarks.loopback import certify, serving
 from benchmarks.model import Json
+from benchmarks.provider import Provider
 from benchmarks.runtime import PAGE, RESULTS
-from benchmarks.worker import Bench, WrongResult
-from benchmarks.workloads import WORKLOADS
+from benchmarks.worker import Bench
+from benchmarks.workloads import CALL_SECONDS, HANDLERS, OURS, THREADED, WORKLOADS
 
 PER_ITEM = {"speed": 1.0, "halved": 0.5, "doubled": 2.0}
-DEFAULT = ["speed", "cold", *shapes.SECTIONS, "tools"]
+DEFAULT = ["speed", "first", "cold", "tools"]
 
 
 def parse() -> argparse.Namespace:
@@ -35,15 +41,16 @@ def parse() -> argparse.Namespace:
         "-s",
         "--sections",
         nargs="+",
-        choices=[*DEFAULT, "halved", "doubled"],
-        help="default: all but halved and doubled, which repeat speed with the model's per-item "
-        "time changed; only speed when workloads or contenders are chosen",
+        choices=[*DEFAULT, *shapes.SECTIONS, "halved", "doubled"],
+        help=f"default: {' '.join(DEFAULT)}, or only speed when workloads or contenders are "
+        "chosen. halved and doubled repeat speed with the model's time for each item changed",
     )
     add("-w", "--workloads", nargs="+", choices=list(WORKLOADS))
-    add("-c", "--contenders", nargs="+", choices=list(throughput.MODULES))
+    add("-c", "--contenders", nargs="+", choices=[*HANDLERS, "threaded"])
     add("--quick", action="store_true", help="one turn each, and no batch over 1,000")
+    add("--live", action="store_true", help="wait for the emulator on every request")
     add("--profile", action="store_true", help="show where Onceward's CPU goes in each workload")
-    add("--write-docs", action="store_true", help="put the tables and chart into the manual")
+    add("--write-docs", action="store_true", help="put the tables into the manual")
     add("--results", type=Path, metavar="FILE", help="report a saved run, and measure nothing")
     options = parser.parse_args()
     chosen = options.workloads or options.contenders
@@ -51,8 +58,16 @@ def parse() -> argparse.Namespace:
         parser.error("--write-docs takes whole sections only, at full length")
     options.partial = bool(chosen or options.quick)
     options.sections = options.sections or (["speed"] if chosen else DEFAULT)
-    options.workloads = options.workloads or list(WORKLOADS)
-    options.contenders = options.contenders or list(throughput.MODULES)
+    wanted = set(options.contenders or (OURS if options.profile else HANDLERS))
+    wanted |= set(THREADED) if "threaded" in wanted else set()
+    options.entries = {
+        name: entered
+        for name in options.workloads or WORKLOADS
+        if (entered := [each for each in WORKLOADS[name].contenders if each in wanted])
+    }
+    if not options.entries:
+        known = (f"{name}: {' '.join(WORKLOADS[name].contenders)}" for name in options.workloads)
+        parser.error(f"choose contenders that run these workloads. {'; '.join(known)}")
     return options
 
 
@@ -66,18 +81,21 @@ def machine() -> str:
 
 
 def note(text: str) -> None:
-    print(text, file=sys.stderr, flush=True)
+    print(time.strftime("%H:%M:%S"), text, file=sys.stderr, flush=True)
 
 
 def measure(bench: Bench, section: str, options: argparse.Namespace) -> Iterator[list[Json]]:
     bench.gateway.per_item = PER_ITEM.get(section, 1.0)
     if section in PER_ITEM:
-        for name in options.workloads:
-            note(f"{section}: {report.label(name)}")
-            rows = throughput.measure(bench, name, options.contenders)
+        for name, contenders in options.entries.items():
+            note(f"{section}: {WORKLOADS[name].title}")
+            rows = throughput.measure(bench, name, contenders)
             if any(row["late_seconds"] > row["modelled_seconds"] / 20 for row in rows):
                 note("  late replies added over 5%, which spoils the ratios: is the machine idle?")
             yield rows
+    elif section == "first":
+        note("first: the first batch of a new process")
+        yield throughput.first_batch(bench)
     elif section in shapes.SECTIONS:
         for shape in shapes.SECTIONS[section]:
             note(f"{section}: {shape.title}")
@@ -104,28 +122,41 @@ def run(bench: Bench, options: argparse.Namespace) -> Json:
     return results
 
 
-def profile(bench: Bench, name: str) -> None:
-    path = RESULTS / f"{name}.prof"
-    (row,) = throughput.measure(bench, name, ["onceward"], path)
-    messages = row["messages"] // WORKLOADS[name].concurrency
-    print(f"{report.label(name)}: CPU of all threads for {messages} messages, slowed by profiling")
+def profile(bench: Bench, name: str, contender: str) -> None:
+    path = RESULTS / f"{name}-{contender}.prof"
+    (row,) = throughput.measure(bench, name, [contender], path)
+    messages = row["messages"] // WORKLOADS[name].invocations
+    print(f"{name}, {contender}: CPU of all threads for {messages} messages, slowed by profiling")
     stats = pstats.Stats(str(path)).strip_dirs()
     stats.sort_stats("cumulative").print_stats(60).sort_stats("tottime").print_stats(25)
 
 
 def publish(results: Json, write_docs: bool) -> None:
     blocks = report.tables(results)
-    for name, block in blocks.items():
+    for name, block in (blocks | goals.tables(results)).items():
         print(f"\n### {name}\n\n{block}")
     if not write_docs:
         return
     if results["partial"]:
         sys.exit("That run was partial or quick, so the manual is unchanged.")
     PAGE.write_text(report.rewrite(PAGE.read_text(), blocks))
-    if "speed" in results:
-        from benchmarks import chart
 
-        chart.draw(results["speed"], PAGE.with_suffix(".svg"))
+
+@contextmanager
+def set_up(core: int, options: argparse.Namespace) -> Iterator[Bench]:
+    log = RESULTS / "functions.log"
+    log.write_bytes(b"")
+    with tempfile.TemporaryDirectory() as folder:
+        tls, authority = certify(Path(folder))
+        bundle = Path(folder, "bundle.pem")  # a full one, which takes as long to load as on Lambda
+        bundle.write_bytes(Path(DEFAULT_CA_BUNDLE).read_bytes() + b"\n" + authority)
+        with (
+            serving(Gateway(runtime.MINISTACK, tls)) as gateway,
+            serving(Provider(CALL_SECONDS)) as provider,
+        ):
+            for queue in {workload.queue for workload in WORKLOADS.values()}:
+                gateway.create_queue(queue)
+            yield Bench(gateway, provider, bundle, core, options.quick, options.live, log)
 
 
 def main() -> None:
@@ -139,15 +170,11 @@ def main() -> None:
         sys.exit("The benchmarks need two cores: one for the code under test, one for the model.")
     os.sched_setaffinity(0, others)
     gc.disable()  # A collection here would hold up the model's replies.
-    log = RESULTS / "functions.log"
-    log.write_bytes(b"")
-    with serving(Gateway(runtime.MINISTACK)) as gateway:
-        for queue in {workload.queue for workload in WORKLOADS.values()}:
-            gateway.create_queue(queue)
-        bench = Bench(gateway, core, options.quick, log)
+    with set_up(core, options) as bench:
         if options.profile:
-            for name in options.workloads:
-                profile(bench, name)
+            for name, contenders in options.entries.items():
+                for contender in contenders:
+                    profile(bench, name, contender)
         else:
             publish(run(bench, options), options.write_docs)
 

@@ -15,9 +15,10 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from benchmarks import runtime
+from benchmarks.gateway import WrongResult
 from benchmarks.model import Json
 from benchmarks.runtime import ROOT
-from benchmarks.worker import Bench, WrongResult
+from benchmarks.worker import Bench
 from benchmarks.workloads import OPENING
 
 SAM = ROOT / ".tools" / "sam" / "bin" / "sam"
@@ -80,8 +81,7 @@ def _start(bench: Bench, python: str, handler: str, path: list[Path]) -> tuple[f
     key = str(time.time_ns())
     transfer = {"type": "transfer", "id": key, "transfer_id": key, "source": "a", "target": "b"}
     event = {"Records": [runtime.record(json.dumps(transfer | {"cents": 1}))]}
-    variables = runtime.environment(
-        bench.gateway.url,
+    variables = bench.environment(
         PYTHONPATH=os.pathsep.join(map(str, path)),
         IDEMPOTENCY_TABLE="cold-idempotency",
         ACCOUNTS_TABLE="cold-accounts",

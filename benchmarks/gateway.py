@@ -5,25 +5,29 @@ from __future__ import annotations
 import json
 import multiprocessing
 import os
-import socketserver
+import ssl
 import subprocess
 import threading
 import time
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from benchmarks import model
+from benchmarks.backlog import Backlog, Trust, Write
+from benchmarks.loopback import Headers, Reply, Server
 from benchmarks.model import Json
-
-G = TypeVar("G", bound="Gateway")
-Reply = tuple[int, bytes]
 
 DYNAMODB, SQS = "DynamoDB_20120810.", "AmazonSQS."
 LATE = 0.001  # a reply counts as late from here; anything less is a sleeping thread waking
+# The writes whose answer can be given before the emulator has seen them.
+_SUCCESS = {model.TRANSACTION: b"{}", "BatchWriteItem": b'{"UnprocessedItems":{}}'}
+
+
+class WrongResult(Exception):
+    """A contender's end state is not what its messages should leave, so its figures are void."""
 
 
 @dataclass
@@ -38,18 +42,16 @@ class Usage:
     latest_seconds: float = 0
 
 
-class Gateway(socketserver.ThreadingTCPServer):
-    daemon_threads = True
-    request_queue_size = 256
-
-    def __init__(self, ministack_python: Path) -> None:
-        super().__init__(("127.0.0.1", 0), _Connection)
-        self.url = f"http://127.0.0.1:{self.server_address[1]}"
+class Gateway(Server):
+    def __init__(self, ministack_python: Path, tls: ssl.SSLContext | None = None) -> None:
+        super().__init__(tls)
         self.per_item = 1.0
+        self.trust = Trust.NONE
+        self._backlog, self._refusals = Backlog(), list[bytes]()
         self.usage = Usage()
         self._keys: dict[str, str] = {}
         self._holds = model.Holds()
-        self._model_lock, self._pipe_lock = threading.Lock(), threading.Lock()
+        self._model_lock, self._pipe_lock = threading.Lock(), threading.RLock()
         self._pipe, theirs = multiprocessing.Pipe()
         script = Path(__file__).with_name("emulator.py")
         self._emulator = subprocess.Popen(
@@ -67,20 +69,31 @@ class Gateway(socketserver.ThreadingTCPServer):
         self._emulator.kill()
         self._emulator.wait()
 
+    def respond(self, headers: Headers, body: bytes) -> Reply | None:
+        return self.answer(headers.get(b"x-amz-target", b"").decode(), body)
+
     def answer(self, target: str, body: bytes) -> Reply | None:
         """Reply to the code under test, at the modelled time. None drops the connection."""
         arrived = time.monotonic()
         operation, request = target.partition(".")[2], json.loads(body)
         demand = model.demand(operation, request, self._keys)
         due = arrived + model.seconds(operation, demand.size, self.per_item)
+        write = Write(target, body, frozenset(demand.written))
         with self._model_lock:
             held = self.contend(operation, demand, arrived, due)
+            later = not any(held) and self._defer(operation, write)
         if any(held):
             reply = 400, json.dumps(model.conflict(operation, held)).encode()
+        elif later:
+            reply = 200, _SUCCESS[operation]
         elif operation == "ChangeMessageVisibilityBatch":
             reply = self.change_visibility(request)
         else:
-            reply = self.emulate(target, body)
+            with self._pipe_lock:
+                with self._model_lock:
+                    earlier = self._backlog.take_before([*demand.written, *demand.read])
+                self._apply(earlier)
+                reply = self.emulate(target, body)
         time.sleep(max(due - time.monotonic(), 0))
         late = time.monotonic() - due
         with self._model_lock:
@@ -94,6 +107,24 @@ class Gateway(socketserver.ThreadingTCPServer):
             usage.late_seconds += late
             usage.latest_seconds = max(usage.latest_seconds, late)
         return reply
+
+    def _defer(self, operation: str, write: Write) -> bool:
+        if self.trust is Trust.NONE or operation not in _SUCCESS:
+            return False
+        return self._backlog.admit(write, self.trust)
+
+    def catch_up(self) -> None:
+        """Between timed batches, apply the writes that were answered without the emulator."""
+        self._apply(self._backlog.take_all())
+        if self._refusals:
+            raise WrongResult(
+                f"the emulator refused {len(self._refusals)} writes that were answered as "
+                f"successes; try --live. The first: {self._refusals[0][:500].decode()}"
+            )
+
+    def _apply(self, writes: Iterable[Write]) -> None:
+        replies = (self.emulate(write.target, write.body) for write in writes)
+        self._refusals += [reply for status, reply in replies if status != 200]
 
     def contend(self, operation: str, demand: model.Demand, now: float, due: float) -> list[bool]:
         return self._holds.contend(operation, demand.written, now, due)
@@ -159,16 +190,6 @@ def queue_arn(name: str) -> str:
     return f"arn:aws:sqs:us-east-1:000000000000:{name}"
 
 
-@contextmanager
-def serving(gateway: G) -> Iterator[G]:
-    with gateway:
-        threading.Thread(target=gateway.serve_forever, daemon=True).start()
-        try:
-            yield gateway
-        finally:
-            gateway.shutdown()
-
-
 def _to_wire(item: Json) -> Json:
     return {
         name: {"S" if isinstance(value, str) else "N": str(value)} for name, value in item.items()
@@ -181,30 +202,3 @@ def _from_wire(item: Json) -> Json:
         for name, typed in item.items()
         for kind, value in typed.items()
     }
-
-
-class _Connection(socketserver.StreamRequestHandler):
-    """As much HTTP as boto3 speaks. `http.server` costs several times more for each request."""
-
-    disable_nagle_algorithm = True
-    server: Gateway
-
-    def handle(self) -> None:
-        with suppress(ConnectionError):
-            while (request := self._read()) and (reply := self.server.answer(*request)):
-                self.wfile.write(
-                    b"HTTP/1.1 %d -\r\nContent-Type: application/x-amz-json-1.0\r\n"
-                    b"Content-Length: %d\r\n\r\n%s" % (reply[0], len(reply[1]), reply[1])
-                )
-
-    def _read(self) -> tuple[str, bytes] | None:
-        """None when the client has gone, which a killed one may do in mid-request."""
-        headers = {}
-        while (line := self.rfile.readline()) != b"\r\n":
-            if not line:
-                return None
-            name, _, value = line.partition(b":")
-            headers[name.lower()] = value.strip()
-        length = int(headers[b"content-length"])
-        body = self.rfile.read(length)
-        return (headers[b"x-amz-target"].decode(), body) if len(body) == length else None

@@ -29,13 +29,13 @@ class Demand:
     """What one request asks of DynamoDB. It pays the same whether or not it succeeds."""
 
     written: Sequence[Item] = ()
-    read: int = 0
+    read: Sequence[Item] = ()
     write_units: int = 0
     read_units: float = 0
 
     @property
     def size(self) -> int:
-        return len(self.written) + self.read
+        return len(self.written) + len(self.read)
 
 
 def demand(operation: str, request: Json, keys: dict[str, str]) -> Demand:
@@ -54,13 +54,9 @@ def demand(operation: str, request: Json, keys: dict[str, str]) -> Demand:
         ]
         return _writes(actions, keys, units_per_kb=1)
     if operation == "GetItem":
-        return Demand(read=1, read_units=_read_units(request))
+        return _reads({request["TableName"]: request | {"Keys": [request["Key"]]}}, keys)
     if operation == "BatchGetItem":
-        tables = request["RequestItems"].values()
-        return Demand(
-            read=sum(len(table["Keys"]) for table in tables),
-            read_units=sum(len(table["Keys"]) * _read_units(table) for table in tables),
-        )
+        return _reads(request["RequestItems"], keys)
     return Demand()
 
 
@@ -75,8 +71,10 @@ def _writes(actions: list[Json], keys: dict[str, str], units_per_kb: int) -> Dem
     return Demand(written, write_units=kilobytes * units_per_kb)
 
 
-def _read_units(request: Json) -> float:
-    return 1 if request.get("ConsistentRead") else 0.5
+def _reads(tables: Json, keys: dict[str, str]) -> Demand:
+    read = [(name, key[keys[name]]["S"]) for name, table in tables.items() for key in table["Keys"]]
+    units = sum(1 if tables[name].get("ConsistentRead") else 0.5 for name, _ in read)
+    return Demand(read=read, read_units=units)
 
 
 class Holds:

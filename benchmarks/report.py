@@ -1,4 +1,4 @@
-"""Results as Markdown tables, each figure beside its target, and their place in the manual."""
+"""Results as Markdown tables, and their place in the manual."""
 
 from __future__ import annotations
 
@@ -6,36 +6,40 @@ import re
 from collections.abc import Callable, Iterable, Sequence
 
 from benchmarks.model import Json
-from benchmarks.workloads import WORKLOADS
+from benchmarks.workloads import THREADED, WORKLOADS
 
 # Assumed: us-east-1, on-demand tables, Lambda on arm64. SQS and logs cost every contender the same.
 WRITE_UNIT, READ_UNIT = 0.625e-6, 0.125e-6
 GB_SECOND, INVOCATION = 0.0000133334, 0.20e-6
 LAMBDA_GB = 1769 / 1024  # the size that gets the one whole core that the benchmark gives
 
-MEMORY_LIMIT_MB = 256
-FLAT = 1.5  # CPU for each message may grow this much from the smallest batch to the largest
-NAMES = {"onceward": "Onceward", "usual": "Usual recipe", "threaded": "Threaded"}
-PEERS = ("usual", "threaded")
+NAMES = {"onceward": "Onceward", "usual": "Usual recipe", "threaded": "Hand-written"}
+_VARIANTS = {"onceward": "", "onceward100": ", `concurrency=100`", "async": ", async, 100 at once"}
+_COSTED = ("transfers", "hot", "insert", "read", "calls")
 
 Grouped = dict[str, dict[str, Json]]
 
 
 def by_workload(rows: Iterable[Json]) -> Grouped:
+    """Each workload's rows by contender. "threaded" is the row of the fastest thread count."""
     grouped: Grouped = {}
-    for row in rows:
-        grouped.setdefault(row["workload"], {})[row["contender"]] = row
+    for row in sorted(rows, key=lambda row: list(WORKLOADS).index(row["workload"])):
+        found = grouped.setdefault(row["workload"], {})
+        found[row["contender"]] = row
+        if row["contender"] in THREADED and row["rate"] > found.get("threaded", {}).get("rate", 0):
+            found["threaded"] = row
     return grouped
 
 
-def label(name: str) -> str:
-    return f"{WORKLOADS[name].title}, batch {WORKLOADS[name].batch}"
+def label(name: str, contender: str) -> str:
+    return WORKLOADS[name].title + _VARIANTS[contender]
 
 
 def dollars(row: Json) -> tuple[float, float]:
     """DynamoDB's and Lambda's bills for a million messages."""
+    gigabytes = LAMBDA_GB * WORKLOADS[row["workload"]].share
     dynamodb = row["write_units"] * WRITE_UNIT + row["read_units"] * READ_UNIT
-    compute = row["seconds"] * LAMBDA_GB * GB_SECOND + row["invocations"] * INVOCATION
+    compute = row["seconds"] * gigabytes * GB_SECOND + row["invocations"] * INVOCATION
     return dynamodb * 1e6 / row["messages"], compute * 1e6 / row["messages"]
 
 
@@ -45,109 +49,61 @@ def table(headers: str, rows: Iterable[Sequence[object]]) -> str:
     return "\n".join(f"| {' | '.join(map(str, line))} |" for line in lines)
 
 
-def _verdict(met: bool) -> str:
-    return "met" if met else "**missed**"
-
-
-def _each(row: Json, field: str) -> float:
+def each(row: Json, field: str) -> float:
     return float(row[field] / row["messages"])
+
+
+def figure(value: float) -> str:
+    return f"{value:,.{0 if value >= 100 else 1 if value >= 10 else 2}f}"
 
 
 def _speed(rows: list[Json]) -> str:
     lines = []
     for name, found in by_workload(rows).items():
-        cells = [f"{found[c]['rate']:,.0f}" if c in found else "" for c in NAMES]
-        for peer, target in zip(PEERS, WORKLOADS[name].targets, strict=True):
-            if peer in found and "onceward" in found:
-                ratio = found["onceward"]["rate"] / found[peer]["rate"]
-                cells.append(f"{ratio:.{1 if ratio >= 10 else 2}f}x")
-                cells.append(f"{target}x {_verdict(ratio >= target)}")
-            else:
-                cells += ["", ""]
-        lines.append([label(name), *cells])
+        for ours, rivals in WORKLOADS[name].goals.items():
+            if ours not in found:
+                continue
+            rate, peers = found[ours]["rate"], [found.get(p) for p in ("usual", "threaded")]
+            peers = peers if "usual" in rivals else [None, None]
+            cells = [f"{figure(rate / peer['rate'])}x" if peer else "" for peer in peers]
+            threads = THREADED[peers[1]["contender"]] if peers[1] else ""
+            lines.append([label(name, ours), figure(rate), *cells, threads])
     return table(
-        "Messages a second | Onceward | Usual recipe | Threaded"
-        " | Against usual | Target | Against threaded | Target",
-        lines,
+        "Workload | Messages a second | Against usual | Against hand-written | Its threads", lines
     )
 
 
 def _cost(rows: list[Json]) -> str:
-    return table(
-        "Workload | Contender | Requests | Write units | Read units | CPU ms"
-        " | DynamoDB $ | Lambda $ | Total $",
-        (
-            [
-                "" if position else label(name),
-                NAMES[contender],
-                *(f"{_each(row, kind):.2f}" for kind in ("requests", "write_units", "read_units")),
-                f"{1000 * _each(row, 'cpu_seconds'):.2f}",
-                *(f"{amount:.2f}" for amount in (*dollars(row), sum(dollars(row)))),
-            ]
-            for name, found in by_workload(rows).items()
-            for position, (contender, row) in enumerate(found.items())
-        ),
-    )
-
-
-def _bounds(rows: list[Json]) -> str:
     lines = []
     for name, found in by_workload(rows).items():
-        workload = WORKLOADS[name]
-        if "onceward" not in found:
-            continue
-        units = _each(found["onceward"], "write_units")
-        if workload.write_bound:
-            base, against = float(workload.plain_write_units), "one transaction a message"
-            bound, met = f"{workload.write_bound}x", units <= workload.write_bound * base
-        elif name == "hot" and "usual" in found:
-            base, against = _each(found["usual"], "write_units"), "the usual recipe"
-            bound, met = "under 1x", units < base
-        else:
-            continue
-        figures = [f"{units:.2f}", f"{base:.2f}, {against}", f"{units / base:.2f}x"]
-        lines.append([label(name), *figures, f"{bound} {_verdict(met)}"])
-    return table("Write units a message | Onceward | Against | Ratio | Bound", lines)
-
-
-def _lateness(rows: list[Json]) -> str:
-    def cell(row: Json) -> str:
-        late = row["late_requests"] / row["requests"]
-        added = row["late_seconds"] / row["modelled_seconds"]
-        return f"{late:.0%} / {added:.1%} / {1000 * row['latest_seconds']:.0f} ms"
-
+        ours = next(iter(WORKLOADS[name].goals))
+        three = [found.get(contender) for contender in (ours, "usual", "threaded")]
+        if name in _COSTED and all(three):
+            figures = [
+                (1000 * each(row, "cpu_seconds"), each(row, "write_units"), sum(dollars(row)))
+                for row in three
+                if row
+            ]
+            cells = [" / ".join(map(figure, kind)) for kind in zip(*figures, strict=True)]
+            lines.append([label(name, ours), *cells])
     return table(
-        "Late replies / time added / worst | " + " | ".join(NAMES.values()),
-        (
-            [label(name), *(cell(found[c]) if c in found else "" for c in NAMES)]
-            for name, found in by_workload(rows).items()
-        ),
+        "Onceward / usual / hand-written | CPU ms a message | Write units a message | $ a million",
+        lines,
     )
 
 
-def _samples(rows: list[Json]) -> str:
-    def cell(row: Json) -> str:
-        return f"{row['batches']}: {min(row['rates']):,.0f} to {max(row['rates']):,.0f}"
-
-    return table(
-        "Batches: slowest to fastest sample | " + " | ".join(NAMES.values()),
-        (
-            [label(name), *(cell(found[c]) if c in found else "" for c in NAMES)]
-            for name, found in by_workload(rows).items()
-        ),
+def _first(rows: list[Json]) -> str:
+    first, later = (1000 * rows[0][which] for which in ("first", "later"))
+    return (
+        f"A new process spends {first:.0f} ms of CPU on its first batch of 100 transfers, "
+        f"TLS handshakes included, and {later:.0f} ms on a later one."
     )
 
 
 def _cold(rows: list[Json]) -> str:
-    ours, usual = rows
     parts = ("init", "first", "total")
     lines = [[NAMES[r["contender"]], *(f"{1000 * r[p]:.0f} ms" for p in parts)] for r in rows]
-    ratios = [f"{ours[part] / usual[part]:.2f}x" for part in parts]
-    ratios[-1] += f" (at most 0.5x: {_verdict(ours['total'] <= usual['total'] / 2)})"
-    return table(
-        f"Median of {ours['starts']} starts | Init | First invocation | Both",
-        [*lines, ["Ratio", *ratios]],
-    )
+    return table(f"Median of {rows[0]['starts']} starts | Start-up | First batch | Both", lines)
 
 
 _SHAPE = "Batch | Messages | Event | CPU ms a message | Duration | Requests | Late | Peak memory"
@@ -158,7 +114,7 @@ def _shape(row: Json) -> list[str]:
         row["title"],
         f"{row['messages']:,}",
         f"{row['event_bytes'] / 1e6:.2f} MB",
-        f"{1000 * _each(row, 'cpu_seconds'):.2f}",
+        f"{1000 * each(row, 'cpu_seconds'):.2f}",
         f"{1000 * row['seconds']:,.0f} ms",
         f"{row['requests']:,}",
         f"{row['late_requests'] / row['requests']:.0%}",
@@ -170,15 +126,14 @@ def _shapes(rows: list[Json]) -> str:
     return table(_SHAPE, map(_shape, rows))
 
 
-def _scale(rows: list[Json]) -> str:
-    smallest: dict[str, Json] = {}
-    lines = []
-    for row in rows:
-        first = smallest.setdefault(row["title"], row)
-        growth = _each(row, "cpu_seconds") / _each(first, "cpu_seconds")
-        met = growth <= FLAT and row["peak_mb"] < MEMORY_LIMIT_MB
-        lines.append([*_shape(row), f"{growth:.2f}x", _verdict(met)])
-    return table(f"{_SHAPE} | CPU growth | Within {FLAT}x and {MEMORY_LIMIT_MB} MB", lines)
+def _largest(rows: list[Json]) -> str:
+    return table(
+        "Batch | Messages | CPU ms a message | Peak memory",
+        (
+            [cells[0], cells[1], cells[3], cells[-1]]
+            for cells in {row["title"]: _shape(row) for row in rows}.values()
+        ),
+    )
 
 
 def _tools(rows: list[Json]) -> str:
@@ -188,14 +143,13 @@ def _tools(rows: list[Json]) -> str:
 # A table's name, the section of the results that it shows, and how.
 TABLES: list[tuple[str, str, Callable[[list[Json]], str]]] = [
     ("speed", "speed", _speed),
-    ("samples", "speed", _samples),
-    ("lateness", "speed", _lateness),
     ("cost", "speed", _cost),
-    ("bounds", "speed", _bounds),
     ("halved", "halved", _speed),
     ("doubled", "doubled", _speed),
+    ("first", "first", _first),
     ("cold", "cold", _cold),
-    ("scale", "scale", _scale),
+    ("largest", "scale", _largest),
+    ("scale", "scale", _shapes),
     ("envelopes", "envelopes", _shapes),
     ("failures", "failures", _shapes),
     ("tools", "tools", _tools),

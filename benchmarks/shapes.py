@@ -11,9 +11,10 @@ from dataclasses import asdict, dataclass
 from itertools import chain
 
 from benchmarks import envelopes, runtime, workloads
-from benchmarks.gateway import Usage
+from benchmarks.books import Books
+from benchmarks.gateway import Usage, WrongResult
 from benchmarks.model import Json
-from benchmarks.worker import Bench, Timing, Worker, WrongResult
+from benchmarks.worker import Bench, Timing, Worker
 
 LARGE = 200_000  # bytes, which SNS still takes
 
@@ -61,7 +62,12 @@ GROWING, BOTH = (100, 1_000, 10_000), (10, 1_000)
 SECTIONS = {
     "scale": [
         Shape("Transfers, all items distinct", "transfers", GROWING, _apart),
-        Shape(workloads.AMONG, "transfers", GROWING, lambda rng, n: workloads.transfer(rng)),
+        Shape(
+            "Transfers among 20,000 accounts",
+            "transfers",
+            GROWING,
+            lambda rng, n: workloads.transfer(rng),
+        ),
         Shape("All read and write one item", "purchases", GROWING, lambda r, n: _payment(r, 0)),
         Shape("Half fail in the handler", "purchases", GROWING, _half_failing),
     ],
@@ -95,7 +101,7 @@ def measure(bench: Bench, shape: Shape) -> list[Json]:
     warm_up = batch(sizes[0])
     planned = {n: [batch(n) for _ in range(1 if bench.quick or n > 100 else 3)] for n in sizes}
     healthy = [m for m in chain(warm_up, *chain(*planned.values())) if "fails" not in m]
-    books = workloads.Books(bench.gateway, "onceward", shape.job, healthy)
+    books = Books(bench.gateway, "onceward", shape.job, healthy)
     rows = []
     with closing(Worker(bench, f"benchmarks.contenders.ours:{shape.job}", books.tables)) as worker:
         _deliver(bench, worker, shape, warm_up)

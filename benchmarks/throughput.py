@@ -5,28 +5,36 @@ from __future__ import annotations
 import json
 import statistics
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import asdict
 from itertools import chain, islice
 from pathlib import Path
 
 from benchmarks import runtime
-from benchmarks.gateway import Usage
+from benchmarks.backlog import Trust
+from benchmarks.books import Books
+from benchmarks.gateway import Usage, WrongResult
 from benchmarks.model import Json
-from benchmarks.worker import Bench, Timing, Worker, WrongResult
-from benchmarks.workloads import WORKLOADS, Books, batches
+from benchmarks.worker import Bench, Timing, Worker
+from benchmarks.workloads import HANDLERS, OURS, THREADED, WORKLOADS, batches, hot_transfer
 
-MODULES = {"onceward": "ours", "usual": "usual", "threaded": "threaded"}
+STARTS = 3
 
 
-def schedule(name: str, contender: str) -> tuple[int, int]:
-    """Turns, and batches for each invocation slot in a turn. Those that take seconds get few."""
+def schedule(name: str, contender: str) -> tuple[int, int, int]:
+    """Turns, batches for each invocation slot in a turn, and their size. The slow get few."""
     workload = WORKLOADS[name]
-    if contender == "usual" or (contender == "threaded" and name in ("hot", "fifo")):
-        return (3, 3) if workload.batch == 10 else (2 if workload.concurrency > 1 else 3, 1)
-    if workload.concurrency > 1:
-        return (4, 5) if contender == "onceward" else (3, 4)
-    return 3, 12 if contender == "onceward" else 6
+    size, calls = workload.batch, workload.job == "checkouts"
+    if size <= 10:
+        return (2, 1, size) if calls else (3, 3 if contender == "usual" else 8, size)
+    if contender == "usual":
+        # It takes one message after another, so a shorter batch has the same rate.
+        return 2, 1, 10 if calls else 50 if workload.invocations == 1 else 25
+    if workload.make is hot_transfer and contender not in OURS:
+        return 1, 1, size
+    if workload.invocations > 1:
+        return 3, 5 if contender in OURS else 2, size
+    return 3, 2 if calls or workload.share < 1 else 6 if contender in OURS else 3, size
 
 
 class Entrant:
@@ -35,63 +43,70 @@ class Entrant:
     def __init__(self, bench: Bench, name: str, contender: str, profile: Path | None) -> None:
         self._bench, self._name, self._contender = bench, name, contender
         self._workload = workload = WORKLOADS[name]
-        turns, self._length = schedule(name, contender)
+        turns, self._length, self._size = schedule(name, contender)
         self.turns = 1 if bench.quick else turns
-        slots = workload.concurrency
+        slots = workload.invocations
         # Enough to open every pooled connection; for the quick ones, to settle on a strategy too.
-        self._warm_up = [workload.batch] * 2 if self._length > 1 else [16]
-        sizes = self._warm_up * slots + [workload.batch] * (self.turns * self._length * slots)
+        self._warm_up = [self._size] * 2 if self._length > 1 else [2]
+        sizes = self._warm_up * slots + [self._size] * (self.turns * self._length * slots)
         planned = batches(workload, sizes)
         self._messages, self._waiting = list(chain(*planned)), iter(planned)
         self._books = Books(bench.gateway, contender, workload.job, self._messages)
-        handler = f"benchmarks.contenders.{MODULES[contender]}:{workload.job}"
+        handler = "benchmarks.contenders." + HANDLERS[contender].format(workload.job)
+        settings = self._books.tables | {"THREADS": str(THREADED.get(contender, 1))}
         self._workers = [
-            Worker(bench, handler, self._books.tables, None if slot else profile)
-            for slot in range(slots)
+            Worker(bench, handler, settings, None if slot else profile) for slot in range(slots)
         ]
         self._usage = Usage()
-        self._timings: list[Timing] = []
+        self.timings: list[Timing] = []
         self._rates: list[float] = []
 
-    def warm_up(self) -> None:
-        self._run(len(self._warm_up), Usage())
+    def warm_up(self) -> list[Timing]:
+        return self._run(len(self._warm_up), warming=True)
 
     def take_turn(self) -> None:
-        timings = self._run(self._length, self._usage)
-        self._timings += timings
-        batch = self._workload.batch
-        if len(self._workers) == 1:
-            self._rates += [batch / timing.seconds for timing in timings]
-        else:
+        # One invocation's batches go singly, so that the emulator catches up between them.
+        for length in [1] * self._length if len(self._workers) == 1 else [self._length]:
+            timings = self._run(length)
+            self.timings += timings
             end = max(timing.started + timing.seconds for timing in timings)
             start = min(timing.started for timing in timings)
-            self._rates.append(batch * len(timings) / (end - start))
+            self._rates.append(self._size * len(timings) / (end - start))
 
-    def _run(self, length: int, usage: Usage) -> list[Timing]:
-        queue = self._workload.queue
+    def _run(self, length: int, warming: bool = False) -> list[Timing]:
+        gateway, workload = self._bench.gateway, self._workload
         for worker in self._workers:
-            turn = islice(self._waiting, length)
-            worker.load([[runtime.record(json.dumps(m), queue) for m in batch] for batch in turn])
-        self._bench.gateway.usage = usage
-        for worker in self._workers:
-            worker.start()
-        timings = [timing for worker in self._workers for timing in worker.finish()]
+            events = [
+                [runtime.record(json.dumps(message), workload.queue) for message in batch]
+                for batch in islice(self._waiting, length)
+            ]
+            worker.load(events, warming=warming)
+        gateway.usage = Usage() if warming else self._usage
+        gateway.trust = Trust.NONE if warming or self._bench.live else workload.trust
+        with self._workers[0].limited_to(1 if warming else workload.share):
+            for worker in self._workers:
+                worker.start()
+            timings = [timing for worker in self._workers for timing in worker.finish()]
+        gateway.trust = Trust.NONE
+        gateway.catch_up()
         if any(timing.failed for timing in timings):
             raise WrongResult(f"{self._contender} kept failing messages; see {self._bench.log}")
         return timings
 
     def result(self) -> Json:
         self._books.audit(self._messages)
+        if self._workload.job == "checkouts":
+            self._books.audit_charges(self._bench.provider, self._messages)
         return {
             "workload": self._name,
             "contender": self._contender,
             "rate": statistics.median(self._rates),
             "rates": self._rates,
-            "batches": len(self._timings),
-            "messages": len(self._timings) * self._workload.batch,
-            "invocations": sum(timing.invocations for timing in self._timings),
-            "seconds": sum(timing.seconds for timing in self._timings),
-            "cpu_seconds": sum(timing.cpu_seconds for timing in self._timings),
+            "batches": len(self.timings),
+            "messages": len(self.timings) * self._size,
+            "invocations": sum(timing.invocations for timing in self.timings),
+            "seconds": sum(timing.seconds for timing in self.timings),
+            "cpu_seconds": sum(timing.cpu_seconds for timing in self.timings),
             **asdict(self._usage),
         }
 
@@ -115,3 +130,14 @@ def measure(
                 if turn < entrant.turns:
                     entrant.take_turn()
         return [entrant.result() for entrant in entrants]
+
+
+def first_batch(bench: Bench) -> list[Json]:
+    """The CPU of a new process's first batch of transfers, and of its later ones."""
+    first, later = [], []
+    for _ in range(1 if bench.quick else STARTS):
+        with closing(Entrant(bench, "transfers", "onceward", None)) as entrant:
+            first.append(entrant.warm_up()[0].cpu_seconds)
+            entrant.take_turn()
+            later += [timing.cpu_seconds for timing in entrant.timings]
+    return [{"first": statistics.median(first), "later": statistics.median(later)}]

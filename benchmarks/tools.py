@@ -10,10 +10,10 @@ from contextlib import closing
 from pathlib import Path
 
 from benchmarks import runtime
-from benchmarks.gateway import SQS
+from benchmarks.books import Books
+from benchmarks.gateway import SQS, WrongResult
 from benchmarks.model import Json
-from benchmarks.worker import Bench, Worker, WrongResult
-from benchmarks.workloads import Books
+from benchmarks.worker import Bench, Worker
 from onceward._outbox import outgoing
 
 # What a test does between its imports and its end. The first run also loads moto's services.
@@ -65,7 +65,7 @@ def _stream_record(url: str, number: int) -> Json:
 def _kit(bench: Bench) -> dict[str, float]:
     app = runtime.ROOT / "functions" / "transfers" / "app.py"
     command = [sys.executable, "-c", KIT, str(app)]
-    output = runtime.run_on(bench.core, command, runtime.environment(bench.gateway.url))
+    output = runtime.run_on(bench.core, command, bench.environment())
     titles = [
         "The test kit's imports and first test",
         "A later test of one transfer",
@@ -78,6 +78,6 @@ def _command_line(bench: Bench) -> dict[str, float]:
     command, samples = [str(Path(sys.executable).with_name("onceward")), "--help"], []
     for _ in range(3):
         start = time.monotonic()
-        runtime.run_on(bench.core, command, runtime.environment(bench.gateway.url))
+        runtime.run_on(bench.core, command, bench.environment())
         samples.append(time.monotonic() - start)
     return {"`onceward --help`": statistics.median(samples)}

@@ -8,6 +8,7 @@ import os
 import pkgutil
 import time
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -15,13 +16,11 @@ from pathlib import Path
 from benchmarks import runtime
 from benchmarks.gateway import Gateway
 from benchmarks.model import Json
+from benchmarks.provider import Provider
+from benchmarks.throttle import throttled
 
 TIMEOUT = 120  # the usual recipe needs a good part of this for one batch on a hot item
 RECEIVES = 10
-
-
-class WrongResult(Exception):
-    """A contender's end state is not what its messages should leave, so its figures are void."""
 
 
 @dataclass(frozen=True)
@@ -29,9 +28,16 @@ class Bench:
     """What every measurement needs."""
 
     gateway: Gateway
+    provider: Provider
+    ca_bundle: Path
     core: int  # where the code under test runs
     quick: bool
+    live: bool  # the emulator answers every request, whatever a workload trusts
     log: Path
+
+    def environment(self, **variables: str) -> dict[str, str]:
+        reach = {"AWS_CA_BUNDLE": str(self.ca_bundle), "PROVIDER_URL": self.provider.url}
+        return runtime.environment(self.gateway.url, **reach, **variables)
 
 
 @dataclass
@@ -48,9 +54,9 @@ class Timing:
 
 class Worker:
     def __init__(
-        self, bench: Bench, handler: str, tables: dict[str, str], profile: Path | None = None
+        self, bench: Bench, handler: str, settings: dict[str, str], profile: Path | None = None
     ) -> None:
-        variables = runtime.environment(bench.gateway.url, **tables)
+        variables = bench.environment(**settings)
         self._pipe, theirs = multiprocessing.Pipe()
         self._process = multiprocessing.get_context("spawn").Process(
             target=_serve,
@@ -60,10 +66,16 @@ class Worker:
         self._process.start()
         theirs.close()
 
-    def load(self, batches: Sequence[list[Json]], receives: int = RECEIVES) -> None:
+    def load(
+        self, batches: Sequence[list[Json]], receives: int = RECEIVES, warming: bool = False
+    ) -> None:
         """Hand over the next batches, so that several workers can then start together."""
-        self._pipe.send(([json.dumps({"Records": batch}) for batch in batches], receives))
+        self._pipe.send(([json.dumps({"Records": batch}) for batch in batches], receives, warming))
         self._pipe.recv()
+
+    def limited_to(self, share: float) -> AbstractContextManager[None]:
+        assert self._process.pid
+        return throttled(self._process.pid, share) if share < 1 else nullcontext()
 
     def start(self) -> None:
         self._pipe.send(None)
@@ -86,23 +98,25 @@ def _serve(
     log: Path,
     profile: Path | None,
 ) -> None:
-    os.sched_setaffinity(0, {core})
+    os.sched_setaffinity(0, os.sched_getaffinity(0) | {core})  # importing is not timed
     runtime.enter(variables, log)
     handler = pkgutil.resolve_name(name)
+    for thread in os.listdir("/proc/self/task"):
+        os.sched_setaffinity(int(thread), {core})
+    if profile:
+        import yappi  # Unlike cProfile, it follows pool threads and counts CPU, not waiting.
     while True:
         try:
-            events, receives = pipe.recv()
+            events, receives, warming = pipe.recv()
         except EOFError:
             break
         pipe.send(None)
         pipe.recv()
-        pipe.send([_deliver(handler, json.loads(event), receives) for event in events])
-        if profile:
-            import yappi  # Unlike cProfile, it follows pool threads and counts CPU, not waiting.
-
-            yappi.start(builtins=True)  # from the second load on: the first is the warm-up
+        parsed = [json.loads(event) for event in events]
+        with yappi.run(builtins=True) if profile and not warming else nullcontext():
+            timings = [_deliver(handler, event, receives) for event in parsed]
+        pipe.send(timings)
     if profile:
-        yappi.stop()
         yappi.get_func_stats().save(str(profile), "pstat")
 
 

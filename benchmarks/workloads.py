@@ -1,4 +1,4 @@
-"""The workloads: their seeded messages, their targets, and the end state that they must leave."""
+"""The workloads: their seeded messages, who runs them, and their goals."""
 
 from __future__ import annotations
 
@@ -6,13 +6,12 @@ import random
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
-from benchmarks.contenders.business import after_purchase
-from benchmarks.gateway import Gateway
+from benchmarks.backlog import Trust
 from benchmarks.model import Json
-from benchmarks.worker import WrongResult
 
 ACCOUNTS = 20_000
 OPENING = 10**9  # so that only a transfer meant to be declined is, whatever the order
+CALL_SECONDS = 0.2
 
 Maker = Callable[[random.Random], Json]
 
@@ -36,17 +35,28 @@ def hot_payment(rng: random.Random) -> Json:
     return {"account": "hot", "cents": rng.randint(1, 10_000)}
 
 
+# Where each contender's handlers are, with {} for the job.
+THREADED = {f"threaded{threads}": threads for threads in (16, 40, 100)}
+OURS = {"onceward": "ours:{}", "onceward100": "overlapping:{}", "async": "overlapping:async_{}"}
+HANDLERS = OURS | {"usual": "usual:{}"} | dict.fromkeys(THREADED, "threaded:{}")
+
+# For each of ours: its rivals, and how many times their rate it aims for. None is no goal.
+Goals = dict[str, dict[str, float | None]]
+
+
 @dataclass(frozen=True)
 class Workload:
     title: str
-    job: str  # the handler's name in each contender's module
+    job: str
     make: Maker
-    batch: int
-    targets: tuple[float, float]  # times the usual recipe, times threaded
-    concurrency: int = 1
+    goals: Goals
+    batch: int = 100
+    invocations: int = 1  # at the same time
+    share: float = 1  # of a core
     queue: str = "messages"
     duplicates: float = 0
     declines: float = 0
+    trust: Trust = Trust.ALL
     # Write units may reach this many times those of one transaction a message.
     write_bound: float | None = None
 
@@ -55,44 +65,79 @@ class Workload:
         """Of one transaction for one message: two units for the receipt and for each item."""
         return 6 if self.job == "transfers" else 4
 
+    @property
+    def contenders(self) -> list[str]:
+        rivals = {rival for goals in self.goals.values() for rival in goals}
+        # With a thread for every message of the batch, more threads change nothing.
+        threaded = list(THREADED)[: 1 if self.batch <= 16 else None] if "threaded" in rivals else []
+        return [*self.goals, *(["usual"] if "usual" in rivals else []), *threaded]
 
-AMONG = "Transfers among 20,000 accounts"
+
+def _against(usual: float | None, threaded: float | None, *ours: str) -> Goals:
+    return {name: {"usual": usual, "threaded": threaded} for name in ours or ["onceward"]}
+
+
+_NO_LOSS: Goals = {name: {"onceward": 0.8} for name in ("onceward100", "async")}
 WORKLOADS = {
-    "small": Workload(AMONG, "transfers", transfer, 10, (12, 1), write_bound=1.05),
-    "transfers": Workload(AMONG, "transfers", transfer, 100, (60, 2.5), write_bound=1.05),
+    "transfers": Workload(
+        "Transfers", "transfers", transfer, _against(90, 2) | _NO_LOSS, write_bound=1.05
+    ),
     "concurrent": Workload(
-        "Transfers, 4 concurrent invocations", "transfers", transfer, 100, (15, 2), concurrency=4
+        "Transfers, 4 invocations", "transfers", transfer, _against(32, 3), invocations=4
     ),
-    "insert": Workload(
-        "One conditional insert", "inserts", payment, 100, (35, 2.5), write_bound=1.05
+    "quarter": Workload(
+        "Transfers, a quarter of a core", "transfers", transfer, _against(None, None), share=0.25
     ),
-    "hot": Workload(
-        "Transfers to one account, 4 concurrent",
-        "transfers",
-        hot_transfer,
-        100,
-        (20, 15),
-        concurrency=4,
+    "small": Workload(
+        "Transfers, batch 10", "transfers", transfer, _against(14, 1.05), 10, write_bound=1.05
     ),
     "mixed": Workload(
         "Transfers, 10% duplicates, 5% declines",
         "transfers",
         transfer,
-        100,
-        (35, 2),
+        _against(50, 2),
         duplicates=0.1,
         declines=0.05,
+        trust=Trust.NONE,
         write_bound=1.35,
     ),
-    "read": Workload("Read, decide, write", "purchases", payment, 100, (30, 2), write_bound=1.05),
+    "hot": Workload(
+        "Transfers to one account, 4 invocations",
+        "transfers",
+        hot_transfer,
+        _against(28, 21),
+        invocations=4,
+    ),
+    "insert": Workload("Insert", "inserts", payment, _against(60, 2), write_bound=1.05),
+    "read": Workload(
+        "Read, decide, write",
+        "purchases",
+        payment,
+        _against(55, 2),
+        trust=Trust.UNTOUCHED,
+        write_bound=1.05,
+    ),
     "fifo": Workload(
-        "FIFO, one group, one item",
+        "FIFO, one group, one item, batch 10",
         "purchases",
         hot_payment,
-        10,
-        (6, 6),
+        _against(8.6, 8.4),
+        batch=10,
         queue="messages.fifo",
+        trust=Trust.NONE,
         write_bound=1.05,
+    ),
+    "calls": Workload(
+        "Call, then transfer", "checkouts", transfer, _against(55, 0.85, "onceward100", "async")
+    ),
+    "hot-calls": Workload(
+        "Call, then transfer to one account",
+        "checkouts",
+        hot_transfer,
+        _against(45, 6, "onceward100", "async"),
+    ),
+    "serial-calls": Workload(
+        "Call, then transfer, batch 10", "checkouts", transfer, {"onceward": {"usual": 1}}, batch=10
     ),
 }
 
@@ -113,54 +158,3 @@ def batches(workload: Workload, sizes: Iterable[int], seed: int = 1) -> list[lis
         earlier += fresh
         made.append(rng.sample(fresh + repeats, size))
     return made
-
-
-class Books:
-    """One contender's tables, and a one-at-a-time calculation of what they must end up holding."""
-
-    def __init__(self, gateway: Gateway, owner: str, job: str, messages: list[Json]) -> None:
-        self._gateway, self._owner, self._job = gateway, owner, job
-        self.tables = {
-            f"{kind.upper()}_TABLE": f"{owner}-{kind}"
-            for kind in ("idempotency", "accounts", "entries")
-        }
-        # Accounts that no message names are left out: they would only slow the set-up.
-        self._accounts: dict[str, Json] = {
-            message[role]: {"account_id": message[role], "balance": OPENING, "points": 0}
-            for message in messages
-            for role in ("source", "target", "account")
-            if role in message and job in ("transfers", "purchases")
-        }
-        gateway.create_table(f"{owner}-idempotency", "id")
-        gateway.create_table(f"{owner}-entries", "id")
-        gateway.create_table(f"{owner}-accounts", "account_id", self._accounts.values())
-
-    def audit(self, delivered: list[Json]) -> None:
-        unique = {message["id"]: message for message in delivered}
-        accounts = {name: dict(item) for name, item in self._accounts.items()}
-        entries: dict[str, Json] = {}
-        for key, message in unique.items():
-            cents = message["cents"]
-            if self._job not in ("transfers", "purchases"):
-                entries[key] = {"id": key, "account": message["account"], "cents": cents}
-            elif self._job == "purchases":
-                item = accounts[message["account"]]
-                item["balance"], item["points"] = after_purchase(
-                    item["balance"], item["points"], cents
-                )
-            elif cents > accounts[message["source"]]["balance"]:
-                entries[key] = {"id": key, "declined": cents}
-            else:
-                accounts[message["source"]]["balance"] -= cents
-                accounts[message["target"]]["balance"] += cents
-        for kind, expected in (("accounts", accounts), ("entries", entries)):
-            found = self._gateway.scan(f"{self._owner}-{kind}")
-            if wrong := [key for key in found | expected if found.get(key) != expected.get(key)]:
-                raise WrongResult(
-                    f"{self._owner} left {len(wrong)} {kind} wrong, such as "
-                    f"{found.get(wrong[0])} in place of {expected.get(wrong[0])}"
-                )
-        stored = self._gateway.scan(f"{self._owner}-idempotency")
-        receipts = sum(not key.startswith("onceward:failure#") for key in stored)
-        if receipts != len(unique):
-            raise WrongResult(f"{self._owner} left {receipts} receipts in place of {len(unique)}")

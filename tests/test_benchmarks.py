@@ -4,11 +4,12 @@ import json
 
 import pytest
 
-from benchmarks import model, report
+from benchmarks import goals, model, report
+from benchmarks.backlog import Backlog, Trust, Write
 from benchmarks.soak.audit import EndState, audit, growth
 from benchmarks.soak.traffic import generate
 
-KEYS = {"t": "id"}
+KEYS = {"t": "id", "u": "id"}
 A, B, C = ("t", "a"), ("t", "b"), ("t", "c")
 
 
@@ -38,7 +39,8 @@ def test_a_transaction_pays_two_units_a_kilobyte_for_each_action():
 
 
 def test_only_a_consistent_read_costs_a_whole_unit():
-    tables = {"t": {"Keys": [{}] * 3, "ConsistentRead": True}, "u": {"Keys": [{}] * 2}}
+    key = {"id": {"S": "a"}}
+    tables = {"t": {"Keys": [key] * 3, "ConsistentRead": True}, "u": {"Keys": [key] * 2}}
     demand = model.demand("BatchGetItem", {"RequestItems": tables}, KEYS)
     assert (demand.size, demand.read_units) == (5, 4)
 
@@ -58,9 +60,43 @@ def test_a_cancelled_transaction_holds_only_what_was_free():
     assert holds.contend(model.TRANSACTION, [A, C], now=4, due=6) == [False, True]
 
 
+def write(*items):
+    return Write("target", b"", frozenset(items))
+
+
+def test_a_question_to_the_emulator_follows_the_writes_that_it_depends_on():
+    backlog, other = Backlog(), ("t", "other")
+    writes = [write(A), write(other), write(A, B), write(B, C), write(A)]
+    assert all(backlog.admit(each, Trust.ALL) for each in writes)
+    assert backlog.take_before([("t", "unwritten")]) == []
+    assert backlog.take_before([C]) == [write(A), write(A, B), write(B, C)]
+    assert backlog.take_all() == [write(other), write(A)]
+
+
+def test_a_second_write_to_an_item_may_fail_its_condition():
+    backlog = Backlog()
+    admitted = [backlog.admit(each, Trust.UNTOUCHED) for each in (write(A), write(A, B), write(B))]
+    assert admitted == [True, False, False]
+    assert backlog.take_all() == [write(A)]
+    assert backlog.admit(write(A), Trust.UNTOUCHED)
+
+
+def test_the_peer_counts_at_its_best_thread_count():
+    spent = ["cpu_seconds", "requests", "write_units", "read_units", "conflicts", "late_seconds"]
+    same = dict.fromkeys([*spent, "messages", "modelled_seconds", "seconds", "invocations"], 1)
+    rates = {"onceward": 1500, "threaded16": 500, "threaded40": 1000, "threaded100": 900}
+    rows = [
+        {"workload": "insert", "contender": name, "rate": rate, "rates": [rate], **same}
+        for name, rate in rates.items()
+    ]
+    results = {"machine": "", "speed": rows}
+    assert "| Insert | 1,500 |  | 1.50x | 40 |" in report.tables(results)["speed"]
+    assert "against threaded | 1.50 | at least 2 | **missed**" in goals.tables(results)["goals"]
+
+
 def test_dollars_are_for_a_million_messages():
     row = {"messages": 10, "write_units": 40, "read_units": 10, "seconds": 1, "invocations": 1}
-    assert report.dollars(row) == pytest.approx((2.625, 2.3234), abs=1e-4)
+    assert report.dollars(row | {"workload": "insert"}) == pytest.approx((2.625, 2.3234), abs=1e-4)
 
 
 def test_rewriting_the_page_leaves_the_prose_and_the_other_tables():

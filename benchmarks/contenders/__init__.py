@@ -1,1 +1,1 @@
-"""The same three jobs, written three ways. Each module has `transfers`, `inserts`, `purchases`."""
+"""The same jobs on Onceward (`ours`, `overlapping`), by the `usual` recipe, and `threaded`."""

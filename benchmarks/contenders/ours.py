@@ -4,12 +4,14 @@ import os
 from typing import Any
 
 from benchmarks.contenders.business import Payment, Transfer, after_purchase
+from benchmarks.contenders.payments import charge
 from onceward import ConditionFailed, Consumer, Table, Transaction
 
 accounts = Table(os.environ["ACCOUNTS_TABLE"], key="account_id")
 entries = Table(os.environ["ENTRIES_TABLE"], key="id")
 
 transfers = Consumer("transfers")
+checkouts = Consumer("checkouts")
 inserts = Consumer("inserts")
 purchases = Consumer("purchases")
 uploads = Consumer("uploads")
@@ -24,6 +26,12 @@ def post(transfer: Transfer, tx: Transaction) -> None:
         tx.put(entries[transfer.id], {"declined": transfer.cents})
         return
     tx.add(accounts[transfer.target], "balance", transfer.cents)
+
+
+@checkouts.handler(key="id")
+def check_out(transfer: Transfer, tx: Transaction) -> None:
+    tx.call("charge", charge, transfer.id, transfer.cents)
+    post(transfer, tx)
 
 
 @inserts.handler(key="id")

@@ -16,7 +16,7 @@ from benchmarks.contenders.business import Payment, Transfer, after_purchase
 
 Json = dict[str, Any]
 
-THREADS = 16
+THREADS = int(os.environ.get("THREADS", 1))
 ACCOUNTS, ENTRIES = os.environ["ACCOUNTS_TABLE"], os.environ["ENTRIES_TABLE"]
 IDEMPOTENCY = os.environ["IDEMPOTENCY_TABLE"]
 
@@ -63,7 +63,7 @@ def entry(payment: Payment) -> Json:
     }
 
 
-def charge(payment: Payment) -> Json:
+def spend(payment: Payment) -> Json:
     """Read the account, and give the update that holds only while it is unchanged."""
     address = {"TableName": ACCOUNTS, "Key": {"account_id": {"S": payment.account}}}
     old = dynamodb.get_item(**address, ConsistentRead=True)["Item"]

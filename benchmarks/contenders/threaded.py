@@ -1,6 +1,7 @@
-"""The fastest correct alternative that we know: one transaction a message, on 16 threads."""
+"""The fastest correct alternative that we know: one transaction a message, on many threads."""
 
 import hashlib
+import os
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -10,9 +11,16 @@ from pydantic import BaseModel
 
 from benchmarks.contenders import peer
 from benchmarks.contenders.business import Payment, Transfer
+from benchmarks.contenders.payments import charge
 from benchmarks.contenders.peer import Json, dynamodb, write
 
 pool = ThreadPoolExecutor(peer.THREADS)
+
+# botocore parses the CA bundle again for each new connection. The peer is spared that, as Onceward
+# is, so that a connection which it opens late does not count against it.
+_tls = dynamodb._endpoint.http_session._manager.connection_pool_kw["ssl_context"]
+_tls.load_verify_locations(os.environ["AWS_CA_BUNDLE"])
+_tls.load_verify_locations = lambda *paths: None
 
 
 def consumer(model: type[BaseModel], effect: Callable[..., None]) -> Callable[[Json, Any], Json]:
@@ -67,16 +75,23 @@ def post(transfer: Transfer) -> None:
         raise LookupError("no such account")
 
 
+def check_out(transfer: Transfer) -> None:
+    """It keeps no result, and leaves a repeated charge for the provider's key to stop."""
+    charge(transfer.id, transfer.cents, idempotency_key=f"{peer.IDEMPOTENCY}-{transfer.id}")
+    post(transfer)
+
+
 def insert(payment: Payment) -> None:
     if commit(payment, {"Put": peer.entry(payment)}):
         raise ValueError("the entry exists")
 
 
 def purchase(payment: Payment) -> None:
-    while commit(payment, {"Update": peer.charge(payment)}):
+    while commit(payment, {"Update": peer.spend(payment)}):
         pass
 
 
 transfers = consumer(Transfer, post)
+checkouts = consumer(Transfer, check_out)
 inserts = consumer(Payment, insert)
 purchases = consumer(Payment, purchase)

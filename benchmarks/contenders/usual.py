@@ -53,16 +53,25 @@ def post(message: Transfer) -> None:
         raise LookupError("no such account")
 
 
+def check_out(message: Transfer) -> None:
+    # Imported here, so that the start-up of the transfers function does not pay for asyncio.
+    from benchmarks.contenders.payments import charge
+
+    charge(message.id, message.cents, idempotency_key=f"{peer.IDEMPOTENCY}-{message.id}")
+    post(message)
+
+
 def insert(message: Payment) -> None:
     if write(dynamodb.put_item, **peer.entry(message)):
         raise ValueError("the entry exists")
 
 
 def purchase(message: Payment) -> None:
-    while write(dynamodb.update_item, **peer.charge(message)):
+    while write(dynamodb.update_item, **peer.spend(message)):
         pass
 
 
 transfers = consumer(Transfer, post)
+checkouts = consumer(Transfer, check_out)
 inserts = consumer(Payment, insert)
 purchases = consumer(Payment, purchase)

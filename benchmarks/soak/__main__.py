@@ -12,7 +12,8 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from benchmarks import report, runtime
-from benchmarks.gateway import SQS, Gateway, serving
+from benchmarks.gateway import SQS, Gateway
+from benchmarks.loopback import serving
 from benchmarks.model import Json
 from benchmarks.soak import audit
 from benchmarks.soak.faults import FaultyGateway

@@ -9,7 +9,8 @@ from collections import Counter
 from pathlib import Path
 
 from benchmarks import model
-from benchmarks.gateway import SQS, Gateway, Reply
+from benchmarks.gateway import SQS, Gateway
+from benchmarks.loopback import Reply
 from benchmarks.model import Json
 
 CONFLICTS, LOST_REPLIES = 0.05, 0.02

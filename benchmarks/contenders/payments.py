@@ -1,0 +1,36 @@
+"""Clients of the payment provider, plain and async. Both keep their connections open."""
+
+import asyncio
+import json
+import os
+from urllib.parse import urlsplit
+
+import urllib3
+
+_PORT = urlsplit(os.environ["PROVIDER_URL"]).port
+_pool = urllib3.HTTPConnectionPool("127.0.0.1", _PORT, maxsize=100, retries=False)
+_idle: list[tuple[asyncio.StreamReader, asyncio.StreamWriter]] = []
+
+
+def _body(payment: str, cents: int) -> bytes:
+    payer = os.environ["IDEMPOTENCY_TABLE"]  # which tells the contenders' charges apart
+    return json.dumps({"payer": payer, "payment": payment, "cents": cents}).encode()
+
+
+def charge(payment: str, cents: int, *, idempotency_key: str) -> str:
+    headers = {"Idempotency-Key": idempotency_key}
+    reply = _pool.request("POST", "/charges", body=_body(payment, cents), headers=headers)
+    return str(json.loads(reply.data)["reference"])
+
+
+async def charge_async(payment: str, cents: int, *, idempotency_key: str) -> str:
+    reader, writer = _idle.pop() if _idle else await asyncio.open_connection("127.0.0.1", _PORT)
+    body = _body(payment, cents)
+    writer.write(
+        b"POST /charges HTTP/1.1\r\nHost: provider\r\nIdempotency-Key: %s\r\n"
+        b"Content-Length: %d\r\n\r\n%s" % (idempotency_key.encode(), len(body), body)
+    )
+    head = await reader.readuntil(b"\r\n\r\n")
+    reply = await reader.readexactly(int(head.partition(b"Content-Length:")[2].split()[0]))
+    _idle.append((reader, writer))
+    return str(json.loads(reply)["reference"])

@@ -58,13 +58,12 @@ class _Connection(socketserver.BaseRequestHandler):
     server: Server
 
     def handle(self) -> None:
-        peer: socket.socket = self.request
-        tls = self.server.tls
-        peer.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
+        plain, tls = self.request, self.server.tls
+        plain.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
         with (
             suppress(ConnectionError, ssl.SSLError),
-            tls.wrap_socket(peer, server_side=True) if tls else peer as peer,
-            peer.makefile("rb", 65536) as stream,
+            tls.wrap_socket(plain, server_side=True) if tls else plain as peer,
+            peer.makefile("rb") as stream,
         ):
             while (request := _read(stream)) and (reply := self.server.respond(*request)):
                 status, body = reply

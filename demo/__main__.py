@@ -1,4 +1,4 @@
-"""The three applications on the local stack, with crashes, checked against plain arithmetic."""
+"""Runs the three example applications locally, with crashes, and checks their totals."""
 
 from __future__ import annotations
 
@@ -74,7 +74,7 @@ def orders(stack: LocalStack, payments: PaymentServer) -> Checks:
     stack.drain()
     for message in workload.ORDERS:
         stack.send(message, to="orders", group=message["order_id"])
-    # Killed once the card is charged, before anything says so.
+    # Kill the function after the card is charged and before the charge is recorded.
     kill = stack.inject("killed before", "UpdateItem", function="orders")
     invocations = stack.drain()
 

@@ -41,7 +41,7 @@ POISON = {"type": "transfer", "transfer_id": "bad", "source": "ada", "target": "
 
 
 def balances(opened: list[Message], sent: list[Message]) -> dict[str, int]:
-    """Each transfer once, one at a time."""
+    """The balances that result from applying each transfer once, one at a time."""
     balance = {opening["account_id"]: opening["cents"] for opening in opened}
     for transfer in {transfer["transfer_id"]: transfer for transfer in sent}.values():
         source, target, cents = transfer["source"], transfer["target"], transfer["cents"]

@@ -246,6 +246,31 @@ def test_what_the_template_does_not_tell_is_said_and_never_guessed(checked):
 
 
 @pytest.mark.parametrize(
+    ("timeout", "findings", "unchecked"),
+    [
+        ({"Fn::Select": [1, {"Fn::Split": [",", "1,60"]}]}, 1, 0),
+        ({"Fn::Join": ["", [6, 0]]}, 1, 0),
+        ({"Fn::Join": ["", [6, ref("AWS::AccountId")]]}, 0, 1),
+        ({"Fn::Select": [0, ref("Times")]}, 0, 1),
+        ({"Fn::If": ["InIreland", 1, 60]}, 0, 1),
+        ({"Fn::If": ["InIrelandOrTrue", 60, 1]}, 1, 0),
+    ],
+)
+def test_a_function_has_a_value_only_if_the_template_decides_it(
+    checked, timeout, findings, unchecked
+):
+    changes = {
+        "Parameters.Times": {"Type": "CommaDelimitedList", "Default": "60,1"},
+        "Conditions.InIreland": {"Fn::Equals": [ref("AWS::Region"), "eu-west-1"]},
+        "Conditions.InIrelandOrTrue": {"Fn::Or": [{"Condition": "InIreland"}, True]},
+        f"{FUNCTION}.Timeout": timeout,
+    }
+    report = checked(changes)
+    assert found(report) == ["visibility"] * findings
+    assert skipped(report) == ["visibility"] * unchecked
+
+
+@pytest.mark.parametrize(
     "target", [ref("PointsFunction.Alias"), arn("PointsFunction"), ref("Live")]
 )
 def test_a_plain_mapping_is_checked_like_an_event(checked, target):

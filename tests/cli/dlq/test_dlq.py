@@ -9,8 +9,8 @@ import pytest
 from onceward import Consumer, Discard, Poison, Table
 from onceward._dynamodb.failure_records import FailureRecord
 from onceward._dynamodb.wire import from_wire
-from onceward.cli.dlq import reading as held
-from onceward.cli.dlq.letters import effects_of
+from onceward.cli.dlq import reader
+from onceward.cli.dlq.letters import verdict_of
 from onceward.local import Response
 from onceward.local.faults import Killed, error
 
@@ -95,7 +95,7 @@ def test_a_message_with_two_records(first, second, answer):
         for key, changes in {"shop#a": first, "shop#b": second}.items()
         if changes is not None
     }
-    assert effects_of(record, receipts).committed == answer
+    assert verdict_of(record, receipts).committed == answer
 
 
 def test_show_prints_content_as_harmless_text(shop, cli):
@@ -118,7 +118,7 @@ def test_list_says_when_fifo_hides_some(shop, cli):
 def test_messages_stay_hidden_through_a_pass_that_outlasts_the_hold(shop, cli, monkeypatch):
     stack = shop()
     bury(stack, "a")
-    monkeypatch.setattr(held, "HOLD_SECONDS", 1)
+    monkeypatch.setattr(reader, "HOLD_SECONDS", 1)
     renewals = stack.inject(lambda _, send: send(), "ChangeMessageVisibilityBatch", outside=True)
 
     def wait_for_a_renewal(request, send):
@@ -258,7 +258,7 @@ def killed_everywhere(stack, cli, command, bodies, **settings):
         else:
             assert nth > 3
             return
-        stack.clock.advance(held.HOLD_SECONDS + 1)
+        stack.clock.advance(reader.HOLD_SECONDS + 1)
         assert (cli(command).code, stack.waiting("DeadLetters")) == (0, [])
         yield
 

@@ -1,10 +1,8 @@
 """What `onceward serve` needs of a stack that stays up."""
 
-from moto.sns.models import sns_backends
-
 from onceward import Consumer, Topic
 from onceward.local.names import ACCOUNT, REGION
-from onceward.local.services import queues, tables
+from onceward.local.services.moto_patches import dynamodb, sns, sqs
 
 NEWS = Topic(f"arn:aws:sns:{REGION}:{ACCOUNT}:news")
 
@@ -25,11 +23,11 @@ def test_forgetting_leaves_no_history(onceward):
     stack.drain()
     stack.clock.advance(301)
     stack.forget()
-    queue = queues.backend().get_queue("local-queue.fifo")
+    queue = sqs.backend().get_queue("local-queue.fifo")
     assert not (stack.invocations or stack.requests)
     assert not (queue.deleted_messages or queue._deduplicated or queue._offered)
-    assert not tables.backend().get_table("idempotency").stream_shard.items
-    assert not sns_backends[ACCOUNT][REGION].topics[NEWS.arn].sent_notifications
+    assert not dynamodb.backend().get_table("idempotency").stream_shard.items
+    assert not sns.backend().topics[NEWS.arn].sent_notifications
 
 
 def test_forgetting_neither_drops_nor_repeats_a_stream_record(onceward):

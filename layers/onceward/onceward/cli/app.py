@@ -22,7 +22,7 @@ app = typer.Typer(
     help="Run, check and operate Lambda consumers whose effects happen exactly once.",
     no_args_is_help=True,
     add_completion=False,
-    # Plain help starts faster, and a plain traceback shows no local variable.
+    # Without Rich, help prints sooner and a traceback does not reveal local variables.
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
@@ -55,7 +55,8 @@ def run() -> None:
             note(f"onceward: {error}")
         else:
             traceback.print_exc()
-        sys.exit(2)  # never Python's 1, which a script would read as "no"
+        # Python would exit with 1, but our commands use 1 to answer "no", as in "no receipt".
+        sys.exit(2)
 
 
 def _is_expected(error: Exception) -> bool:

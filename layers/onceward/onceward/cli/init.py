@@ -20,7 +20,7 @@ def init(directory: Annotated[Path, typer.Argument(help="Where to write the proj
     It never overwrites a file.
     """
     files = {
-        # A name that starts with a dot would be left out of the wheel.
+        # The starter's .gitignore is stored without its dot, or the wheel would leave it out.
         directory / str(path.relative_to(STARTER)).replace("gitignore", ".gitignore"): (
             path.read_text("utf-8").replace("STACK_NAME", _stack_name(directory))
         )

@@ -1,7 +1,7 @@
-"""Builds the Lambda layer: this very package, less its tools, and pinned wheels for Lambda.
+"""Builds the Lambda layer: this package without its tools, and pinned wheels for Lambda.
 
-A layer's Makefile runs it as `python -m onceward.cli.layer`, where only the standard library may
-be installed.
+A layer's Makefile runs it as `python -m onceward.cli.layer`. Nothing else may be installed there,
+so it imports only the standard library.
 """
 
 from __future__ import annotations
@@ -29,8 +29,8 @@ def build(layer: Path, pins: Path, architecture: str, version: str) -> None:
     for tool in TOOLS:
         shutil.rmtree(target / "onceward" / tool)
     if python := find_python(version):
-        # Lambda cannot write bytecode to a layer, and zipping changes the times that Python
-        # would check it against.
+        # Lambda cannot write bytecode to a layer, so compile it now. Zipping changes file times, so
+        # tell Python not to compare the bytecode with its source.
         flags = ["-q", "-j0", "--invalidation-mode=unchecked-hash", "-s", str(layer), "-p", "/opt"]
         subprocess.run([python, "-I", "-m", "compileall", *flags, str(target)], check=True)
     else:
@@ -39,7 +39,7 @@ def build(layer: Path, pins: Path, architecture: str, version: str) -> None:
 
 
 def find_python(version: str) -> str | None:
-    """An interpreter of Lambda's version that really runs, which a version manager's may not."""
+    """A working Python of Lambda's version. A pyenv shim may be on PATH and still not run."""
     if "{}.{}".format(*sys.version_info) == version:
         return sys.executable
     if not (command := shutil.which(f"python{version}")):

@@ -13,7 +13,7 @@ from onceward.cli.common.files import Entry, read_messages
 from onceward.cli.common.groups import Group, GroupKey, groups_of
 from onceward.cli.common.options import Json
 from onceward.cli.common.output import CliError, count, note, print_json, progress, say
-from onceward.cli.deployed.options import Endpoint, Profile, Region, Stack, connect
+from onceward.cli.deployed.options import CONSUMER, Endpoint, Profile, Region, Stack, connect
 
 if TYPE_CHECKING:
     from onceward.cli.deployed.deployment import Queue
@@ -23,9 +23,7 @@ _AT_ONCE = 1000
 
 
 def send(
-    consumer: Annotated[
-        str, typer.Argument(metavar="CONSUMER", help="A consumer, or its function or queue.")
-    ],
+    consumer: Annotated[str, CONSUMER],
     stack: Stack,
     file: Annotated[
         str,
@@ -109,20 +107,20 @@ def _send(
 
     ids: dict[int, str] = {}
     errors: dict[int, str] = {}
-    # Repeats are the consumer's to judge, so no two messages share a deduplication id.
-    run = uuid.uuid4().hex
-    wire = [
+    # Give each message its own deduplication id, so that repeats reach the consumer too.
+    prefix = uuid.uuid4().hex
+    to_send = [
         services.queue_entry(
             entry.body,
             attributes=attributes,
             group=group,
-            deduplication_id=f"{run}-{index}" if queue.fifo else None,
+            deduplication_id=f"{prefix}-{index}" if queue.fifo else None,
         )
         for index, (entry, group) in enumerate(zip(entries, groups, strict=True))
     ]
     with progress("Sending", len(entries)) as advance:
-        for start in range(0, len(wire), _AT_ONCE):
-            part = wire[start : start + _AT_ONCE]
+        for start in range(0, len(to_send), _AT_ONCE):
+            part = to_send[start : start + _AT_ONCE]
             for index, result in enumerate(to_queue(queue, part), start):
                 if isinstance(result, str):
                     ids[index] = result

@@ -1,4 +1,9 @@
-"""A stack's queues, tables and functions on moto, with no container and no AWS account."""
+"""A stack's queues, tables and functions on moto, with no container and no AWS account.
+
+`template` describes a stack, `services` plays the AWS services and `runtime` plays Lambda. `stack`
+and `contents` join them into LocalStack. This package may use the layer, but not `cli` or
+`testing`, and stays out of the built layer.
+"""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -26,7 +31,7 @@ _MODULES = ("names", "protocol", "invocation", "services.messages", "services.ta
 
 
 def __getattr__(name: str) -> Any:
-    # Lazily, so that a function's child process does not load moto.
+    # Import on first use, so that a function's child process does not have to load moto.
     for module in _MODULES if name in __all__ else ():
         if found := getattr(import_module(f"{__name__}.{module}"), name, None):
             return found

@@ -7,15 +7,17 @@ from contextlib import suppress
 from typing import Any
 
 from onceward._data import values
+from onceward._data.values import Attributes
 from onceward._dynamodb import failure_records
 from onceward._outbox import outgoing, parking
 from onceward.local.invocation import Invocation
 from onceward.local.names import StackError
 from onceward.local.runtime.explanations import full_reason
-from onceward.local.services import messages, queues, tables
+from onceward.local.services import messages, tables
 from onceward.local.services.cloud import Cloud
 from onceward.local.services.messages import DeadLetter, Published
-from onceward.local.services.tables import Attributes, Change, Snapshot
+from onceward.local.services.moto_patches import sqs
+from onceward.local.services.tables import Change, Snapshot
 from onceward.local.template.blueprint import (
     BUS,
     FUNCTION,
@@ -28,7 +30,7 @@ from onceward.local.template.blueprint import (
 
 
 class Contents:
-    """These go straight to moto's store, so they are not recorded and meet no fault."""
+    """The methods use moto's storage directly, so they are not recorded and get no faults."""
 
     def __init__(self, blueprint: Blueprint) -> None:
         self.blueprint = blueprint
@@ -74,13 +76,11 @@ class Contents:
         names = {function.environment.get("IDEMPOTENCY_TABLE") for function in functions}
         return [table.logical_id for table in self.blueprint.of_type(TABLE) if table.name in names]
 
-    def _sources(self) -> list[Resource]:
-        return [each.source for each in self.blueprint.mappings if each.source.type == QUEUE]
-
     def _target(self, wanted: object, *types: str) -> Resource:
-        """A function's name stands for the queue that feeds it."""
+        """The resource to send to. Naming a function means the queue that feeds it."""
         if wanted is None:
-            if len(sources := self._sources()) == 1:
+            sources = [mapping.source for mapping in self.blueprint.queue_mappings]
+            if len(sources) == 1:
                 return sources[0]
             names = ", ".join(source.logical_id for source in sources) or "none"
             raise StackError(f"say which queue; those that feed a function are: {names}")
@@ -89,8 +89,8 @@ class Contents:
                 return self.blueprint.find(wanted, *kinds or (QUEUE,))
         with suppress(StackError):
             function = self.blueprint.find(wanted, FUNCTION).logical_id
-            for mapping in self.blueprint.mappings:
-                if mapping.function == function and mapping.source.type == QUEUE:
+            for mapping in self.blueprint.queue_mappings:
+                if mapping.function == function:
                     return mapping.source
         return self.blueprint.find(wanted, QUEUE, *types)
 
@@ -109,7 +109,7 @@ class Contents:
     def waiting(self, queue: object = None) -> list[str]:
         """The bodies in a queue, visible or not."""
         with self._cloud.lock:
-            held = queues.backend().get_queue(self._target(queue).name).held
+            held = sqs.backend().get_queue(self._target(queue).name).held
             return [message.body for message in held]
 
     def published(self, destination: object = None, *, repeats: bool = False) -> list[Published]:
@@ -122,16 +122,14 @@ class Contents:
             sent = [message for message in sent if message.destination == name]
         if repeats:
             return sent
-        # The body is part of the identity, so that an id reused for another message shows.
+        # Compare bodies too, so that a test notices an id that was reused for another message.
         return list({(m.id or n, m.destination, m.body): m for n, m in enumerate(sent)}.values())
 
     def parked(self) -> list[Attributes]:
         """The messages that the relay could not send."""
-        return [
-            item
-            for table in self.idempotency_tables
-            for item in self._with_prefix(table, parking.PREFIX)
-        ]
+        names = (self.blueprint.resources[table].name for table in self.idempotency_tables)
+        with self._cloud.lock:
+            return [item for name in names for item in tables.scan(name, parking.PREFIX).values()]
 
     def stored(self, table: str) -> list[outgoing.Outgoing]:
         """The published messages in an idempotency table's receipts, sent or not."""
@@ -148,15 +146,11 @@ class Contents:
         unread = (table for table in self.idempotency_tables if table not in read)
         return [message for table in unread for message in self.stored(table)]
 
-    def _with_prefix(self, table: str, prefix: str) -> list[Attributes]:
-        with self._cloud.lock:
-            return list(tables.scan(self.blueprint.resources[table].name, prefix).values())
-
     def _dead(self, queue: object) -> Iterator[tuple[Resource, Any, Any]]:
         """Each dead letter with the queue that it came from and the one that holds it."""
         wanted = None if queue is None else self._target(queue).name
         for source in self.blueprint.of_type(QUEUE):
-            store = queues.backend().get_queue(source.name).dead_letter_queue
+            store = sqs.backend().get_queue(source.name).dead_letter_queue
             if store and wanted in (None, source.name, store.name):
                 for message in list(store.held):
                     # Queues may share a dead-letter queue, and tests may send straight to one.
@@ -193,19 +187,18 @@ class Contents:
         return letters
 
     def _reasons(self) -> dict[str, str]:
-        """The last that was seen of each message's failure."""
+        """For each message id, the reason for its latest failure."""
         reasons: dict[str, str] = {}
         for invocation in self.invocations:
             if invocation.error:
                 reasons |= dict.fromkeys(invocation.message_ids, invocation.error)
             for result in invocation.results:
-                reasons[result.message_id] = (
-                    f"{result.error_type or result.outcome}: {result.reason}"
-                )
+                kind = result.error_type or result.outcome
+                reasons[result.message_id] = f"{kind}: {result.reason}"
         return reasons
 
     def _raised(self) -> dict[str, str]:
-        """For each message, the last exception whose text the layer withheld."""
+        """For each message id, the latest exception whose text the layer kept out of its logs."""
         return {
             result.message_id: f"{result.error_type}: {full_reason(result)}"
             for invocation in self.invocations

@@ -1,4 +1,4 @@
-"""What can go wrong with a request, in the shapes that the services really answer with."""
+"""The faults that a test can inject into a request, worded as the real services word them."""
 
 from __future__ import annotations
 
@@ -42,7 +42,7 @@ def error(request: Request, code: str, status: int = 400, message: str = "inject
 
 
 def cancelled(codes: Sequence[str]) -> Response:
-    """A cancelled transaction, with one code for each action: "None" for the blameless."""
+    """A cancelled transaction, with one code for each action. "None" means that it was fine."""
     reasons = [
         {"Code": code} if code == "None" else {"Code": code, "Message": _REASONS.get(code, code)}
         for code in codes
@@ -113,7 +113,7 @@ def can_meet(request: Request, fault: str) -> bool:
 
 @dataclass
 class Injection:
-    """A fault that waits for its request. `fired` counts the requests that it met."""
+    """An injected fault and the requests that it applies to. `fired` counts those it has hit."""
 
     name: str
     hook: Hook

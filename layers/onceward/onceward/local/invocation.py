@@ -1,4 +1,4 @@
-"""One call of a function, and all that was seen of it."""
+"""The record of one Lambda invocation: its event, response, logs and requests."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ class Invocation:
     deadline: float = field(default=float("inf"), repr=False)
 
     def kill(self, reason: str) -> None:
-        """From now on none of its requests is served, from any thread."""
+        """Mark it as dead. Its later requests are refused, whichever thread makes them."""
         if not self.killed:
             self.killed, self.error, self.response = True, reason, None
             if self.on_kill:
@@ -41,7 +41,7 @@ class Invocation:
 
     @property
     def message_ids(self) -> list[str]:
-        """Of the SQS messages in its event."""
+        """The ids of the SQS messages in its event."""
         with suppress(KeyError, TypeError):
             return [record["messageId"] for record in self.event["Records"]]
         return []

@@ -87,7 +87,7 @@ def loopback_only() -> Iterator[None]:
 
 @cache
 def _session() -> Any:
-    # Kept between stacks, as a session takes longer to read its service models than a test to run.
+    # A new session takes longer to load its service models than a test takes to run, so reuse it.
     return boto3.Session("local", "local", region_name=REGION)
 
 

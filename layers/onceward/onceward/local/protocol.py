@@ -1,4 +1,4 @@
-"""AWS requests and responses as they travel."""
+"""An HTTP request to an AWS service, and its response."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ class Request:
     headers: dict[str, str]  # with names in lower case
     body: bytes
     function: str | None = None
-    # Where a function's own code made the request, unless it did so through the layer.
+    # The file and line in the function's own code that made the request. None if the layer did.
     origin: str | None = None
     fault: str | None = None
     # What the service answered, if it was reached. The caller may have been told otherwise.

@@ -1,4 +1,4 @@
-"""The local stack: its life, and the delivery of batches to its functions."""
+"""LocalStack: opens and closes a stack, delivers batches to its functions, and injects faults."""
 
 from __future__ import annotations
 
@@ -12,27 +12,27 @@ from typing import Any, ClassVar, Self
 
 import boto3
 from moto.core.model_instances import reset_model_data
-from moto.sns.models import sns_backends
 
 from onceward._aws import sdk
 from onceward.local.contents import Contents
 from onceward.local.faults import FAULTS, Hook, Injection
 from onceward.local.invocation import Invocation
 from onceward.local.isolation import FAKE_ENVIRONMENT, isolated
-from onceward.local.names import ACCOUNT, REGION, StackError
+from onceward.local.names import StackError
 from onceward.local.protocol import Request, Response
 from onceward.local.runtime.child_process import ChildProcess
 from onceward.local.runtime.clock import Clock
 from onceward.local.runtime.in_process import InProcess
 from onceward.local.runtime.pollers import Poller, QueuePoller, StreamPoller
-from onceward.local.services import queues, tables
+from onceward.local.services.moto_patches import dynamodb, sns, sqs
 from onceward.local.services.server import Server
 from onceward.local.template import single_handler
 from onceward.local.template.blueprint import FUNCTION, QUEUE, Blueprint, Handler
 
-# With no dead-letter queue to end them, retries would go on for days.
+# Without a dead-letter queue a failing record is retried for days, so `drain` gives up here.
 MAX_TRIES = 50
-# Seconds. The messages of a failed batch fall due moments apart, and should return together.
+# The messages of a failed batch become visible moments apart. `drain` skips this many seconds past
+# the first of them, so that they come back in one batch.
 _OVERSHOOT = 0.5
 
 
@@ -120,15 +120,14 @@ class LocalStack(Contents):
             self.requests.clear()
             for name in {each.spec.source.name for each in streams}:
                 read = min(each.position for each in streams if each.spec.source.name == name)
-                tables.trim_stream(name, read)
-            for queue in queues.backend().queues.values():
+                dynamodb.trim_stream(name, read)
+            for queue in sqs.backend().queues.values():
                 queue.forget()
-            for topic in sns_backends[ACCOUNT][REGION].topics.values():
-                topic.sent_notifications.clear()
+            sns.forget()
             reset_model_data()
 
     def hasten_retries(self, seconds: float) -> None:
-        """Failed messages come back within this time, whatever their visibility. No clock moves."""
+        """Make failed messages visible again within this time, without moving the clock."""
         with self._cloud.lock:
             for poller in self.pollers:
                 if isinstance(poller, QueuePoller):
@@ -250,9 +249,9 @@ class LocalStack(Contents):
         when: Callable[[Request], object] | None = None,
         outside: bool = False,
     ) -> Injection:
-        """From the `nth` matching request on, `times` of them (None: all) meet the fault.
+        """Apply the fault to `times` matching requests (None for all), starting at the `nth`.
 
-        Only functions' requests match, or with `outside` only those that no function makes.
+        Only requests made by functions match. With `outside`, only the other requests do.
         """
         name = None if function is None else self._function(function)
         if isinstance(fault, str) and fault not in FAULTS:

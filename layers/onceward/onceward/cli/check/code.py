@@ -109,7 +109,7 @@ def _spellings(module: ast.Module, package: str, name: str) -> set[str]:
 
 
 def _assignments(module: ast.Module, name: str) -> list[ast.expr | None]:
-    """Each value that the module gives the name, with None for one that is not plain."""
+    """Each value assigned to the name, with None for any but a simple top-level assignment."""
     plain = {
         target: node.value
         for node in module.body

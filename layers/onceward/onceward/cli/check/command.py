@@ -1,4 +1,4 @@
-"""`onceward check`: what in a template silently breaks the guarantee."""
+"""The options of `onceward check`, and how it prints its report."""
 
 from __future__ import annotations
 
@@ -30,11 +30,11 @@ def check(
     Exits 1 on a finding.
     """
     with local_extra():
-        from onceward.cli.check.rules import inspect
+        from onceward.cli.check.rules import apply_rules
         from onceward.cli.check.template import Template
 
     path = find_template(template)
-    report = inspect(Template(path, dict(map(parse_parameter, parameters or []))))
+    report = apply_rules(Template(path, dict(map(parse_parameter, parameters or []))))
     findings = sorted(report.findings)
     unchecked = {reason: sorted(rules) for reason, rules in report.unchecked.items()}
     if as_json:
@@ -54,7 +54,8 @@ def check(
         if report.checked:
             sources = count(len(report.checked), "event source")
             say(f"{count(len(findings), 'finding')} in {sources}.")
-    if not report.checked:  # passing would hide a wrong file or a mistyped resource
+    # If this passed, the user would not notice a wrong file or a mistyped resource type.
+    if not report.checked:
         raise CliError(f"nothing was checked: {path} has no function that SQS feeds")
     if findings:
         raise typer.Exit(1)

@@ -7,15 +7,17 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 from onceward.cli.check.sources import Source, sources_of
-from onceward.cli.check.template import UNKNOWN, Resource, Template, Undecided
+from onceward.cli.check.template import Resource, Template, Undecided
+from onceward.local.template.evaluator import UNKNOWN
 
 DAY = 86_400
 FEWEST_RECEIVES = 5
-TIME_TO_NOTICE = 3 * DAY  # a dead letter from Friday night is still there on Monday
+# Long enough that a dead letter from Friday night is still there on Monday.
+TIME_TO_NOTICE = 3 * DAY
 _NESTED = ("AWS::Serverless::Application", "AWS::CloudFormation::Stack")
 
-# Where it is, what is wrong, and the fix.
-Faults = Iterator[tuple[Resource, str, str]]
+# A rule yields the resource at fault, what is wrong with it, and the fix.
+Problems = Iterator[tuple[Resource, str, str]]
 
 
 @dataclass(frozen=True, slots=True, order=True)
@@ -37,7 +39,7 @@ class Report:
         self.unchecked.setdefault(str(reason), set()).add(rule)
 
 
-def inspect(template: Template) -> Report:
+def apply_rules(template: Template) -> Report:
     report = Report()
     sources: list[Source] = []
     for resource in template.resources.values():
@@ -80,7 +82,7 @@ def _is_relay(source: Source) -> bool:
     return False
 
 
-def partial_responses(source: Source, _: list[Source]) -> Faults:
+def partial_responses(source: Source, _: list[Source]) -> Problems:
     types = source.mapping.get("FunctionResponseTypes", [])
     if isinstance(types, list) and UNKNOWN in types:
         raise source.mapping.undecided("FunctionResponseTypes")
@@ -91,7 +93,7 @@ def partial_responses(source: Source, _: list[Source]) -> Faults:
         yield source.mapping, "Partial responses are off, so Lambda drops failed messages.", fix
 
 
-def visibility(source: Source, _: list[Source]) -> Faults:
+def visibility(source: Source, _: list[Source]) -> Problems:
     timeout = source.function.number("Timeout", 3)
     needed = 6 * timeout + source.mapping.number("MaximumBatchingWindowInSeconds", 0)
     if (actual := source.queue.number("VisibilityTimeout", 30)) < needed:
@@ -103,7 +105,7 @@ def visibility(source: Source, _: list[Source]) -> Faults:
         )
 
 
-def redrive_policy(source: Source, _: list[Source]) -> Faults:
+def redrive_policy(source: Source, _: list[Source]) -> Problems:
     if source.queue.get("RedrivePolicy.deadLetterTargetArn") is None:
         yield (
             source.queue,
@@ -112,7 +114,7 @@ def redrive_policy(source: Source, _: list[Source]) -> Faults:
         )
 
 
-def receives(source: Source, _: list[Source]) -> Faults:
+def receives(source: Source, _: list[Source]) -> Problems:
     if (count := source.queue.number("RedrivePolicy.maxReceiveCount", 10)) < FEWEST_RECEIVES:
         yield (
             source.queue,
@@ -122,10 +124,10 @@ def receives(source: Source, _: list[Source]) -> Faults:
         )
 
 
-def dead_letter_retention(source: Source, _: list[Source]) -> Faults:
+def dead_letter_retention(source: Source, _: list[Source]) -> Problems:
     if source.dead_letters is None:
         return
-    # A standard dead-letter queue counts from when the message was first sent.
+    # In a standard dead-letter queue, a message's age includes its time in the source queue.
     spent = 0 if source.queue.flag("FifoQueue") else _retention(source.queue)
     if (left := _retention(source.dead_letters) - spent) < TIME_TO_NOTICE:
         fix = "Set MessageRetentionPeriod to 1209600 (14 days)"
@@ -135,8 +137,8 @@ def dead_letter_retention(source: Source, _: list[Source]) -> Faults:
         yield source.dead_letters, f"A dead letter can expire {after}.", f"{fix}."
 
 
-def receipt_expiry(source: Source, _: list[Source]) -> Faults:
-    # The default outlasts the longest that any queues can hold a message.
+def receipt_expiry(source: Source, _: list[Source]) -> Problems:
+    # By default, receipts last longer than any queue and its dead-letter queue can hold a message.
     if not (chosen := source.code.keep_receipts()):
         return
     kept = min(chosen).total_seconds()
@@ -153,8 +155,8 @@ def receipt_expiry(source: Source, _: list[Source]) -> Faults:
         )
 
 
-def ttl(source: Source, _: list[Source]) -> Faults:
-    table = source.receipts
+def ttl(source: Source, _: list[Source]) -> Problems:
+    table = source.table
     fix = "Set TimeToLiveSpecification: {AttributeName: expiration, Enabled: true}."
     if table.type == "AWS::Serverless::SimpleTable":
         yield table, "A SimpleTable has no TTL.", f"Use an AWS::DynamoDB::Table. {fix}"
@@ -166,7 +168,7 @@ def ttl(source: Source, _: list[Source]) -> Faults:
         yield table, f"TTL is on {name!r}, so receipts go too early or never.", fix
 
 
-def concurrency(source: Source, sources: list[Source]) -> Faults:
+def concurrency(source: Source, sources: list[Source]) -> Problems:
     function = source.function
     if function.get("ReservedConcurrentExecutions") is None:
         return
@@ -189,7 +191,7 @@ def concurrency(source: Source, sources: list[Source]) -> Faults:
         )
 
 
-def fifo(source: Source, _: list[Source]) -> Faults:
+def fifo(source: Source, _: list[Source]) -> Problems:
     queue = source.queue
     is_fifo = queue.flag("FifoQueue")
     if is_fifo and source.mapping.number("MaximumBatchingWindowInSeconds", 0):
@@ -211,7 +213,7 @@ def fifo(source: Source, _: list[Source]) -> Faults:
             )
 
 
-def event_filter(source: Source, _: list[Source]) -> Faults:
+def event_filter(source: Source, _: list[Source]) -> Problems:
     if source.mapping.get("FilterCriteria.Filters"):
         yield (
             source.mapping,
@@ -220,11 +222,11 @@ def event_filter(source: Source, _: list[Source]) -> Faults:
         )
 
 
-def relay(source: Source, sources: list[Source]) -> Faults:
+def relay(source: Source, sources: list[Source]) -> Problems:
     if not source.code.publishes():
         return
-    table = source.receipts
-    readers = [other for other in sources if other.is_stream and _has(other, "receipts", table)]
+    table = source.table
+    readers = [other for other in sources if other.is_stream and _has(other, "table", table)]
     if not any(reader.code.relays() for reader in readers):
         yield (
             source.function,
@@ -233,7 +235,7 @@ def relay(source: Source, sources: list[Source]) -> Faults:
         )
 
 
-def stream(source: Source, _: list[Source]) -> Faults:
+def stream(source: Source, _: list[Source]) -> Problems:
     if source.mapping.get("StartingPosition") != "TRIM_HORIZON":
         yield (
             source.mapping,
@@ -243,10 +245,10 @@ def stream(source: Source, _: list[Source]) -> Faults:
     for limit in ("MaximumRetryAttempts", "MaximumRecordAgeInSeconds"):
         if source.mapping.number(limit, -1) != -1:
             yield source.mapping, f"Past {limit}, Lambda skips unsent messages.", "Remove it."
-    view = source.receipts.get("StreamSpecification.StreamViewType")
+    view = source.table.get("StreamSpecification.StreamViewType")
     if view not in ("NEW_IMAGE", "NEW_AND_OLD_IMAGES"):
         yield (
-            source.receipts,
+            source.table,
             "The stream leaves out new items, so the relay sees nothing to send.",
             "Set StreamSpecification: {StreamViewType: NEW_IMAGE}.",
         )
@@ -267,7 +269,7 @@ def _span(seconds: float) -> str:
     return f"{seconds / size:.3g} {unit}{'' if seconds == size else 's'}"
 
 
-Rules = dict[str, Callable[[Source, list[Source]], Faults]]
+Rules = dict[str, Callable[[Source, list[Source]], Problems]]
 CONSUMER_RULES: Rules = {
     "partial-responses": partial_responses,
     "visibility": visibility,

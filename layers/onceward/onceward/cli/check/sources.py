@@ -15,7 +15,10 @@ FUNCTIONS = ("AWS::Serverless::Function", "AWS::Lambda::Function")
 
 @dataclass(frozen=True)
 class Source:
-    """One queue or stream, joined to one function. What cannot be found raises Undecided."""
+    """One queue or stream and the function that it feeds.
+
+    A property raises Undecided if the template does not define that part.
+    """
 
     template: Template
     mapping: Resource
@@ -44,7 +47,7 @@ class Source:
         return self._follow(target, "QueueName", "dead-letter queue", "AWS::SQS::Queue")
 
     @cached_property
-    def receipts(self) -> Resource:
+    def table(self) -> Resource:
         """The table that the function's receipts go to, or that its stream comes from."""
         if self.is_stream:
             return self._follow(self.origin, "TableName", "stream's table")
@@ -69,7 +72,7 @@ class Source:
 def sources_of(template: Template, resource: Resource) -> Iterator[Source]:
     if resource.type == "AWS::Lambda::EventSourceMapping":
         given = resource.properties if isinstance(resource.properties, dict) else {}
-        # Only streams have a starting position, and only brokers name queues or topics.
+        # Skip Kafka and MQ, which name topics or queues. Only a stream has a starting position.
         if not {"Queues", "Topics"} & given.keys():
             origin, target = given.get("EventSourceArn"), given.get("FunctionName")
             yield Source(template, resource, "StartingPosition" in given, origin, target)
@@ -86,7 +89,7 @@ def sources_of(template: Template, resource: Resource) -> Iterator[Source]:
                 case {"Type": "DynamoDB", "Properties": {"Stream": origin} as given}:
                     is_stream = True
                 case {"Type": "SNS", "Properties": {"SqsSubscription": dict() as subscription}}:
-                    # SAM passes on nothing else, so this mapping cannot have partial responses.
+                    # SAM copies no other setting to this mapping, so partial responses are off.
                     is_stream, origin = False, subscription.get("QueueArn")
                     given = {"BatchSize": subscription.get("BatchSize"), "SqsSubscription": True}
                 case {"Type": "SNS", "Properties": {"SqsSubscription": True}}:

@@ -14,14 +14,16 @@ from cfnlint.template import Template as LintedTemplate
 
 from onceward.cli.common.files import read_text
 from onceward.cli.common.output import CliError
+from onceward.local.names import StackError
+from onceward.local.template.blueprint import is_true
+from onceward.local.template.evaluator import NO_VALUE, UNKNOWN, Evaluator
 
 MAX_CHARACTERS = 4 << 20  # CloudFormation takes 1 MB
-UNKNOWN = object()  # a value that exists only once the stack is deployed
-_ABSENT = object()
+_MALFORMED = (AttributeError, LookupError, StackError, TypeError, ValueError)
 
 
 class Undecided(Exception):
-    """A check needs something that the template does not tell."""
+    """A rule needs a value that the template does not give, so it is reported as not checked."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,7 +60,7 @@ class Resource:
             raise self.undecided(path) from None
 
     def flag(self, path: str) -> bool:
-        return str(self.get(path)).lower() == "true"
+        return is_true(self.get(path))
 
     def undecided(self, path: str) -> Undecided:
         return Undecided(f"the template does not give a value for {self.name}'s {path}")
@@ -72,7 +74,7 @@ class Template:
         document = _decode(path)
         try:
             self._read(document, parameters)
-        except (AttributeError, LookupError, RecursionError, TypeError, ValueError) as error:
+        except (*_MALFORMED, RecursionError) as error:
             raise CliError(
                 f"{path} is not a valid template ({type(error).__name__}: {error}); "
                 "`sam validate --lint` says more"
@@ -103,94 +105,51 @@ class Template:
         # Twice, as cfn-lint merges Globals before it expands Fn::ForEach.
         if errors := linted.transform() or linted.transform():
             raise ValueError(errors[0].message)
-        self._document = linted.template
-        self._parameters = {
+        defaults = {
             name: UNKNOWN if "::SSM::" in entry["Type"] else entry.get("Default", UNKNOWN)
             for name, entry in declared.items()
         }
-        self._conditions: dict[str, Any] = {}
-        for name, entry in self._document["Resources"].items():
+        evaluator = _BeforeDeployment(linted.template, defaults)
+        for name, entry in linted.template["Resources"].items():
             resource = Resource(
                 name=str(name),
                 type=str(entry["Type"]),
                 line=name.start_mark.line + 1 if hasattr(name, "start_mark") else 1,
-                properties=self._resolve(entry.get("Properties") or {}),
+                properties=evaluator.value(entry.get("Properties") or {}),
                 ignored=(entry.get("Metadata") or {}).get("OncewardIgnore") or (),
             )
-            if "Condition" in entry and self._condition(entry["Condition"]) is False:
+            if "Condition" in entry and evaluator.condition(entry["Condition"]) is False:
                 self.switched_off.append(resource)
             else:
                 self.resources[name] = resource
 
-    def _resolve(self, node: Any) -> Any:
-        if isinstance(node, list):
-            return [value for value in map(self._resolve, node) if value is not _ABSENT]
-        if not isinstance(node, dict):
-            return node
-        if len(node) == 1:
-            [(key, argument)] = node.items()
-            if key == "Ref" or str(key).startswith("Fn::"):
-                return self._function(key, argument)
-        pairs = ((key, self._resolve(value)) for key, value in node.items())
-        return {key: value for key, value in pairs if value is not _ABSENT}
 
-    def _function(self, name: str, argument: Any) -> Any:
-        match name, argument:
-            case "Ref", "AWS::NoValue":
-                return _ABSENT
-            case ("Ref", str(target)) | ("Fn::GetAtt", str(target) | [str(target), _]):
-                if target in self._parameters:
-                    return self._parameters[target]
-                return UNKNOWN if "::" in target else Link(target.partition(".")[0])
-            case "Fn::If", [condition, yes, no]:
-                holds = self._condition(condition)
-                return UNKNOWN if holds is UNKNOWN else self._resolve(yes if holds else no)
-            case "Fn::FindInMap", [*keys]:
-                found = self._document.get("Mappings") or {}
-                for key in self._resolve(keys[:3]):
-                    found = found.get(key, UNKNOWN) if isinstance(found, dict) else UNKNOWN
-                return found
-            case "Fn::Sub", str(text):
-                if whole := re.fullmatch(r"\$\{([^}]+)\}", text):
-                    return self._function("Ref", whole[1])
-                return re.sub(r"\$\{(\w+)\}", self._substitute, text)
-        return UNKNOWN
+class _BeforeDeployment(Evaluator):
+    """Works out what the template alone decides. Everything else is a Link or UNKNOWN."""
 
-    def _substitute(self, match: re.Match[str]) -> str:
-        value = self._parameters.get(match[1], UNKNOWN)
-        return match[0] if value is UNKNOWN else str(value)
+    def reference(self, name: str) -> Any:
+        if name == "AWS::NoValue":
+            return NO_VALUE
+        return self.parameters.get(name, UNKNOWN if "::" in name else Link(name.partition(".")[0]))
 
-    def _condition(self, name: str) -> Any:
-        if name not in self._conditions:
-            self._conditions[name] = self._holds(self._document["Conditions"][name])
-        return self._conditions[name]
+    def attribute(self, logical_id: str, attribute: str) -> Any:
+        return self.reference(logical_id)
 
-    def _holds(self, test: Any) -> Any:
-        match test:
-            case bool():
-                return test
-            case {"Condition": name}:
-                return self._condition(name)
-            case {"Fn::Equals": sides}:
-                left, right = map(_text, self._resolve(sides))
-                return UNKNOWN if None in (left, right) else left == right
-            case {"Fn::Not": [inner]}:
-                holds = self._holds(inner)
-                return UNKNOWN if holds is UNKNOWN else not holds
-            case {"Fn::And": parts} | {"Fn::Or": parts}:
-                decisive = "Fn::Or" in test
-                results = [self._holds(part) for part in parts]
-                if decisive in results:
-                    return decisive
-                return UNKNOWN if UNKNOWN in results else not decisive
+    def function(self, name: str, argument: Any) -> Any:
+        if name == "Sub" and (whole := re.fullmatch(r"\$\{([^}]+)\}", str(argument))):
+            return self.reference(whole[1])  # a lone placeholder can be followed like a Ref
+        if name == "GetAtt" or isinstance(argument, str) or _is_known(argument):
+            # Reporting a malformed function is the job of `sam validate`.
+            with suppress(*_MALFORMED):
+                return super().function(name, argument)
         return UNKNOWN
 
 
-def _text(value: object) -> str | None:
-    """CloudFormation compares values as text."""
-    if isinstance(value, bool):
-        return str(value).lower()
-    return str(value) if isinstance(value, str | int | float) and "${" not in str(value) else None
+def _is_known(value: object) -> bool:
+    """Whether it is free of Links, UNKNOWN, and placeholders that Fn::Sub could not fill."""
+    if isinstance(value, list | dict):
+        return all(map(_is_known, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, str | int | float) and "${" not in str(value)
 
 
 def _decode(path: Path) -> Any:

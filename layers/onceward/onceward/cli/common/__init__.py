@@ -1,4 +1,4 @@
 """What all commands share: options, message files and printing.
 
-It uses nothing else of Onceward, and stays quick to import because `--help` loads it.
+`--help` loads it, so it must stay quick to import: no boto3, Pydantic or local stack.
 """

@@ -70,7 +70,7 @@ def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def _cause(error: json.JSONDecodeError) -> str:
-    """The json module says what it expected, and not which common slip it met."""
+    """Name the common mistakes, since the json module only says which character it expected."""
     if error.doc.startswith(("//", "/*", "#"), error.pos):
         return "JSON has no comments"
     if error.doc.startswith("```", error.pos):

@@ -37,7 +37,7 @@ def parse_parameter(text: str) -> tuple[str, str]:
 
 @contextmanager
 def local_extra() -> Iterator[None]:
-    """Around imports that an installation with only the extra `cli` lacks."""
+    """Wrap imports that need the extra `local`, so that a missing one says what to install."""
     try:
         yield
     except ModuleNotFoundError as error:

@@ -22,7 +22,7 @@ class CliError(Exception):
 
 
 def safe(value: object) -> str:
-    """One line of text that cannot drive the terminal."""
+    """The value on one line, with anything that could control the terminal escaped."""
     return _UNSAFE.sub(lambda match: ascii(match[0])[1:-1], str(value))
 
 

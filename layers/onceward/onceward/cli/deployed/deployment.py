@@ -59,7 +59,7 @@ class Deployment:
         session = boto3.Session(profile_name=profile, region_name=region)
         if not session.region_name:
             raise CliError("no region is set: give --region, or set AWS_REGION")
-        # The layer's code sends for these commands, and takes its clients from the default session.
+        # These commands send messages with the layer's code, which uses boto3's default session.
         session.client = partial(session.client, endpoint_url=endpoint_url)
         boto3.DEFAULT_SESSION = session
         sdk.reset()
@@ -77,6 +77,7 @@ class Deployment:
         *_, account, name = arn.split(":")
         url = self.sqs.get_queue_url(QueueName=name, QueueOwnerAWSAccountId=account)["QueueUrl"]
         facts = self.sqs.get_queue_attributes(QueueUrl=url, AttributeNames=["All"])["Attributes"]
+        redrive_policy = json.loads(facts.get("RedrivePolicy") or "{}")
         return Queue(
             name,
             arn,
@@ -85,13 +86,11 @@ class Deployment:
             in_flight=int(facts["ApproximateNumberOfMessagesNotVisible"]),
             delayed=int(facts["ApproximateNumberOfMessagesDelayed"]),
             max_bytes=int(facts["MaximumMessageSize"]),
-            dead_letter_arn=json.loads(facts.get("RedrivePolicy") or "{}").get(
-                "deadLetterTargetArn"
-            ),
+            dead_letter_arn=redrive_policy.get("deadLetterTargetArn"),
         )
 
     def sources(self) -> list[Source]:
-        # Every mapping is listed, since a listing for a function leaves out its aliases' mappings.
+        # Listing by function would leave out the mappings of its aliases, so list them all.
         pages = self._lambda.get_paginator("list_event_source_mappings").paginate()
         found = []
         for mapping in pages.search("EventSourceMappings[]"):
@@ -131,7 +130,7 @@ class Deployment:
         return table
 
     def _resources(self, cloudformation: Any, stack: str) -> Iterator[tuple[tuple[str, str], str]]:
-        """Type and name with the logical id, for this stack and those nested in it."""
+        """Each resource's (type, name) and logical id, including those in nested stacks."""
         pages = cloudformation.get_paginator("list_stack_resources").paginate(StackName=stack)
         for resource in pages.search("StackResourceSummaries[?PhysicalResourceId]"):
             kind, physical = resource["ResourceType"], resource["PhysicalResourceId"]

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import random
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from threading import Event
 from typing import Any
 
-from onceward._aws import pauses, sdk
+from onceward._aws.resending import until_done
 from onceward._data import values
 from onceward._dynamodb import wire
 from onceward.cli.common.output import CliError, progress
@@ -20,21 +19,20 @@ _MOST_KEYS = 100
 
 def get_items(dynamodb: Any, table: str, ids: Iterable[str]) -> dict[str, values.Attributes]:
     """The items that exist, by id. One that could not be read is an error, never "absent"."""
-    keys = [{"id": {"S": item_id}} for item_id in dict.fromkeys(ids)]
-    found: dict[str, values.Attributes] = {}
+    keys = [{"id": wire.to_wire(item_id)} for item_id in dict.fromkeys(ids)]
+    found: list[values.Attributes] = []
+
+    def read(wanted: list[Any]) -> list[Any]:
+        request = {table: {"Keys": wanted, "ConsistentRead": True}}
+        reply = dynamodb.batch_get_item(RequestItems=request)
+        found.extend(wire.from_wire(item) for each in reply["Responses"].values() for item in each)
+        return [key for left in reply.get("UnprocessedKeys", {}).values() for key in left["Keys"]]
+
     for start in range(0, len(keys), _MOST_KEYS):
-        wanted = {table: {"Keys": keys[start : start + _MOST_KEYS], "ConsistentRead": True}}
-        stalls = 0
-        while wanted:
-            reply = dynamodb.batch_get_item(RequestItems=wanted)
-            items = [item for items in reply["Responses"].values() for item in items]
-            found |= {item["id"]["S"]: wire.from_wire(item) for item in items}
-            if wanted := reply.get("UnprocessedKeys"):
-                stalls = 1 if items else stalls + 1
-                if stalls > _MOST_KEYS:
-                    raise CliError(f"table {table} keeps throttling reads")
-                sdk.pause(pauses.retry_pause(stalls, random.random()))
-    return found
+        # A throttled table may answer as little as one key each time.
+        if until_done(read, keys[start : start + _MOST_KEYS], tries=_MOST_KEYS):
+            raise CliError(f"table {table} keeps throttling reads")
+    return {item["id"]: item for item in found}
 
 
 def scan(

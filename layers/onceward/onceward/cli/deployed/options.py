@@ -1,4 +1,4 @@
-"""The options that commands share. Those that find a stack are the AWS CLI's."""
+"""The options of the commands for a deployed stack. They are named as in the AWS CLI."""
 
 from __future__ import annotations
 
@@ -28,9 +28,8 @@ Endpoint = Annotated[
     str | None, Option("--endpoint-url", metavar="URL", help="Overrides AWS_ENDPOINT_URL.")
 ]
 DryRun = Annotated[bool, Option("--dry-run", help="Say what would happen, and change nothing.")]
-Consumer = Annotated[
-    str | None, Argument(metavar="CONSUMER", help="A consumer, or its function or queue.")
-]
+CONSUMER = Argument(metavar="CONSUMER", help="A consumer, or its function or queue.")
+Consumer = Annotated[str | None, CONSUMER]
 
 
 def connect(stack: str, profile: str | None, region: str | None, url: str | None) -> Deployment:

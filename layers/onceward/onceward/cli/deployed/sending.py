@@ -1,4 +1,4 @@
-"""Sending to a queue for an operator, with the relay's care for order and for failed entries."""
+"""Sends to a queue with the relay's code, which keeps FIFO order and resends failed entries."""
 
 from __future__ import annotations
 
@@ -12,13 +12,13 @@ from onceward.cli.deployed.deployment import Queue
 
 def to_queue(queue: Queue, entries: Sequence[Entry]) -> list[str | Failure]:
     """For each entry, its new message id, or why it or one before it in its group was not sent."""
-    runs: dict[object, list[int]] = defaultdict(list)
+    groups: dict[object, list[int]] = defaultdict(list)
     for index, entry in enumerate(entries):
-        runs[entry["MessageGroupId"] if queue.fifo else index].append(index)
-    chains = [sending.Chain("sqs", queue.url, [entries[i] for i in run]) for run in runs.values()]
+        groups[entry["MessageGroupId"] if queue.fifo else index].append(index)
+    chains = [sending.Chain("sqs", queue.url, [entries[i] for i in g]) for g in groups.values()]
     sending.deliver(chains)
     results: dict[int, str | Failure] = {}
-    for run, chain in zip(runs.values(), chains, strict=True):
-        results |= dict.fromkeys(run, Failure(str(chain.error), lasting=True))
-        results |= zip(run, chain.accepted, strict=False)
+    for group, chain in zip(groups.values(), chains, strict=True):
+        results |= dict.fromkeys(group, Failure(str(chain.error), lasting=True))
+        results |= zip(group, chain.accepted, strict=False)
     return [results[index] for index in range(len(entries))]

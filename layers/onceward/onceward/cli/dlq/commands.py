@@ -109,7 +109,7 @@ def show(
     consumer = words[0] if len(words) == 2 else None
     selection = Selection(connect(stack, profile, region, endpoint_url), consumer, words[-1:])
     with selection.pages("Searching") as pages:
-        letters = [letter.whole() for page in pages for letter in page.chosen]
+        letters = [letter.with_content() for page in pages for letter in page.chosen]
     if not selection.report():
         raise typer.Exit(1)
     if as_json:
@@ -172,7 +172,8 @@ def redrive(
         print_json({"dry_run": dry_run, "redriven": job.moved, "left": job.left, "unread": unread})
     else:
         say(f"{'Would redrive' if dry_run else 'Redrove'} {count(len(job.moved), 'message')}.")
-    # A dry run removes nothing, so FIFO hides from it what the real one will reach.
+    # A FIFO queue shows the rest of a group only once its first messages are deleted. A dry run
+    # deletes nothing, so unread messages do not count against it.
     complete = selection.report() or (dry_run and not selection.missing)
     _finish(job.left, complete)
 
@@ -207,7 +208,7 @@ def discard(
         for why, number in consent.reasons.most_common():
             note(f"{number:>7,}  {why}")
         if consent.hidden:
-            note(f"{consent.hidden:>7,}  more, which FIFO hides behind those")
+            note(f"{consent.hidden:>7,}  more, behind those in the same FIFO groups")
         total = count(len(consent.ids) + consent.hidden, "message")
         note(f"Save {total} to {path} and delete from SQS? [y/N]")
         if sys.stdin.readline().strip().lower() not in ("y", "yes"):

@@ -15,12 +15,13 @@ from onceward.cli.dlq.selection import Selection
 
 @dataclass
 class Consent:
-    """What the user was asked about. A letter that arrives while they think is not covered."""
+    """The dead letters that the user agreed to discard. Later arrivals are not included."""
 
     ids: set[str] = field(default_factory=set)
     reasons: Counter[str] = field(default_factory=Counter)
     groups: set[str | None] = field(default_factory=set)
-    hidden: int = 0  # how many more FIFO keeps out of sight in those groups
+    # How many more messages wait in those FIFO groups. SQS shows them only after a delete.
+    hidden: int = 0
 
     @classmethod
     def survey(cls, selection: Selection, everything: bool) -> Consent:
@@ -60,7 +61,7 @@ def remove(
             if letters:
                 _save(path, letters)
                 ids = [letter.id for letter in letters]
-                deleted = page.reading.delete(ids)
+                deleted = page.reader.delete(ids)
                 removed += [key for key in ids if key in deleted]
                 left |= {
                     key: "saved, but could not be deleted" for key in ids if key not in deleted
@@ -69,7 +70,7 @@ def remove(
 
 
 def _save(path: Path, letters: Sequence[Letter]) -> None:
-    lines = "".join(to_json(letter.whole()) + "\n" for letter in letters).encode()
+    lines = "".join(to_json(letter.with_content()) + "\n" for letter in letters).encode()
     try:
         with open(path, "ab+", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
             if file.tell():
@@ -79,7 +80,8 @@ def _save(path: Path, letters: Sequence[Letter]) -> None:
             file.write(lines)
             file.flush()
             os.fsync(file.fileno())
-        if os.name == "posix":  # a new file's name is durable only once its folder is
+        # A new file survives a power cut only after its folder has been synced too.
+        if os.name == "posix":
             folder = os.open(path.resolve().parent, os.O_RDONLY)
             try:
                 os.fsync(folder)

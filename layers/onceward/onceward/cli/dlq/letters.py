@@ -1,4 +1,4 @@
-"""A dead letter, why it failed, and whether its effects have committed all the same."""
+"""A dead letter, why it failed, and whether its effects were committed despite that."""
 
 from __future__ import annotations
 
@@ -15,15 +15,17 @@ from onceward._dynamodb.receipts import receipt_id
 from onceward.cli.common.output import timestamp
 from onceward.cli.deployed.deployment import Source
 from onceward.cli.deployed.items import get_items
-from onceward.cli.dlq.reading import Received
+from onceward.cli.dlq.reader import Received
 from onceward.local.names import short_name
 
 
 @dataclass(frozen=True)
-class Effects:
+class Verdict:
+    """Whether a dead letter's effects were committed."""
+
     committed: str  # "yes", "no", "partly" or "unknown"
     why: str
-    # They have committed, and no receipt would stop a redriven copy from committing them again.
+    # True if the effects are committed and no receipt would stop a redrive from repeating them.
     would_repeat: bool = False
 
 
@@ -32,7 +34,7 @@ class Letter:
     message: Received
     source: Source | None  # None when it cannot be told which queue it came from
     record: FailureRecord | None
-    effects: Effects
+    verdict: Verdict
 
     @property
     def id(self) -> str:
@@ -72,35 +74,36 @@ class Letter:
             "sent_at": timestamp(int(self.system["SentTimestamp"]) / 1000),
             "group": self.group,
             "reason": self.reason,
-            "committed": self.effects.committed,
-            "committed_why": self.effects.why,
+            "committed": self.verdict.committed,
+            "committed_why": self.verdict.why,
             "failure": vars(self.record) if self.record else None,
         }
 
-    def whole(self) -> dict[str, Any]:
+    def with_content(self) -> dict[str, Any]:
         content = {"body": self.message["Body"], "attributes": self.attributes}
         return self.summary() | content | {"system_attributes": self.system}
 
 
-def explain(dynamodb: Any, sources: Sequence[Source], page: Sequence[Received]) -> list[Letter]:
+def to_letters(dynamodb: Any, sources: Sequence[Source], page: Sequence[Received]) -> list[Letter]:
     """Letters for messages from the dead-letter queue that `sources` share."""
-    known: dict[str, tuple[FailureRecord, Effects]] = {}
+    known: dict[str, tuple[FailureRecord, Verdict]] = {}
     wanted = [failure_records.record_id(message["MessageId"]) for message in page]
     for table in {source.table for source in sources}:
         records = list(map(FailureRecord.from_item, get_items(dynamodb, table, wanted).values()))
         receipts = get_items(dynamodb, table, (key for one in records for key in one.receipts))
-        known |= {one.message_id: (one, effects_of(one, receipts)) for one in records}
-    unrecorded = None, Effects("unknown", "it has no failure record, so its key is not known")
+        known |= {one.message_id: (one, verdict_of(one, receipts)) for one in records}
+    unrecorded = None, Verdict("unknown", "it has no failure record, so its key is not known")
     letters = []
     for message in page:
-        record, effects = known.get(message["MessageId"], unrecorded)
-        letters.append(Letter(message, _origin(message, record, sources), record, effects))
+        record, verdict = known.get(message["MessageId"], unrecorded)
+        letters.append(Letter(message, _origin(message, record, sources), record, verdict))
     return letters
 
 
-def effects_of(record: FailureRecord, receipts: Mapping[str, Attributes]) -> Effects:
+def verdict_of(record: FailureRecord, receipts: Mapping[str, Attributes]) -> Verdict:
     unparsed = record.error_type == "InvalidMessage"
-    # What message_id() gives for each record that the message may hold.
+    # A consumer may be keyed on the SQS message id, which a redrive changes. To detect that, work
+    # out the keys that message_id() would give for each record in this message.
     count = MAX_RECORDS if unparsed or len(record.receipts) > 1 else 1
     own = [record.message_id, *(f"{record.message_id}#{n}" for n in range(1, count))]
     prefixes = {key.rpartition("#")[0] for key in record.receipts.keys() & receipts.keys()}
@@ -110,38 +113,38 @@ def effects_of(record: FailureRecord, receipts: Mapping[str, Attributes]) -> Eff
         for key, fingerprint in record.receipts.items()
     ]
     if unparsed:
-        each.append(Effects("no", "it does not parse or has no key, so no handler ran"))
+        each.append(Verdict("no", "it does not parse or has no key, so no handler ran"))
     if not each:
-        return Effects("unknown", "its failure record does not name its key")
+        return Verdict("unknown", "its failure record does not name its key")
     if len(each) == 1:
         return each[0]
-    answers = [effects.committed for effects in each]
-    repeats = any(effects.would_repeat for effects in each)
+    answers = [verdict.committed for verdict in each]
+    repeats = any(verdict.would_repeat for verdict in each)
     if len(set(answers)) == 1:
         return replace(each[0], would_repeat=repeats)
     if "yes" not in answers or "no" not in answers:
-        return Effects("unknown", each[answers.index("unknown")].why, repeats)
-    return Effects("partly", f"{answers.count('yes')} of its records committed", repeats)
+        return Verdict("unknown", each[answers.index("unknown")].why, repeats)
+    return Verdict("partly", f"{answers.count('yes')} of its records committed", repeats)
 
 
-def _judge(receipt: Attributes | None, fingerprint: str, by_sqs_id: bool) -> Effects:
+def _judge(receipt: Attributes | None, fingerprint: str, by_sqs_id: bool) -> Verdict:
     if receipt is None:
-        return Effects("no", "its key has no receipt")
+        return Verdict("no", "its key has no receipt")
     if receipt.get("status") != "COMPLETED":
-        return Effects("unknown", "Powertools' own recipe claimed its key and has not finished")
+        return Verdict("unknown", "Powertools' idempotency marked its key as in progress")
     if not receipt.get("validation") or not fingerprint:
-        return Effects("unknown", "its key has a receipt, with no payload hash to compare")
+        return Verdict("unknown", "its key has a receipt, with no payload hash to compare")
     if receipt["validation"] != fingerprint:
-        return Effects("no", "its key has a receipt, but for another payload")
+        return Verdict("no", "its key has a receipt, but for another payload")
     if receipt.get("discarded"):
-        return Effects("no", "the handler discarded it; a redrive changes nothing")
+        return Verdict("no", "the handler discarded it; a redrive changes nothing")
     when = f" at {timestamp(int(receipt['committed_at']))}" if "committed_at" in receipt else ""
     if receipt.get("expiration", time.time()) < time.time():
-        return Effects("yes", f"committed{when}, and its receipt has expired", would_repeat=True)
+        return Verdict("yes", f"committed{when}, and its receipt has expired", would_repeat=True)
     if by_sqs_id:
         why = f"committed{when}, keyed on its SQS id, which a redrive changes"
-        return Effects("yes", why, would_repeat=True)
-    return Effects("yes", f"committed{when}; a redrive is a harmless duplicate")
+        return Verdict("yes", why, would_repeat=True)
+    return Verdict("yes", f"committed{when}; a redrive is a harmless duplicate")
 
 
 def _origin(

@@ -46,12 +46,13 @@ class Redrive:
         movable = []
         for letter in page.letters:
             group = page.queue.arn, letter.group
-            # A copy that has already failed again would otherwise go round for ever.
+            # A message that we just redrove may fail again and return while we are still reading.
+            # Skip it, or it would go round for ever.
             if letter.id not in chosen or letter.id in self._copies:
                 pass
             elif letter.source is None:
                 self.left[letter.id] = "not known to come from one of this stack's queues"
-            elif letter.effects.would_repeat:
+            elif letter.verdict.would_repeat:
                 self.left[letter.id] = "already committed, and a redrive would repeat the effects"
             elif page.queue.fifo and group in self._stopped_groups:
                 self.left[letter.id] = _BEHIND
@@ -62,7 +63,7 @@ class Redrive:
         return movable
 
     def _move(self, page: Page, movable: list[tuple[Letter, Queue]]) -> bool:
-        """Returns False when copies cannot be deleted: going on would only make more of them."""
+        """Returns False if the originals cannot be deleted, as going on would add duplicates."""
         if self.rate:
             time.sleep(max(self._next_send - time.monotonic(), 0))
             self._next_send = time.monotonic() + len(movable) / self.rate
@@ -82,7 +83,7 @@ class Redrive:
                 else:
                     self.left[letter.id] = f"not accepted by {queue.name} ({result.code})"
                     self._failed_groups.add((page.queue.arn, letter.group))
-        deleted = page.reading.delete(sent)
+        deleted = page.reader.delete(sent)
         for message_id in sent:
             if message_id in deleted:
                 self.moved.append(message_id)
@@ -92,8 +93,8 @@ class Redrive:
 
 
 def _copy(letter: Letter, queue: Queue) -> services.Entry:
-    # FIFO would drop the original's deduplication id, or the body's hash, for five minutes. This
-    # one is new to it, yet the same if a killed redrive is run again.
+    # A FIFO queue drops a deduplication id that it saw in the last five minutes, so the copy needs
+    # a new one. Deriving it from the message id makes it safe to repeat a killed redrive.
     return services.queue_entry(
         letter.message["Body"],
         attributes=letter.attributes,

@@ -1,4 +1,4 @@
-"""Going through a stack's dead letters, and which of them a command is about."""
+"""Reads a stack's dead letters, and picks those that match a command's options."""
 
 from __future__ import annotations
 
@@ -9,14 +9,14 @@ from dataclasses import dataclass
 
 from onceward.cli.common.output import CliError, count, note, progress
 from onceward.cli.deployed.deployment import Deployment, Queue, Source, pick
-from onceward.cli.dlq.letters import Letter, explain
-from onceward.cli.dlq.reading import HOLD_SECONDS, MOST_HELD, Reading
+from onceward.cli.dlq.letters import Letter, to_letters
+from onceward.cli.dlq.reader import HOLD_SECONDS, MOST_HELD, QueueReader
 
 
 @dataclass(frozen=True)
 class Page:
     queue: Queue
-    reading: Reading
+    reader: QueueReader
     letters: list[Letter]
     chosen: list[Letter]
 
@@ -51,7 +51,7 @@ class Selection:
 
     @contextmanager
     def pages(self, label: str, most: int = 100) -> Iterator[Iterator[Page]]:
-        """A block, so that held messages go back as soon as the caller stops, for any reason."""
+        """The dead letters, page by page. Leaving the block puts back those not deleted."""
         self.missing, self.unread = set(self._ids), {}
         pages = self._pages(label, most)
         try:
@@ -63,20 +63,20 @@ class Selection:
         for arn, sources in self._queues.items():
             queue = self._deployment.queue(arn)
             with (
-                Reading(self._deployment.sqs, queue) as reading,
+                QueueReader(self._deployment.sqs, queue) as reader,
                 progress(f"{label} {queue.name}", queue.waiting) as advance,
             ):
-                for messages in reading.pages(most):
-                    letters = explain(self._deployment.dynamodb, sources, messages)
+                for messages in reader.pages(most):
+                    letters = to_letters(self._deployment.dynamodb, sources, messages)
                     chosen = list(filter(self._wants, letters))
                     self.missing -= {letter.id.lower() for letter in chosen}
-                    yield Page(queue, reading, letters, chosen)
+                    yield Page(queue, reader, letters, chosen)
                     advance(len(letters))
                     if self._ids and not self.missing:
                         self.unread = {}
                         return
-                if reading.unread:
-                    self.unread[queue] = reading.unread
+                if reader.unread:
+                    self.unread[queue] = reader.unread
 
     def _wants(self, letter: Letter) -> bool:
         if self._only and letter.source and letter.source.queue != self._only.queue:
@@ -90,14 +90,14 @@ class Selection:
         return self._reason in letter.reason.lower()
 
     def report(self) -> bool:
-        """Say what the pass could not see. Returns whether it saw everything it was asked for."""
+        """Print what could not be read or found. Returns True if nothing was missed."""
         for queue, unread in self.unread.items():
             if queue.in_flight:
                 why = f"another reader has some, or had them in the last {HOLD_SECONDS} s"
             elif queue.fifo:
                 why = "FIFO hides the rest of a group until its first messages are removed"
             elif queue.waiting > MOST_HELD:
-                why = f"a pass stops once it has left {MOST_HELD:,} in the queue"
+                why = f"one command can keep at most {MOST_HELD:,} messages hidden"
             else:
                 why = "SQS's count can lag by a minute"
             note(f"About {count(unread, 'message')} in {queue.name} could not be read: {why}.")

@@ -50,7 +50,7 @@ def invoke(
                 "response": invocation.response,
                 "error": invocation.error,
                 "messages": list(map(report.describe_result, invocation.results)),
-                "changes": list(map(report.describe_change, changes)),
+                "changes": list(map(vars, changes)),
                 "published": published,
             }
         )
@@ -66,7 +66,7 @@ def invoke(
 
 
 def _published(stack: LocalStack) -> list[dict[str, str]]:
-    """What the function stored for the relay, which does not run here, or sent itself."""
+    """The messages that the function sent itself, or stored for the relay to send."""
     from onceward.local.template.blueprint import last_name
 
     found = [

@@ -13,14 +13,10 @@ from onceward.outcomes import Outcome, Result
 if TYPE_CHECKING:
     from onceward.local import Change, DeadLetter, Invocation
 
-# --json has neither limit.
+# Tables for people show at most this many rows and characters. --json shows everything.
 ROWS = 20
 WIDTH = 300
 UNREPORTED = "acknowledged"
-
-
-def describe_change(change: Change) -> dict[str, Any]:
-    return {name: getattr(change, name) for name in ("table", "key", "before", "after")}
 
 
 def print_changes(changes: Sequence[Change]) -> None:
@@ -63,7 +59,8 @@ def count_outcomes(
     dead = {letter.id for letter in letters}
     last: dict[tuple[str, str], str] = {}
     for invocation in invocations:
-        # A process that dies reports nothing, though it may have finished some messages first.
+        # A process that dies reports no outcomes, though it may have committed some messages. Count
+        # a message as failed if it was dead-lettered, and otherwise as acknowledged.
         outcomes = {
             id: Outcome.FAILED if id in dead else UNREPORTED for id in invocation.message_ids
         }

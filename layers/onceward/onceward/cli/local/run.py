@@ -28,7 +28,7 @@ def run(
         ),
     ] = None,
     to: Annotated[
-        str | None, typer.Option("--to", metavar="NAME", help="The queue or function for them all.")
+        str | None, typer.Option(metavar="NAME", help="One queue or function for all files.")
     ] = None,
     group: Group = None,
     group_key: GroupKey = None,
@@ -74,7 +74,7 @@ def run(
                 "sent": sent,
                 "outcomes": outcomes,
                 "errors": [{"function": f, "error": e, "times": n} for (f, e), n in errors.items()],
-                "changes": list(map(report.describe_change, changes)),
+                "changes": list(map(vars, changes)),
                 "dead_letters": list(map(report.describe_dead_letter, letters)),
                 "parked": parked,
                 "stranded": stranded,
@@ -117,13 +117,9 @@ def _files(given: Path) -> list[Path]:
 
 def _queue(stack: LocalStack, path: Path, to: str | None) -> str:
     """The logical id of the queue for this file."""
-    from onceward.local.template.blueprint import QUEUE
-
     queues: dict[str, list[str]] = {}
-    for mapping in stack.blueprint.mappings:
-        if mapping.source.type == QUEUE:
-            queues.setdefault(mapping.source.logical_id, [mapping.source.name])
-            queues[mapping.source.logical_id].append(mapping.function)
+    for mapping in stack.blueprint.queue_mappings:
+        queues.setdefault(mapping.source.logical_id, [mapping.source.name]).append(mapping.function)
     if not queues:
         raise CliError(
             "no queue of the template feeds a function; `sam validate --lint` finds typos"

@@ -79,13 +79,13 @@ def serve(
 
 def sam_variables(stack: LocalStack, endpoint: str) -> dict[str, dict[str, str]]:
     """Each function's variables, as seen from a container."""
-    variables = {}
-    for name, function in stack.blueprint.functions.items():
-        variables[name] = {
+    return {
+        name: {
             key: value.replace("//127.0.0.1:", "//host.docker.internal:")
             for key, value in (function.environment | {"AWS_ENDPOINT_URL": endpoint}).items()
         }
-    return variables
+        for name, function in stack.blueprint.functions.items()
+    }
 
 
 def _announce(
@@ -109,8 +109,8 @@ def _announce(
     say()
     say("Changed Python files are picked up by the next invocation.")
     if not quick_retries:
-        say("Waits are real, so a failing message can take hours to be dead-lettered.")
-        say("--quick-retries makes that seconds.")
+        say("Retries wait in real time, so a failing message can take hours to be dead-lettered.")
+        say("With --quick-retries it takes seconds.")
     say()
 
 

@@ -33,14 +33,14 @@ def replay(
             help="Also send what was committed since: 90m, 2d, or 2026-03-01T09:00 (UTC).",
         ),
     ] = None,
-    until: Annotated[str | None, typer.Option(metavar="TIME", help="The range's end.")] = None,
+    until: Annotated[str | None, typer.Option(metavar="TIME", help="Where --since ends.")] = None,
     dry_run: DryRun = False,
     profile: Profile = None,
     region: Region = None,
     endpoint_url: Endpoint = None,
     as_json: Json = False,
 ) -> None:
-    """Send parked messages, and with --since stored ones too, again under the same ids."""
+    """Send parked messages again, with the same ids. --since adds those already sent."""
     from onceward.cli.outbox.replay import Replay
 
     if since is None and until is not None:

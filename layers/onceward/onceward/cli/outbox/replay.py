@@ -11,19 +11,13 @@ from functools import partial
 from typing import Any
 
 from onceward._data.values import Attributes
+from onceward._dynamodb import wire
 from onceward._outbox import outgoing, parking, sending
 from onceward.cli.common.output import CliError, progress, timestamp
 from onceward.cli.deployed.items import scan
 
-_NAMES = (
-    "id",
-    "committed_at",
-    "expiration",
-    outgoing.ATTRIBUTE,
-    "messages",
-    "receipt",
-    "parked_at",
-)
+_RECEIPT_NAMES = ("id", "committed_at", "expiration", outgoing.ATTRIBUTE)
+_PARKED_NAMES = ("messages", "receipt", "parked_at")
 _USUAL_LIFETIME = 60 * 86400
 _LONGEST_WAIT = 14 * 86400
 _AT_ONCE = 1000
@@ -51,7 +45,8 @@ class Replay:
     def __init__(self, dynamodb: Any, since: float | None, until: float | None) -> None:
         self._dynamodb, self._since = dynamodb, since
         self._until = math.inf if until is None else until
-        # By receipt: its own outbox, and what was parked of it.
+        # For each (table, receipt id): the messages stored in the receipt, and any that were
+        # parked.
         self._found: dict[tuple[str, str], list[_Stored]] = {}
         self._lifetimes: set[tuple[int, str]] = set()
         self.tallies: dict[str, Tally] = {}
@@ -61,10 +56,11 @@ class Replay:
     def find(self, tables: Sequence[str]) -> None:
         now = time.time()
         for table in tables:
-            scan(self._dynamodb, table, _NAMES, partial(self._visit, table))
-        # The shortest counts: a subscriber whose receipts have expired would repeat its effects.
+            scan(self._dynamodb, table, _RECEIPT_NAMES + _PARKED_NAMES, partial(self._visit, table))
+        # A subscriber whose receipts have expired would repeat its effects. We cannot tell which
+        # consumers subscribe, so go by the one whose receipts expire soonest.
         lifetime, consumer = min(self._lifetimes, default=(_USUAL_LIFETIME, "a consumer"))
-        # A copy may wait in the subscriber's queue, and its receipt must outlast that too.
+        # The new copy may wait in the subscriber's queue, so the receipt must last that long too.
         earliest = now - lifetime + min(_LONGEST_WAIT, lifetime / 2)
         if self._since is not None and self._since < earliest:
             raise CliError(
@@ -97,35 +93,36 @@ class Replay:
                 advance(len(part))
 
     def _send(self, items: list[_Stored], dry_run: bool) -> None:
-        # What is parked of a FIFO run is its tail, so the longest of the runs that end in the same
-        # message covers the others, and is the only one sent.
+        # When the relay fails partway through a FIFO sequence, it parks the remainder. The same
+        # messages can then be found twice, in the receipt and in the parked item. Of the sequences
+        # that end in the same message, send only the longest, which contains the others.
         longest: dict[str, tuple[list[outgoing.Outgoing], sending.Chain]] = {}
         needs: dict[_Stored, list[str]] = {}
         parked_ids: set[str] = set()
         for stored in items:
             try:
-                runs = sending.unpack(stored.messages)
+                sequences = sending.unpack(stored.messages)
             except ValueError:
                 self.unreadable.append(stored.id)
                 continue
-            keys = [outgoing.encode_one(run[-1]) for run, _ in runs]
-            for key, (run, chain) in zip(keys, runs, strict=True):
-                if key not in longest or len(run) > len(longest[key][0]):
-                    longest[key] = run, chain
+            keys = [outgoing.encode_one(sequence[-1]) for sequence, _ in sequences]
+            for key, (sequence, chain) in zip(keys, sequences, strict=True):
+                if key not in longest or len(sequence) > len(longest[key][0]):
+                    longest[key] = sequence, chain
             if stored.parked:
                 needs[stored] = keys
-                parked_ids.update(message.id for run, _ in runs for message in run)
+                parked_ids.update(message.id for sequence, _ in sequences for message in sequence)
         if not dry_run:
             sending.deliver([chain for _, chain in longest.values()])
-        for run, chain in longest.values():
-            sent = run if dry_run else run[: len(chain.accepted)]
+        for sequence, chain in longest.values():
+            sent = sequence if dry_run else sequence[: len(chain.accepted)]
             parked = sum(message.id in parked_ids for message in sent)
             tally = self.tallies.setdefault(chain.target, Tally(chain.target))
             tally.sent += len(sent)
             tally.parked += parked
-            tally.failed += len(run) - len(sent)
+            tally.failed += len(sequence) - len(sent)
             tally.reason = tally.reason or chain.error
-            self.fifo += len(sent) - parked if run[0].fifo else 0
+            self.fifo += len(sent) - parked if sequence[0].fifo else 0
         finished = [
             stored
             for stored, keys in needs.items()
@@ -135,4 +132,4 @@ class Replay:
             list(pool.map(self._unpark, finished))
 
     def _unpark(self, stored: _Stored) -> None:
-        self._dynamodb.delete_item(TableName=stored.table, Key={"id": {"S": stored.id}})
+        self._dynamodb.delete_item(TableName=stored.table, Key={"id": wire.to_wire(stored.id)})

@@ -58,7 +58,7 @@ def receipt(
 
 def _row(key: object, item: dict[str, Any]) -> dict[str, Any]:
     if item.get("status") != "COMPLETED":
-        state = "in progress"  # claimed by Powertools' own recipe
+        state = "in progress"  # written by a plain Powertools idempotent function
     else:
         state = "discarded" if item.get("discarded") else "committed"
     committed, expires = item.get("committed_at"), item.get("expiration")

@@ -1,4 +1,7 @@
-"""From a key as someone types it to its receipts, whose ids hold only a hash of it."""
+"""Finds the receipts for a key that the user typed.
+
+A receipt's id holds only a hash of its key, so we hash every value that the typed words could mean.
+"""
 
 from __future__ import annotations
 
@@ -20,14 +23,14 @@ from onceward.cli.deployed.items import get_items, scan
 from onceward.errors import InvalidMessage
 from onceward.local.names import choose, short_name
 
-_MOST_READINGS = 5000
+_MOST_KEYS = 5000
 
 
 def find_receipts(
     deployment: Deployment, consumer: str, kind: str | None, parts: list[str], search: bool
 ) -> list[tuple[Any, Attributes]]:
-    """Each receipt with the reading of the key that found it."""
-    keys = {receipt_id("key", key).partition("#")[2]: key for key in readings(parts)}
+    """Each receipt that was found, with the key that matched it."""
+    keys = {receipt_id("key", key).partition("#")[2]: key for key in possible_keys(parts)}
     tables = deployment.tables()
 
     def read(ids: list[str]) -> list[tuple[Any, Attributes]]:
@@ -42,7 +45,8 @@ def find_receipts(
     if found or not search:
         return found
 
-    # Only the receipts tell which consumer names and types there are.
+    # The user may have typed the function's name, or left out the handler's type. Consumer names
+    # and types appear only in receipt ids, so scan the table for them.
     hits: dict[str, list[str]] = {}
 
     def visit(item: Attributes) -> None:
@@ -67,7 +71,7 @@ def find_receipts(
     return read(ids)
 
 
-def readings(parts: list[str]) -> list[Any]:
+def possible_keys(parts: list[str]) -> list[Any]:
     """Every key that the words could stand for: a shell cannot tell "1" from 1."""
     if not all(parts):
         raise CliError("a key is never empty")
@@ -85,7 +89,7 @@ def readings(parts: list[str]) -> list[Any]:
 
 def _combinations(parts: list[str]) -> list[list[Any]]:
     meanings = list(map(_meanings, parts))
-    if math.prod(map(len, meanings)) > _MOST_READINGS:
+    if math.prod(map(len, meanings)) > _MOST_KEYS:
         raise CliError("that key can be read in too many ways: give it as one JSON value")
     return list(map(list, product(*meanings)))
 

@@ -53,7 +53,7 @@ Resources:
     Properties:
       SqsManagedSseEnabled: true
       VisibilityTimeout: 190  # at least six timeouts and the batching window
-      MessageRetentionPeriod: 604800  # 7 days, which leaves a dead letter 7 more
+      MessageRetentionPeriod: 604800  # 7 days, so a dead letter is kept for at least 7 more
       RedrivePolicy:
         deadLetterTargetArn: !GetAtt PointsDeadLetters.Arn
         maxReceiveCount: 10
@@ -136,7 +136,7 @@ Resources:
       CompatibleArchitectures: [arm64]
       RetentionPolicy: Delete
 
-  # Subscribe to it. CloudWatch cannot publish under AWS's managed key, so it has none.
+  # Subscribe to this topic. It is not encrypted, because CloudWatch cannot use AWS's managed key.
   AlarmTopic:
     Type: AWS::SNS::Topic
 

@@ -101,7 +101,8 @@ class ChildProcess:
             self._pipe.close()
             self._output.close()
             self._process = None
-            self._cloud.children[self._key] = _ENDED  # a request of its may still be on the way
+            # A request from the dead process may still arrive. This makes the server refuse it.
+            self._cloud.children[self._key] = _ENDED
 
 
 def _sources(spec: FunctionSpec) -> dict[str, int]:
@@ -109,7 +110,8 @@ def _sources(spec: FunctionSpec) -> dict[str, int]:
     saved = {}
     for root in filter(None, (spec.code, *spec.layers)):
         for folder, inner, names in os.walk(root):
-            # Only what can be imported, which leaves out .venv, .aws-sam and site-packages.
+            # Enter only folders that can be imported, which skips .venv, .aws-sam and site-
+            # packages.
             inner[:] = filter(str.isidentifier, inner)
             for path in (os.path.join(folder, name) for name in names if name.endswith(".py")):
                 with suppress(OSError):  # an editor is replacing it

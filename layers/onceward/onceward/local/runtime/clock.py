@@ -1,4 +1,4 @@
-"""A clock that runs on, and can be moved forward so that nobody has to wait."""
+"""A clock that ticks normally and can also jump forward, so that tests need not wait."""
 
 from __future__ import annotations
 
@@ -42,7 +42,7 @@ class Clock:
 
     @contextmanager
     def skipping_pauses(self) -> Iterator[None]:
-        """The retry pauses of the layer and of boto3 cost an invocation its time, but not ours."""
+        """Make the retry pauses of the layer and of boto3 move the clock instead of sleeping."""
         monotonic = time.monotonic
         paused = 0.0
 

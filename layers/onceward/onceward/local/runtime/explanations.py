@@ -1,4 +1,4 @@
-"""A failure as its developer needs it: with the exception's text, and without our frames."""
+"""Describes a failure for its developer: with the exception's text, without Onceward's frames."""
 
 from __future__ import annotations
 
@@ -8,7 +8,8 @@ _PLUMBING = ("onceward", "aws_lambda_powertools", "importlib")
 
 
 def full_reason(result: Result) -> str | None:
-    # The layer keeps an exception's text out of its logs. Here the messages are the user's own.
+    # The layer keeps an exception's text out of its logs, since it may quote a message. A local run
+    # only has the developer's own messages, so show the text.
     withheld = result.error and "log_content=True" in (result.reason or "")
     return str(result.error) if withheld else result.reason
 

@@ -16,7 +16,7 @@ from onceward.local.template.blueprint import FunctionSpec
 
 
 class InProcess:
-    """A kill is simulated: the code unwinds, its requests are refused, and it is loaded anew."""
+    """Simulates a kill: the code unwinds, its requests are refused, and it is imported again."""
 
     def __init__(self, spec: FunctionSpec, cloud: Cloud, clock: Clock) -> None:
         self._spec, self._cloud, self._clock = spec, cloud, clock
@@ -39,6 +39,7 @@ class InProcess:
 
     def stop(self) -> None:
         self._sandbox.modules.clear()
-        # A consumer given as an object cannot be loaded anew, but it can forget its last batches.
+        # A consumer that was passed as an object cannot be imported again, so clear what it has
+        # learnt from earlier batches, as a new process would.
         if isinstance(consumer := self._spec.handler, Consumer):
             consumer._settings = replace(consumer._settings, duplicates=Hunch(), declines=Hunch())

@@ -19,8 +19,8 @@ from moto.sqs.exceptions import ReceiptHandleIsInvalid
 
 from onceward.local.invocation import Invocation
 from onceward.local.names import REGION
-from onceward.local.services import queues, tables
 from onceward.local.services.cloud import Cloud
+from onceward.local.services.moto_patches import dynamodb, sqs
 from onceward.local.template.blueprint import MappingSpec, is_true
 
 MAX_EVENT_BYTES = 6 * 1024 * 1024
@@ -44,7 +44,8 @@ def _fitting(records: Iterable[Record], limit: int) -> list[Record]:
 class Poller:
     def __init__(self, spec: MappingSpec, cloud: Cloud, invoke: Invoke) -> None:
         self.spec, self._cloud, self._invoke = spec, cloud, invoke
-        self.tries = 0  # at a record that keeps failing, with no dead-letter queue ahead of it
+        # How often the current record has failed. It stays 0 if a dead-letter queue will take it.
+        self.tries = 0
         filters = spec.properties.get("FilterCriteria", {}).get("Filters", ())
         self._patterns = [EventPattern.load(each["Pattern"]) for each in filters]
 
@@ -80,14 +81,14 @@ class Poller:
 class QueuePoller(Poller):
     @property
     def queue(self) -> Any:
-        return queues.backend().get_queue(self.spec.source.name)
+        return sqs.backend().get_queue(self.spec.source.name)
 
     def due_at(self) -> float | None:
         with self._cloud.lock:
             if next(self.queue.messages, None):
                 return 0
             now = time.time()
-            waits = (due for each in self.queue.held if (due := queues.due_at(each)) >= now)
+            waits = (due for each in self.queue.held if (due := sqs.due_at(each)) >= now)
             return min(waits, default=0 if self.queue.held else None)
 
     def deliver(self, limit: int | None = None) -> Invocation | None:
@@ -114,10 +115,11 @@ class QueuePoller(Poller):
     def _receive(self, limit: int) -> list[Record]:
         queue = self.queue
         while next(queue.messages, None):
-            # Measure before receiving, so that what does not fit loses no receive.
-            ready = (self._record(each) for each in queue.messages if not queue.is_spent(each))
+            # An event holds at most 6 MB. Work out how many messages fit before receiving any, so
+            # that the others do not use up a receive.
+            ready = (self._record(each) for each in queue.messages if not queue.is_exhausted(each))
             count = len(_fitting(ready, limit)) or 1
-            received = queues.backend().receive_message(
+            received = sqs.backend().receive_message(
                 queue.name, count, 0, queue.visibility_timeout, ["All"]
             )
             records = []
@@ -173,7 +175,7 @@ def _with_parsed_body(record: Record) -> Record:
 
 
 class StreamPoller(Poller):
-    """One shard. A failure holds it at the lowest sequence number that was reported."""
+    """Reads a stream as one shard. After a failure it resumes at the first failed record."""
 
     def __init__(self, spec: MappingSpec, cloud: Cloud, invoke: Invoke) -> None:
         super().__init__(spec, cloud, invoke)
@@ -188,7 +190,7 @@ class StreamPoller(Poller):
 
     def _catch_up(self) -> None:
         with self._cloud.lock:
-            shard = tables.backend().get_table(self.spec.source.name).stream_shard
+            shard = dynamodb.backend().get_table(self.spec.source.name).stream_shard
             if shard is None:
                 return
             first = shard.starting_sequence_number
@@ -231,7 +233,7 @@ class StreamPoller(Poller):
 
     def _retry(self, left: int, errored: bool) -> None:
         if errored and left > 1 and is_true(self.spec.properties.get("BisectBatchOnFunctionError")):
-            self._size = (left + 1) // 2  # which uses up no retry
+            self._size = (left + 1) // 2  # splitting a batch does not count as a retry
             return
         self.tries += 1
         self._retry_at = time.time() + min(2 ** (self.tries - 1), 60)

@@ -16,7 +16,10 @@ from onceward.local.isolation import environment
 
 
 class Sandbox:
-    """Every function may call its module `app`, so each is in `sys.modules` only while it runs."""
+    """Keeps a function's modules in `sys.modules` only while it runs.
+
+    Several functions may each have a module named `app`, and they must not see each other's.
+    """
 
     def __init__(
         self, code: Path | None, variables: Mapping[str, str | None], layers: Sequence[Path] = ()
@@ -64,7 +67,7 @@ def _log_handlers() -> Iterator[logging.StreamHandler[Any]]:
 
 @contextmanager
 def captured() -> Iterator[io.StringIO]:
-    """Standard output, also from loggers that took hold of it earlier."""
+    """Capture standard output, including that of loggers which were created before this block."""
     output = io.StringIO()
     streams = {handler: handler.stream for handler in _log_handlers()}
     for handler in streams:

@@ -108,7 +108,7 @@ def main(descriptor: int, endpoint: str) -> None:
     send = URLLib3Session.send
 
     def redirect(session: Any, request: Any) -> Any:
-        """Also for a client that was given an endpoint of its own."""
+        """Send every request to the local stack, even if its client has another endpoint."""
         request.url = endpoint + urlsplit(request.url)._replace(scheme="", netloc="").geturl()
         return send(session, request)
 
@@ -123,7 +123,7 @@ def main(descriptor: int, endpoint: str) -> None:
             clock.advance(skipped - clock.skipped)
             invocation = Invocation(spec.logical_id, event)
             call(spec, invocation, lambda: pipe.send(None))
-            # An error of the function's own class could not be loaded by the parent.
+            # The parent cannot unpickle an exception class from the function's code, so send text.
             results = [
                 replace(result, error=result.error and Exception(str(result.error)))
                 for result in invocation.results

@@ -1,4 +1,4 @@
-"""The one door to moto: every request is recorded, may meet a fault, and is served alone."""
+"""Handles every AWS request: records it, applies any injected fault, and passes it to moto."""
 
 from __future__ import annotations
 
@@ -22,10 +22,12 @@ from onceward.local.faults import Injection, Killed
 from onceward.local.invocation import Invocation
 from onceward.local.names import REGION
 from onceward.local.protocol import Request, Response
-from onceward.local.services import discovery, queues, resources, tables
+from onceward.local.services import discovery, resources, tables
+from onceward.local.services.moto_patches import dynamodb, sqs
 from onceward.local.template.blueprint import Blueprint
 
-# The layer copies it to its threads, so a late request is still known by its invocation.
+# The invocation that is making a request. The layer copies context variables to its threads, so a
+# request that arrives after its invocation has ended is still attributed to it.
 caller: ContextVar[Invocation | None] = ContextVar("caller", default=None)
 
 _LIBRARIES = (
@@ -41,7 +43,8 @@ _LIBRARIES = (
 class Cloud:
     def __init__(self, blueprint: Blueprint) -> None:
         self.blueprint = blueprint
-        self.lock = threading.RLock()  # a moto rollback wipes what other threads wrote
+        # Serve one request at a time, because moto's rollback would wipe another thread's write.
+        self.lock = threading.RLock()
         self.requests: list[Request] = []
         self.injections: list[Injection] = []
         self.paused: set[str] = set()
@@ -53,8 +56,8 @@ class Cloud:
         """Take the place of the network for every boto3 client, whenever it was made."""
         with (
             patch.object(URLLib3Session, "send", lambda _, request: self._send(request)),
-            tables.without_copies(),
-            queues.corrected(),
+            dynamodb.patched(),
+            sqs.patched(),
         ):
             try:
                 yield
@@ -75,7 +78,7 @@ class Cloud:
         body = prepared.body.read() if hasattr(prepared.body, "read") else prepared.body
         headers = {name.lower(): _bytes(value).decode() for name, value in prepared.headers.items()}
         request = Request(prepared.method, prepared.url, headers, _bytes(body))
-        # A handler's own threads have no context.
+        # Threads that a handler starts do not inherit `caller`, so fall back on what is running.
         invocation = caller.get() or self.running
         request.origin = _origin() if invocation else None
         response = self.handle(request, invocation)
@@ -120,15 +123,15 @@ class Cloud:
         if request.service == "lambda":
             return discovery.lambda_(self.blueprint, self.paused, request)
         if request.service == "dynamodb" and request.writes:
-            return tables.write(request, lambda: _moto(request))
+            return dynamodb.write(request, tables.named_items(request), lambda: _moto(request))
         if request.operation == "GetQueueAttributes":
-            with queues.counting():
+            with sqs.counting():
                 return _moto(request)
         return _moto(request)
 
 
 def _moto(request: Request) -> Response:
-    """One region, whichever endpoint the client had in mind."""
+    """Pass the request to moto's one local region, whichever endpoint the client asked for."""
     url = urlsplit(request.url)
     host = f"{request.service}.{REGION}.amazonaws.com"
     if "Streams" in request.headers.get("x-amz-target", ""):
@@ -150,7 +153,7 @@ def _bytes(value: str | bytes | None) -> bytes:
 
 
 def _origin() -> str | None:
-    """The line of a function's code that makes this request, unless the layer or tx.call does."""
+    """The line of the function's code that made this request. None if the layer or tx.call did."""
     origin = None
     frame = inspect.currentframe()
     while frame := frame and frame.f_back:

@@ -1,4 +1,4 @@
-"""The CloudFormation and Lambda reads by which tools find a stack's parts, from its blueprint."""
+"""Answers the CloudFormation and Lambda requests that tools use to find a stack's resources."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from onceward.local.template.blueprint import (
     is_true,
     text,
 )
-from onceward.local.template.evaluator import stack_id
+from onceward.local.template.references import stack_id
 
 _TIME = STREAM_LABEL + "Z"
 
@@ -110,16 +110,15 @@ def _function_name(reference: str) -> str:
 def _mapping(blueprint: Blueprint, paused: Collection[str], mapping: Resource) -> dict[str, Any]:
     name = _function_name(mapping.properties["FunctionName"])
     specs = [spec for spec in blueprint.mappings if spec.properties is mapping.properties]
-    enabled = is_true(mapping.properties.get("Enabled", True))
+    stopped = any(spec.function in paused for spec in specs)
+    enabled = is_true(mapping.properties.get("Enabled", True)) and not stopped
     return {
         "FunctionResponseTypes": [],
         **mapping.properties,
         "UUID": mapping.name,
         "FunctionArn": Resource(name, FUNCTION, name).arn,
         "BatchSize": specs[0].batch_size if specs else mapping.properties.get("BatchSize"),
-        "State": "Enabled"
-        if enabled and all(s.function not in paused for s in specs)
-        else "Disabled",
+        "State": "Enabled" if enabled else "Disabled",
     }
 
 

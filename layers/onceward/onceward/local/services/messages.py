@@ -12,13 +12,12 @@ from typing import Any
 
 import xmltodict
 from moto.core.exceptions import ServiceException
-from moto.sns.models import sns_backends
 from pydantic_core import to_json
 
 from onceward._outbox import outgoing
-from onceward.local.names import ACCOUNT, REGION, StackError
+from onceward.local.names import StackError
 from onceward.local.protocol import Request
-from onceward.local.services import queues
+from onceward.local.services.moto_patches import sns, sqs
 from onceward.local.template.blueprint import TOPIC, Resource, last_name
 
 
@@ -55,7 +54,7 @@ class DeadLetter:
 def send(
     target: Resource, body: object, group: str | None, attributes: Mapping[str, Any] | None
 ) -> str:
-    """A repeated body is a second message, also for a FIFO queue: that is what tests are after."""
+    """Send one message. Even a FIFO queue gets a repeated body twice, since tests want that."""
     text = body if isinstance(body, str) else to_json(body, by_alias=True).decode()
     if not text or re.search("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]", text):
         raise StackError("SQS takes no message that is empty or holds a control character")
@@ -71,9 +70,8 @@ def send(
                 name: {"Type": value["DataType"], "Value": value.get("StringValue")}
                 for name, value in typed.items()
             }
-            sns: Any = sns_backends[ACCOUNT][REGION]
-            return str(sns.publish(text, arn=target.arn, message_attributes=plain, **order))
-        return str(queues.backend().send_message(target.name, text, typed, **order).id)
+            return str(sns.backend().publish(text, target.arn, message_attributes=plain, **order))
+        return str(sqs.backend().send_message(target.name, text, typed, **order).id)
     except ServiceException as error:
         raise StackError(f"{target.logical_id} refused a message: {error.message}") from error
 
@@ -97,7 +95,7 @@ def attributes_of(record: dict[str, Any]) -> dict[str, Any]:
 
 
 def published(requests: Iterable[Request]) -> Iterator[Published]:
-    """What functions sent and a service accepted, whether or not they heard so."""
+    """The messages from functions that a service accepted, even if its reply was lost."""
     for request in requests:
         if request.function and request.response and request.status == 200:
             reply = request.response.body

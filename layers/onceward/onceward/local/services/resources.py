@@ -8,10 +8,10 @@ from importlib import import_module
 from typing import Any
 
 from moto.core.exceptions import ServiceException
-from moto.sns.models import sns_backends
 from werkzeug.exceptions import HTTPException
 
 from onceward.local.names import ACCOUNT, REGION, StackError
+from onceward.local.services.moto_patches import dynamodb, sns
 from onceward.local.template.blueprint import (
     BUS,
     QUEUE,
@@ -69,26 +69,24 @@ def _create(blueprint: Blueprint, resource: Resource) -> None:
         resource.name, {"Properties": properties}, ACCOUNT, REGION
     )
     if resource.type == TABLE:
-        made.latest_stream_label = made.latest_stream_label and STREAM_LABEL
-        expiry = properties.get("TimeToLiveSpecification", {})
-        if is_true(expiry.get("Enabled")):
-            made.ttl = {"TimeToLiveStatus": "ENABLED", "AttributeName": expiry["AttributeName"]}
-    if alias := resource.properties.get("Alias"):  # a topic's ARN in any account and region
-        sns_backends[alias.split(":")[4]][REGION].topics[alias] = made
+        ttl = properties.get("TimeToLiveSpecification", {})
+        expires_by = ttl["AttributeName"] if is_true(ttl.get("Enabled")) else None
+        dynamodb.finish_table(made, STREAM_LABEL, expires_by)
+    if alias := resource.properties.get("Alias"):
+        sns.add_alias(made, alias)
     for subscription in subscriptions:
         _subscribe(blueprint, {"TopicArn": resource.arn, **subscription})
 
 
 def _subscribe(blueprint: Blueprint, properties: dict[str, Any]) -> None:
-    """Only the stack's own queues: moto would really call an HTTP endpoint."""
+    """Subscribe only the stack's own queues, because moto would really call an HTTP endpoint."""
     known = {resource.arn for resource in blueprint.of_type(QUEUE, TOPIC)}
     if not known >= {properties["TopicArn"], properties.get("Endpoint")}:
         return
-    sns = sns_backends[ACCOUNT][REGION]
-    arn = sns.subscribe(properties["TopicArn"], properties["Endpoint"], "sqs").arn
+    arn = sns.backend().subscribe(properties["TopicArn"], properties["Endpoint"], "sqs").arn
     if is_true(properties.get("RawMessageDelivery")):
-        sns.set_subscription_attributes(arn, "RawMessageDelivery", "true")
+        sns.backend().set_subscription_attributes(arn, "RawMessageDelivery", "true")
     for name in ("FilterPolicyScope", "FilterPolicy"):
         if value := properties.get(name):
             setting = value if isinstance(value, str) else json.dumps(value)
-            sns.set_subscription_attributes(arn, name, setting)
+            sns.backend().set_subscription_attributes(arn, name, setting)

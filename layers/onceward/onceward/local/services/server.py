@@ -33,7 +33,7 @@ class Server(ThreadingHTTPServer):
         self.server_close()
 
     def handle_error(self, request: Any, client_address: Any) -> None:
-        """Only a broken connection gets here, and killed functions leave many."""
+        """Ignore it. Only broken connections get here, and killed functions leave many of them."""
 
 
 class _Handler(BaseHTTPRequestHandler):

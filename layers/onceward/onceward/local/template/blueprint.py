@@ -105,7 +105,7 @@ class Blueprint:
 
     @cached_property
     def mappings(self) -> list[MappingSpec]:
-        """Those whose source and function are both in this stack."""
+        """The event source mappings whose source and function are both in this stack."""
         sources = {queue.arn: queue for queue in self.of_type(QUEUE)}
         sources |= {table.stream_arn: table for table in self.of_type(TABLE)}
         return [
@@ -115,6 +115,10 @@ class Blueprint:
             for function in self.of_type(FUNCTION)
             if function.name in mapping.properties["FunctionName"].split(":")
         ]
+
+    @cached_property
+    def queue_mappings(self) -> list[MappingSpec]:
+        return [mapping for mapping in self.mappings if mapping.source.type == QUEUE]
 
     def _function(self, resource: Resource) -> FunctionSpec:
         properties = resource.properties
@@ -137,7 +141,7 @@ class Blueprint:
         )
 
     def find(self, wanted: object, *types: str) -> Resource:
-        """By logical id, physical id, Table or destination, or as typed: `orders`."""
+        """Find a resource by logical id, physical id, Table, destination or short name."""
         choices = self.of_type(*types) if types else list(self.resources.values())
         kind = " or ".join(each.split("::")[-1].lower() for each in types) or "resource"
         if not isinstance(wanted, str):

@@ -1,4 +1,8 @@
-"""CloudFormation's references, conditions and functions, evaluated for a local stack."""
+"""Evaluates CloudFormation's conditions and intrinsic functions, such as Fn::If and Fn::Sub.
+
+A subclass says what Ref and Fn::GetAtt give. The local stack has a value for everything.
+`onceward check` does not know what a deployment will name things, so it may answer UNKNOWN.
+"""
 
 from __future__ import annotations
 
@@ -7,163 +11,101 @@ import json
 import re
 from typing import Any
 
-from onceward.local.names import ACCOUNT, REGION, StackError
-from onceward.local.template.blueprint import (
-    QUEUE,
-    TABLE,
-    TOPIC,
-    Blueprint,
-    Resource,
-    is_true,
-    text,
-)
+from onceward.local.names import StackError
+from onceward.local.template.blueprint import is_true, text
 
-_NO_VALUE = object()
-_ALIASES = ("AWS::Lambda::Alias", "AWS::Lambda::Version")
+NO_VALUE = object()  # AWS::NoValue, which removes the property or list entry that holds it
+UNKNOWN = object()  # a value that exists only once the stack is deployed
 
 
 class Evaluator:
-    def __init__(self, template: dict[str, Any], name: str, parameters: dict[str, Any]) -> None:
-        self._template = template
-        self._name = name
-        self._parameters = parameters
-        self._values = parameters | {
-            "AWS::AccountId": ACCOUNT,
-            "AWS::NoValue": _NO_VALUE,
-            "AWS::NotificationARNs": [],
-            "AWS::Partition": "aws",
-            "AWS::Region": REGION,
-            "AWS::StackId": stack_id(name),
-            "AWS::StackName": name,
-            "AWS::URLSuffix": "amazonaws.com",
-        }
+    def __init__(self, template: dict[str, Any], parameters: dict[str, Any]) -> None:
+        self.template, self.parameters = template, parameters
+        self._conditions: dict[str, Any] = {}
 
-    def blueprint(self) -> Blueprint:
-        resources = {}
-        for logical_id, body in self._present("Resources").items():
-            named = self._named(logical_id)
-            properties = self.value(body.get("Properties") or {})
-            resources[logical_id] = Resource(logical_id, named.type, named.name, properties)
-        outputs = {
-            key: text(self.value(output["Value"]))
-            for key, output in self._present("Outputs").items()
-        }
-        return Blueprint(self._name, resources, outputs, self._parameters)
+    def reference(self, name: str) -> Any:
+        raise NotImplementedError
 
-    def _present(self, section: str) -> dict[str, Any]:
-        return {
-            key: body
-            for key, body in (self._template.get(section) or {}).items()
-            if "Condition" not in body or self._condition(body["Condition"])
-        }
-
-    def _condition(self, name: str) -> bool:
-        if name not in self._template.get("Conditions", {}):
-            raise StackError(f"there is no condition {name}")
-        return is_true(self.value(self._template["Conditions"][name]))
-
-    def _named(self, logical_id: str) -> Resource:
-        """Without its other properties, which may refer back to the resource that asks."""
-        body = self._template["Resources"].get(logical_id)
-        if body is None:
-            raise StackError(f"{logical_id} is neither a resource nor a parameter")
-        kind = TABLE if body["Type"] == "AWS::DynamoDB::GlobalTable" else body["Type"]
-        noun = kind.split("::")[-1]
-        properties = body.get("Properties") or {}
-        name = self.value(properties.get(f"{noun}Name", properties.get("Name", _NO_VALUE)))
-        if name is _NO_VALUE:
-            fifo = kind in (QUEUE, TOPIC) and is_true(self.value(properties.get(f"Fifo{noun}")))
-            name = f"{self._name}-{logical_id}"[-75:] + ".fifo" * fifo
-        return Resource(logical_id, kind, str(name))
-
-    def _reference(self, name: str) -> Any:
-        if name in self._values:
-            return self._values[name]
-        resource = self._named(name)
-        if resource.type in _ALIASES:
-            function = self._template["Resources"][name]["Properties"]["FunctionName"]
-            return f"{self.value(function)}:{resource.name}"
-        return resource.ref
-
-    def _attribute(self, logical_id: str, attribute: str) -> str:
-        resource = self._named(logical_id)
-        if attribute == "StreamArn":
-            return resource.stream_arn
-        if attribute.endswith("Arn"):
-            return resource.arn
-        if attribute.endswith("Name"):
-            return resource.name
-        return resource.ref if attribute == "QueueUrl" else f"{resource.name}-{attribute}"
-
-    def _substitute(self, pattern: str, variables: dict[str, Any]) -> str:
-        def replace(match: re.Match[str]) -> str:
-            name = match[1].strip()
-            if name.startswith("!"):
-                return f"${{{name[1:]}}}"
-            if name in variables:
-                return text(variables[name])
-            return text(self.value({"Fn::GetAtt" if "." in name else "Ref": name}))
-
-        return re.sub(r"\$\{([^}]*)\}", replace, pattern)
+    def attribute(self, logical_id: str, attribute: str) -> Any:
+        raise NotImplementedError
 
     def value(self, node: Any) -> Any:
+        """This part of the template, with each function replaced by its result."""
         if isinstance(node, list):
-            return [value for each in node if (value := self.value(each)) is not _NO_VALUE]
+            return [value for each in node if (value := self.value(each)) is not NO_VALUE]
         if not isinstance(node, dict):
             return node
         if len(node) == 1:
-            ((name, argument),) = node.items()
-            if name == "Fn::If":
-                return self.value(argument[1 if self._condition(argument[0]) else 2])
-            if name == "Condition" and isinstance(argument, str):
-                return self._condition(argument)
-            if name == "Ref" or str(name).startswith("Fn::"):
-                return self._function(name.removeprefix("Fn::"), self.value(argument))
+            match next(iter(node.items())):
+                case "Fn::If", [condition, yes, no]:
+                    holds = self.condition(condition)
+                    return UNKNOWN if holds is UNKNOWN else self.value(yes if holds else no)
+                case "Fn::Not", [test]:
+                    return UNKNOWN if (holds := self._holds(test)) is UNKNOWN else not holds
+                case ("Fn::And" | "Fn::Or") as name, [*tests]:
+                    # One false part settles an And, and one true part an Or, whatever the rest is.
+                    decisive, results = name == "Fn::Or", list(map(self._holds, tests))
+                    otherwise = UNKNOWN if UNKNOWN in results else not decisive
+                    return decisive if decisive in results else otherwise
+                case str(name), argument if name == "Ref" or name.startswith("Fn::"):
+                    return self.function(name.removeprefix("Fn::"), self.value(argument))
         values = {key: self.value(each) for key, each in node.items()}
-        return {key: value for key, value in values.items() if value is not _NO_VALUE}
+        return {key: value for key, value in values.items() if value is not NO_VALUE}
 
-    def _function(self, name: str, argument: Any) -> Any:
+    def condition(self, name: str) -> Any:
+        """True, False or UNKNOWN."""
+        if name not in self.template.get("Conditions", {}):
+            raise StackError(f"there is no condition {name}")
+        if name not in self._conditions:
+            self._conditions[name] = self._holds(self.template["Conditions"][name])
+        return self._conditions[name]
+
+    def _holds(self, test: Any) -> Any:
+        if isinstance(test, dict) and "Condition" in test:
+            return self.condition(test["Condition"])
+        return UNKNOWN if (value := self.value(test)) is UNKNOWN else is_true(value)
+
+    def function(self, name: str, argument: Any) -> Any:
+        """The result of Ref or Fn::`name`, given an argument that is already evaluated."""
         match name, argument:
             case "Ref", str():
-                return self._reference(argument)
+                return self.reference(argument)
             case "GetAtt", str():
-                return self._attribute(*argument.split(".", 1))
+                return self.attribute(*argument.split(".", 1))
             case "GetAtt", [logical_id, attribute]:
-                return self._attribute(logical_id, attribute)
+                return self.attribute(logical_id, attribute)
             case "Sub", str():
                 return self._substitute(argument, {})
             case "Sub", [pattern, variables]:
                 return self._substitute(pattern, variables)
-            case "Join", [separator, parts]:
+            case "Join", [separator, list(parts)]:
                 return separator.join(map(text, parts))
             case "Split", [separator, whole]:
                 return whole.split(separator)
-            case "Select", [index, parts]:
+            case "Select", [index, list(parts)]:
                 return parts[int(index)]
             case "FindInMap", [mapping, first, second, *default]:
-                found = self._template["Mappings"][mapping].get(first, {})
+                found = self.template["Mappings"][mapping].get(first, {})
                 return found.get(second, default[0]["DefaultValue"]) if default else found[second]
             case "Equals", [left, right]:
                 return text(left) == text(right)
-            case "Not", [condition]:
-                return not is_true(condition)
-            case "And", list():
-                return all(map(is_true, argument))
-            case "Or", list():
-                return any(map(is_true, argument))
             case "Length", list():
                 return len(argument)
             case "ToJsonString", _:
                 return json.dumps(argument)
             case "Base64", str():
                 return base64.b64encode(argument.encode()).decode()
-            case "GetAZs", _:
-                return [REGION + zone for zone in "abc"]
-            case "ImportValue" | "Cidr", _:
-                # Other stacks and networks do not exist here, and seldom matter to a handler.
-                return [name] * int(argument[1]) if name == "Cidr" else f"imported-{argument}"
         raise StackError(f"the local stack cannot evaluate Fn::{name} of {argument!r}")
 
+    def _substitute(self, pattern: str, variables: dict[str, Any]) -> str:
+        """A placeholder whose value is not known stays in the text as it was written."""
 
-def stack_id(name: str) -> str:
-    return f"arn:aws:cloudformation:{REGION}:{ACCOUNT}:stack/{name}/local"
+        def replace(match: re.Match[str]) -> str:
+            name = match[1].strip()
+            if name.startswith("!"):
+                return f"${{{name[1:]}}}"
+            function = "GetAtt" if "." in name else "Ref"
+            value = variables[name] if name in variables else self.function(function, name)
+            return text(value) if isinstance(value, str | int | float) else match[0]
+
+        return re.sub(r"\$\{([^}]*)\}", replace, pattern)

@@ -22,7 +22,7 @@ from samtranslator.yaml_helper import yaml_parse
 from onceward.local.isolation import isolated
 from onceward.local.names import StackError
 from onceward.local.template.blueprint import FUNCTION, LAYER, Blueprint, text
-from onceward.local.template.evaluator import Evaluator
+from onceward.local.template.references import LocalEvaluator
 
 MAX_BYTES = 1024 * 1024  # CloudFormation's own limit
 _CODE = {"AWS::Serverless::Function": "CodeUri", "AWS::Serverless::LayerVersion": "ContentUri"}
@@ -66,7 +66,7 @@ def _blueprint(
     logging.getLogger("samtranslator").setLevel(logging.ERROR)
     with isolated():
         translated = Translator({}, Parser()).translate(template, dict(parameters))
-    blueprint = Evaluator(translated, name, parameters).blueprint()
+    blueprint = LocalEvaluator(translated, name, parameters).blueprint()
     for resource in blueprint.of_type(FUNCTION, LAYER):
         key = "Code" if resource.type == FUNCTION else "Content"
         code = resource.properties.get(key)
@@ -96,7 +96,7 @@ def _parameters(declared: dict[str, Any], given: dict[str, str]) -> dict[str, An
 
 
 def _prepare(template: dict[str, Any]) -> None:
-    """Leave the translator only what it can expand without S3 or the network."""
+    """Remove or replace what SAM's translator could expand only with S3 or the network."""
     shared = template.get("Globals", {}).get("Function", {}).pop("CodeUri", ".")
     for logical_id, resource in template["Resources"].items():
         if logical_id.startswith("Fn::"):

@@ -1,4 +1,4 @@
-"""A blueprint around one handler, for when there is no template."""
+"""Builds a blueprint for one handler, with a queue and a relay, when there is no template."""
 
 from __future__ import annotations
 

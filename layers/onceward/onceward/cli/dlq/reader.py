@@ -1,4 +1,4 @@
-"""Reading a queue through. SQS has no peek, so messages are received, kept hidden and put back."""
+"""Reads a whole queue. SQS has no peek, so we receive messages, hide them and put them back."""
 
 from __future__ import annotations
 
@@ -14,19 +14,21 @@ from typing import Any, Self
 
 from botocore.exceptions import BotoCoreError, ClientError
 
+from onceward._aws.resending import until_done
 from onceward.cli.common.output import CliError, count, note
 from onceward.cli.deployed.deployment import Queue
 
 Received = dict[str, Any]
 
-# Renewed while the command runs. After a kill, this is how long messages stay hidden.
+# The visibility timeout that hides a message. It is renewed while the command runs, so if the
+# command is killed, the messages come back within this time.
 HOLD_SECONDS = 60
 MOST_HELD = 100_000  # SQS allows about 120,000 in flight
 _READERS = 10
 _PAGE = 10
 
 
-class Reading:
+class QueueReader:
     """One pass over a queue. Leaving the block puts back every message that was not deleted."""
 
     def __init__(self, sqs: Any, queue: Queue) -> None:
@@ -65,20 +67,19 @@ class Reading:
 
     def pages(self, most: int = _READERS * _PAGE) -> Iterator[list[Received]]:
         """Each message once, FIFO groups in order, in pages of about `most` or fewer."""
-        # Without a limit, a steady flow of new messages would never let the pass end.
+        # New messages may keep arriving, so stop after reading about twice the starting count.
         limit = 2 * (self._queue.waiting + self._queue.in_flight) + 1000
         readers = min(_READERS, most // _PAGE, self._queue.waiting // _PAGE) or 1
         width = readers
         while len(self._seen) < limit and len(self._held) < MOST_HELD:
-            # Only a long poll asks every server, so only an empty one means the end.
+            # A short poll can come back empty while messages remain. Only a long poll proves the
+            # end.
             replies = _each([partial(self._receive, 0)] * width)
             page = [message for reply in replies for message in reply] or self._receive(1)
             if not page:
                 return
             width = min(2 * sum(map(bool, replies)), readers) or 1
-            fresh = {
-                item["MessageId"]: item for item in page if item["MessageId"] not in self._seen
-            }
+            fresh = {one["MessageId"]: one for one in page if one["MessageId"] not in self._seen}
             self._seen.update(fresh)
             yield list(fresh.values())
 
@@ -125,26 +126,28 @@ class Reading:
             handles = [(key, self._held[key][0]) for key in ids if key in self._held]
         done: set[str] = set()
 
-        def batch(part: list[tuple[str, str]]) -> None:
-            entries = {
-                str(index): {"Id": str(index), "ReceiptHandle": handle, **more}
+        def send(part: list[tuple[str, str]]) -> list[tuple[str, str]]:
+            entries = [
+                {"Id": str(index), "ReceiptHandle": handle, **more}
                 for index, (_, handle) in enumerate(part)
-            }
-            # The callers report what is missing from the result.
+            ]
+            reply = operation(QueueUrl=self._queue.url, Entries=entries)
+            done.update(part[int(entry["Id"])][0] for entry in reply.get("Successful", ()))
+            return [(key, handle) for key, handle in part if key not in done]
+
+        def batch(part: list[tuple[str, str]]) -> None:
+            # After an error the ids are missing from the result, and the callers report those.
             with suppress(BotoCoreError, ClientError):
-                for _ in range(3):
-                    reply = operation(QueueUrl=self._queue.url, Entries=list(entries.values()))
-                    for entry in reply.get("Successful", ()):
-                        done.add(part[int(entry["Id"])][0])
-                        del entries[entry["Id"]]
-                    if not entries:
-                        return
+                until_done(send, part, tries=3)
 
         _each([partial(batch, handles[at : at + _PAGE]) for at in range(0, len(handles), _PAGE)])
         return done
 
 
 def _each(jobs: list[Callable[[], Any]]) -> list[Any]:
-    """It waits for running jobs even when interrupted, so that what they receive is put back."""
+    """Run the jobs in parallel.
+
+    On Ctrl-C this still waits for the running ones, so that the messages they receive are put back.
+    """
     with ThreadPoolExecutor(_READERS) as pool:
         return list(pool.map(lambda job: job(), jobs))

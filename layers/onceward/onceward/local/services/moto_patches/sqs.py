@@ -1,4 +1,4 @@
-"""moto's queues, put right where they differ from SQS or slow down with their length."""
+"""Changes to moto's SQS queues, where they differ from SQS or get slower as they grow."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import math
 import time
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 from unittest.mock import patch
 
@@ -16,22 +16,15 @@ from moto.sqs.exceptions import ReceiptHandleIsInvalid
 from onceward.local.names import ACCOUNT, REGION
 
 _SCAN = 100
-_counted = False
 
 
 def backend() -> Any:
     return models.sqs_backends[ACCOUNT][REGION]
 
 
-@contextmanager
-def counting() -> Iterator[None]:
-    """moto counts a queue's messages several times in every send and receive. Count on request."""
-    global _counted
-    _counted = True
-    try:
-        yield
-    finally:
-        _counted = False
+def counting() -> AbstractContextManager[object]:
+    """moto counts a queue's messages in every send and receive. We count only inside this block."""
+    return patch.object(LocalQueue, "counted", True)
 
 
 def due_at(message: Any) -> float:
@@ -39,11 +32,14 @@ def due_at(message: Any) -> float:
 
 
 class LocalQueue(models.Queue):
+    counted = False
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         self.redrive_policy = None
         super().__init__(*args, **kwargs)
         self._deduplicated: dict[tuple[str | None, str | None], float] = {}
-        # By group: those that a receive has come across, of which some may be in flight.
+        # For each FIFO group, the messages that a receive has looked at. Only these can be in
+        # flight, so only these need checking to tell whether the group is blocked.
         self._offered: defaultdict[str, set[Any]] = defaultdict(set)
         self._oldest = math.inf
 
@@ -52,28 +48,26 @@ class LocalQueue(models.Queue):
         """Every message, in order, visible or not."""
         return self._messages
 
-    def _count(self, name: str) -> int:
-        return int(getattr(super(), name)) if _counted else 0
-
     @property
     def approximate_number_of_messages(self) -> int:
-        return sum(due_at(message) < time.time() for message in self.held) if _counted else 0
+        return sum(due_at(message) < time.time() for message in self.held) if self.counted else 0
 
     @property
     def approximate_number_of_messages_delayed(self) -> int:
-        return self._count("approximate_number_of_messages_delayed")
+        return super().approximate_number_of_messages_delayed if self.counted else 0
 
     @property
     def approximate_number_of_messages_not_visible(self) -> int:
-        return self._count("approximate_number_of_messages_not_visible")
+        return super().approximate_number_of_messages_not_visible if self.counted else 0
 
     @property
     def pending_message_groups(self) -> set[str]:
-        return set()  # `messages` leaves out blocked groups; moto's own way breaks their order
+        # moto's own way of blocking a FIFO group breaks its order, so `messages` does it instead.
+        return set()
 
     @property
     def messages(self) -> Any:
-        """What a receive may return, found only as far as it is read."""
+        """The messages that a receive may return, as a lazy iterator so that it can stop early."""
         now = time.time()
         expired = (now - self.message_retention_period) * 1000  # type: ignore[attr-defined]
         if self._oldest <= expired:
@@ -87,7 +81,8 @@ class LocalQueue(models.Queue):
             return not blocked.get(message.group_id) and due_at(message) < now
 
         if len(self.held) > _SCAN and not any(map(ready, self.held[:_SCAN])):
-            # moto searches from the front. A group moves as a whole, so it keeps its order.
+            # Every receive would step over the same hidden messages, so move the ready ones to the
+            # front. The sort is stable, so messages in a FIFO group keep their order.
             self._messages.sort(key=ready, reverse=True)
         return map(self._offer, filter(ready, self.held))
 
@@ -96,7 +91,7 @@ class LocalQueue(models.Queue):
             self._offered[message.group_id].add(message)
         return message
 
-    def is_spent(self, message: Any) -> bool:
+    def is_exhausted(self, message: Any) -> bool:
         """Its next receive moves it to the dead-letter queue."""
         policy = self.redrive_policy
         return bool(policy and message.approximate_receive_count >= policy["maxReceiveCount"])
@@ -122,7 +117,7 @@ class LocalQueue(models.Queue):
         self._oldest = min(self._oldest, message.sent_timestamp)
 
     def hasten(self, seconds: float) -> None:
-        """Every message that was received, and not deleted, is visible again by then."""
+        """Make every hidden message visible again within this many seconds."""
         latest = (time.time() + seconds) * 1000
         for message in self.held:
             message.visible_at = min(message.visible_at, latest)
@@ -148,13 +143,10 @@ class LocalQueue(models.Queue):
         raise ReceiptHandleIsInvalid
 
 
-def _always(*_: object) -> bool:
-    return True
-
-
 @contextmanager
-def corrected() -> Iterator[None]:
-    receive = models.SQSBackend.receive_message
+def patched() -> Iterator[None]:
+    sqs = models.SQSBackend
+    receive = sqs.receive_message
 
     def without_waiting(self: Any, name: str, count: int, _: int, *args: Any, **kwargs: Any) -> Any:
         # A long poll would hold the lock that every sender needs.
@@ -162,8 +154,9 @@ def corrected() -> Iterator[None]:
 
     with (
         patch.object(models, "Queue", LocalQueue),
-        patch.object(models.SQSBackend, "receive_message", without_waiting),
-        # `messages` has dropped the expired ones; moto's own check is most of a receive's cost.
-        patch.object(models.SQSBackend, "is_message_valid_based_on_retention_period", _always),
+        patch.object(sqs, "receive_message", without_waiting),
+        # `messages` already drops expired messages, and moto's own check is most of a receive's
+        # cost.
+        patch.object(sqs, "is_message_valid_based_on_retention_period", lambda *_: True),
     ):
         yield

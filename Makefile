@@ -60,33 +60,33 @@ e2e: install  ## Test a deployed stack: make e2e STACK=name
 
 COMPILE := $(UV) pip compile --quiet --no-header --no-annotate
 pins: $(UV)  ## Pin the dependencies again. ARGS=--upgrade moves them to the newest
-	$(COMPILE) --universal --python-version 3.11 pyproject.toml --extra local --group dev --group bench -o pins/dev.txt $(ARGS)
-	$(COMPILE) --universal --python-version 3.11 --group sam -o pins/sam.txt $(ARGS)
-	$(COMPILE) --universal --python-version 3.11 --group ministack -o pins/ministack.txt $(ARGS)
-	$(COMPILE) --universal --python-version 3.13 --group runtime -o pins/runtime.txt $(ARGS)
-	$(COMPILE) --universal --python-version 3.13 layers/onceward/requirements.txt -c pins/dev.txt -o layers/onceward/pins.txt
+	$(COMPILE) --universal --python-version 3.11 pyproject.toml --extra local --group dev --group bench -o .ci/pins/dev.txt $(ARGS)
+	$(COMPILE) --universal --python-version 3.11 --group sam -o .ci/pins/sam.txt $(ARGS)
+	$(COMPILE) --universal --python-version 3.11 --group ministack -o .ci/pins/ministack.txt $(ARGS)
+	$(COMPILE) --universal --python-version 3.13 --group runtime -o .ci/pins/runtime.txt $(ARGS)
+	$(COMPILE) --universal --python-version 3.13 layers/onceward/requirements.txt -c .ci/pins/dev.txt -o layers/onceward/pins.txt
 
 $(UV):
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or newer is needed: make PYTHON=/path/to/python")'
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --disable-pip-version-check -c pins/dev.txt uv
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check -c .ci/pins/dev.txt uv
 
-.venv/installed: pyproject.toml pins/dev.txt layers/onceward/requirements.txt | $(UV)
-	$(UV) pip install --quiet --python .venv -c pins/dev.txt -e '.[local]' --group dev
+.venv/installed: pyproject.toml .ci/pins/dev.txt layers/onceward/requirements.txt | $(UV)
+	$(UV) pip install --quiet --python .venv -c .ci/pins/dev.txt -e '.[local]' --group dev
 	@touch $@
 
 .tools/bench: .venv/installed
-	$(UV) pip install --quiet --python .venv -c pins/dev.txt --group bench
+	$(UV) pip install --quiet --python .venv -c .ci/pins/dev.txt --group bench
 	@mkdir -p .tools && touch $@
 
 # SAM and MiniStack pin their own botocore, so each gets an environment.
-.tools/%/installed: pins/%.txt | install
+.tools/%/installed: .ci/pins/%.txt | install
 	$(UV) venv --quiet --clear --python $(BIN)/python $(@D)
 	$(UV) pip install --quiet --python $(@D) -r $<
 	@touch $@
 
 # A pyenv shim fails unless its version is selected. With no Python 3.13 at hand, uv fetches one.
-.tools/runtime/installed: pins/runtime.txt | install
+.tools/runtime/installed: .ci/pins/runtime.txt | install
 	PYENV_VERSION=3.13 $(UV) venv --quiet --clear --no-project --python 3.13 $(@D)
 	$(UV) pip install --quiet --python $(@D) -r $<
 	@touch $@

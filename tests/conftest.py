@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from onceward import Consumer
+from onceward._dynamodb import registry
 from onceward._engine import runner
 from onceward.local.isolation import environment, isolated, unset
 from tests.support import items
@@ -44,6 +45,8 @@ def consume(onceward, monkeypatch):
     """A stack around one handler, with the table `items`."""
     # So that a busy machine does not change which requests are made.
     monkeypatch.setattr(runner, "GATHER_SECONDS", 1)
+    # These tests count requests and stored items, so the cold start's check makes and stores none.
+    monkeypatch.setattr(registry, "update", lambda table, ids, change: change([], []))
 
     def start(handler, *parts, key="id", fingerprint=None, options=None, **settings):
         consumer = Consumer("test", **(options or {}))

@@ -5,7 +5,9 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from datetime import timedelta
+from types import EllipsisType
 from typing import Any, TypeVar
 
 # Before anything imports Pydantic: if it finds Pydantic loaded, it loads a hundred models too.
@@ -17,10 +19,12 @@ from aws_lambda_powertools.utilities.batch import (
 
 from onceward import outcomes
 from onceward._aws import telemetry
-from onceward._decode import envelopes
+from onceward._decode import envelopes, keys
+from onceward._decode.identity import Declared
 from onceward._decode.routing import Handlers
 from onceward._dynamodb import receipts
 from onceward._engine import batch
+from onceward._engine.deploys import DeployCheck
 from onceward._engine.settings import Hunch, Settings
 from onceward.errors import OncewardError, SetupError
 from onceward.tables import Table
@@ -29,7 +33,11 @@ F = TypeVar("F", bound=Callable[[Any, Any], object])
 
 
 class Consumer:
-    """Call it as the Lambda handler. `name` prefixes its receipts, so it must never change."""
+    """Call it as the Lambda handler. `name` prefixes its receipts.
+
+    `original_name`, `share_receipts` and `previous_type_field` declare changes to a deployed
+    consumer that would otherwise be refused: see docs/changes.md.
+    """
 
     def __init__(
         self,
@@ -40,11 +48,17 @@ class Consumer:
         max_age: timedelta | None = None,
         keep_receipts: timedelta = timedelta(days=60),
         log_content: bool = False,
+        original_name: str | None = None,
+        share_receipts: bool = False,
+        previous_type_field: str | None = None,
     ) -> None:
-        if not isinstance(name, str) or not re.fullmatch(r"[!-\"$-~]{1,200}", name):
-            raise SetupError(
-                f"a consumer's name has 1 to 200 ASCII characters, no space or '#': not {name!r}"
-            )
+        _check_name(name)
+        if original_name is not None:
+            _check_name(original_name)
+        if previous_type_field is not None:
+            keys.Expression("previous_type_field", previous_type_field)
+        if not isinstance(share_receipts, bool):
+            raise SetupError(f"share_receipts= takes True or False, not {share_receipts!r}")
         table = os.environ.get("IDEMPOTENCY_TABLE")
         if not table:
             raise SetupError(
@@ -59,10 +73,11 @@ class Consumer:
             _check_duration("max_age", max_age)
         self.name = name
         self.table = table
+        self._declared = Declared(original_name == name, share_receipts, previous_type_field)
         self._settings = Settings(
             name=name,
             table=Table(table, key="id"),
-            handlers=Handlers(name, type_field),
+            handlers=Handlers(original_name or name, type_field),
             poison=kinds,
             max_age=max_age,
             keep_seconds=int(keep_receipts.total_seconds()),
@@ -73,12 +88,24 @@ class Consumer:
         telemetry.start("dynamodb")
 
     def handler(
-        self, *, key: str, type: str | None = None, fingerprint: str | None = None
+        self,
+        *,
+        key: str,
+        type: str | None = None,
+        fingerprint: str | None = None,
+        original_type: str | EllipsisType | None = ...,
+        previous_key: str | None = None,
     ) -> Callable[[F], F]:
-        """Register `function(message, tx)`. `key` and `fingerprint` are JMESPath expressions."""
+        """Register `function(message, tx)`. `key` and `fingerprint` are JMESPath expressions.
+
+        A handler without a `type` takes the messages that no other handler does. `original_type`
+        and `previous_key` declare changes to a deployed handler: see docs/changes.md.
+        """
 
         def register(function: F) -> F:
-            self._settings.handlers.add(function, key, type, fingerprint)
+            self._settings.handlers.add(
+                function, key, type, fingerprint, original_type, previous_key
+            )
             return function
 
         return register
@@ -92,7 +119,10 @@ class Consumer:
     def __call__(self, event: Any, context: Any) -> dict[str, Any]:
         if not self._settings.handlers:
             raise SetupError(f"consumer {self.name} has no handler: add @consumer.handler(key=...)")
-        results = batch.process(self._settings, _records(event), context)
+        records, handlers = _records(event), self._settings.handlers
+        check = DeployCheck(self._settings.table, handlers, self._declared, context)
+        settings = replace(self._settings, handlers=handlers.checked_by(check.admit))
+        results = batch.process(settings, records, context, refusal=check.refusal(records))
         if watcher := outcomes.watcher.get():
             watcher(results)
         pending = iter(results)
@@ -103,6 +133,13 @@ class Consumer:
 
         processor = BatchProcessor(EventType.SQS, raise_on_entire_batch_failure=False)
         return dict(process_partial_response(event, acknowledge, processor))
+
+
+def _check_name(name: Any) -> None:
+    if not isinstance(name, str) or not re.fullmatch(r"[!-\"$-~]{1,200}", name):
+        raise SetupError(
+            f"a consumer's name has 1 to 200 ASCII characters, no space or '#': not {name!r}"
+        )
 
 
 def _check_duration(setting: str, value: Any) -> None:

@@ -15,8 +15,8 @@ from onceward._engine.settings import Settings
 from onceward._engine.settling import Settler
 from onceward._engine.timing import Budget
 from onceward._engine.waves import Waves
-from onceward._engine.work import Delivery
-from onceward.outcomes import Result
+from onceward._engine.work import Delivery, Unit
+from onceward.outcomes import Outcome, Result
 
 ORDINARY, SLOW, DEADLY = range(3)
 
@@ -30,8 +30,13 @@ class Round(NamedTuple):
     suspect: int = 0  # each suspect has a round of its own
 
 
-def process(settings: Settings, records: list[dict[str, Any]], context: Any) -> list[Result]:
-    """One result for each record, in the same order."""
+def process(
+    settings: Settings,
+    records: list[dict[str, Any]],
+    context: Any,
+    refusal: Exception | None = None,
+) -> list[Result]:
+    """One result for each record, in the same order. A `refusal` fails them all, unrun."""
     remaining = context.get_remaining_time_in_millis() / 1000
     budget = Budget.of(time.monotonic(), remaining, len(records))
     deliveries = [Delivery.of(record) for record in records]
@@ -44,7 +49,11 @@ def process(settings: Settings, records: list[dict[str, Any]], context: Any) -> 
     unreported: list[Delivery] = []
     with sdk.deadline(budget.commit_by), runner.alarm.installed():
         history.read(deliveries)
-        rounds = _rounds(deliveries, policies)
+        rounds = [] if refusal else _rounds(deliveries, policies)
+        for delivery in deliveries if refusal else ():
+            delivery.units = [Unit(delivery)]
+            settler.settle(delivery.units[0], Outcome.FAILED, refusal)
+            unreported.append(delivery)
         for index, (current, members) in enumerate(rounds):
             last = index == len(rounds) - 1
             risky = index and (

@@ -1,0 +1,265 @@
+"""A changed consumer either finds its old receipts or runs nothing."""
+
+from types import SimpleNamespace
+
+import pytest
+from botocore.exceptions import ClientError
+from pydantic import create_model
+
+from onceward import Consumer
+from onceward._aws import sdk
+from onceward._decode import identity
+from onceward._dynamodb import registry
+from tests.support import delays, items, operations, value
+
+CREDIT = {"id": "1", "other": "x", "type": "credit", "kind": "credit"}
+REFUND = {"id": "2", "type": "refund"}
+
+
+def version(*handlers, name="c", id_type=str, code="handle", **options):
+    """A consumer with one handler for each dict of `handler` arguments."""
+    consumer = Consumer(name, **options)
+    model = create_model("Message", __config__={"extra": "allow"}, id=id_type)
+
+    def handle(message: model, tx):
+        tx.add(items["total"], "n", 1, create=True)
+
+    handle.__qualname__ = code
+    for arguments in handlers or [{}]:
+        consumer.handler(**{"key": "id", **arguments})(handle)
+    return consumer
+
+
+@pytest.fixture
+def stack(onceward):
+    """`stack.run(consumer, body)` deploys the consumer and gives the result of one receive."""
+    live = SimpleNamespace()
+
+    def function(event, context):
+        for record in event["Records"]:
+            record["eventSourceARN"] += live.queue
+            if live.source:
+                record["attributes"]["DeadLetterQueueSourceArn"] = arn
+        context.function_name = live.function
+        return live.consumer(event, context)
+
+    def run(consumer, body=CREDIT, queue="", function="f", source=False):
+        vars(live).update(consumer=consumer, queue=queue, function=function, source=source)
+        stack.send(body)
+        stack.deliver()
+        result = stack.invocations[-1].results[0]
+        return result.reason or result.outcome.value
+
+    stack = onceward(function, items)
+    arn = stack.blueprint.find("Queue").arn
+    stack.run = run
+    return stack
+
+
+A, B = {"type": "credit"}, {"type": "refund"}
+# The code before, the code after, what the refusal says, and the code after with its declaration.
+CHANGES = {
+    "rename": (
+        lambda: version(),
+        lambda: version(name="d"),
+        "renamed from 'c' to 'd'",
+        lambda: version(name="d", original_name="c"),
+    ),
+    "type gained": (
+        lambda: version(),
+        lambda: version(A, B),
+        "original_type=None",
+        lambda: version(A | {"original_type": None}, B),
+    ),
+    "type lost": (
+        lambda: version(A),
+        lambda: version(),
+        "original_type='credit'",
+        lambda: version({"original_type": "credit"}),
+    ),
+    "type taken from the untyped handler": (
+        lambda: version(),
+        lambda: version({}, A),
+        "original_type=None",
+        lambda: version({}, A | {"original_type": None}),
+    ),
+    "type taken under a field that was not watched": (
+        lambda: version(type_field="missing"),
+        lambda: version({}, A, type_field="kind"),
+        "original_type=None",
+        lambda: version({}, A | {"original_type": None}, type_field="kind"),
+    ),
+    "typed handler removed": (
+        lambda: version({}, A),
+        lambda: version(),
+        "type='credit' has had a handler of its own",
+        lambda: version({}, A, code="other"),
+    ),
+    "key": (
+        lambda: version(),
+        lambda: version({"key": "id || other"}),
+        "changed from 'id' to 'id || other'",
+        lambda: version({"key": "id || other", "previous_key": "id"}),
+    ),
+    "type of the key": (
+        lambda: version(),
+        lambda: version(id_type=int),
+        "from (as sent) to (int)",
+        lambda: version({"previous_key": "id"}, id_type=int | str),
+    ),
+    "type_field": (
+        lambda: version(A),
+        lambda: version(A, type_field="kind"),
+        "type_field changed from 'type' to 'kind'",
+        lambda: version(A, type_field="kind", previous_type_field="type"),
+    ),
+}
+
+
+@pytest.mark.parametrize(("old", "new", "words", "declared"), CHANGES.values(), ids=CHANGES)
+def test_a_change_is_refused_until_declared_and_can_be_rolled_back(
+    stack, old, new, words, declared
+):
+    assert stack.run(old()) == "committed"
+
+    assert words in stack.run(new())
+    assert min(delays(stack.invocations[-1])) >= 15
+    assert words in stack.invocations[-1].output
+
+    later = CREDIT | {"id": "3"}
+    assert [stack.run(declared()), stack.run(declared(), later)] == ["duplicate", "committed"]
+    assert [stack.run(old()), stack.run(old(), later)] == ["duplicate", "duplicate"]
+    assert value(stack) == 2
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        (lambda: version(), lambda: version({}, B)),
+        (lambda: version(A), lambda: version(A, B)),
+        (lambda: version(A), lambda: version(A, {})),
+        (lambda: version(A, B), lambda: version(A)),
+        (lambda: version(), lambda: version(code="renamed", type_field="kind")),
+        (lambda: version({"key": "[id,other]"}), lambda: version({"key": '[ id, "other" ]'})),
+    ],
+)
+def test_a_harmless_change_needs_no_declaration(stack, old, new):
+    assert stack.run(old()) == "committed"
+    assert stack.run(new(), function="renamed") == stack.run(old()) == "duplicate"
+
+
+def test_a_renamed_type_is_refused_and_keeps_its_receipts_once_declared(stack):
+    stack.run(version(A))
+    assert "original_type='credit'" in stack.run(version(B))
+    assert "original_type='credit'" in stack.run(version(B | {"original_type": "typo"}))
+    renamed = version(B | {"original_type": "credit"})
+    stack.run(renamed, REFUND)
+    assert stack.item("idempotency", *renamed.receipt_ids('{"id": "2", "type": "refund"}'))
+    assert "key reused" in stack.run(renamed, REFUND | {"id": "1"})
+    assert "original_type='credit'" in stack.run(version(B))  # the declaration must stay
+
+
+def test_its_own_name_or_type_as_the_original_declares_a_new_start(stack):
+    stack.run(version(A))
+    assert stack.run(version(B | {"original_type": "refund"}), REFUND) == "committed"
+    assert stack.run(version(B, name="d", original_name="d"), REFUND) == "committed"
+
+
+def test_a_declaration_left_in_the_code_does_not_cover_the_next_change(stack):
+    stack.run(version())
+    stack.run(version({"key": "other", "previous_key": "id"}))
+    assert "from 'other' to 'kind'" in stack.run(version({"key": "kind", "previous_key": "id"}))
+
+
+def test_old_code_that_is_still_warm_leaves_a_new_type_to_the_new_code(stack):
+    old = version()
+    stack.run(old)
+    assert stack.run(version({}, B), REFUND) == "committed"
+    assert "has had a handler of its own" in stack.run(old, REFUND)
+    assert stack.run(old, CREDIT | {"id": "3"}) == "committed"
+
+
+def test_a_type_that_the_untyped_model_rejected_can_get_its_handler(stack):
+    assert "id" in stack.run(version(id_type=int), REFUND | {"id": "x"})
+    new = version({"previous_key": "id"}, B)
+    assert stack.run(new, REFUND) == "committed"
+
+
+def test_past_the_limit_any_type_may_have_been_taken(stack, monkeypatch):
+    monkeypatch.setattr(identity, "MAX_REMEMBERED", 1)
+    old = version()
+    stack.run(old)
+    stack.run(old, REFUND)
+    assert "original_type=None" in stack.run(version({}, B), REFUND)
+    assert "credit" not in str(stack.item("idempotency", registry.CONSUMER_PREFIX + "c"))
+
+
+@pytest.mark.parametrize("other", [{"function": "g"}, {"code": "ship"}])
+def test_two_functions_share_a_name_only_on_purpose(stack, other):
+    where = {"queue": "2", "function": other.get("function", "f")}
+    code = other.get("code", "handle")
+    stack.run(version())
+    assert "share_receipts=True" in stack.run(version(code=code), **where)
+    assert stack.run(version(code=code, share_receipts=True), **where) == "duplicate"
+    assert stack.run(version()) == "duplicate"
+
+
+def test_two_functions_with_one_name_go_on_while_their_types_differ(stack):
+    stack.run(version(A))
+    assert stack.run(version(B), REFUND, queue="2", function="g") == "committed"
+    assert "another function" in stack.run(version(A, B))
+
+
+def test_a_function_may_get_another_queue_but_not_another_key_with_it(stack):
+    stack.run(version())
+    assert "changed from 'id'" in stack.run(version({"key": "other"}), queue="2")
+    assert stack.run(version(), queue="2") == "duplicate"
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_another_function_may_read_the_dead_letters(stack, order):
+    places = [{}, {"queue": "-dead", "function": "g", "source": True}][::order]
+    assert [stack.run(version(), **place) for place in places] == ["committed", "duplicate"]
+    assert stack.run(version(name="d"), queue="-more", function="h", source=True) == "committed"
+
+
+def test_a_cold_start_reads_once_and_a_warm_one_not_at_all(stack):
+    stack.run(version())
+    consumer = version()
+    stack.run(consumer, CREDIT | {"id": "3"})
+    assert operations(stack.invocations[-1]) == ["BatchGetItem", "TransactWriteItems"]
+    stack.run(consumer, CREDIT | {"id": "4"})
+    assert operations(stack.invocations[-1]) == ["TransactWriteItems"]
+
+
+@pytest.mark.parametrize(("rival", "outcome"), [("c", "committed"), ("d", "renamed from 'd'")])
+def test_the_loser_of_a_race_is_judged_by_what_the_winner_stored(stack, rival, outcome):
+    record = {"id": registry.QUEUE_PREFIX + stack.blueprint.find("Queue").arn, "revision": 1}
+
+    def win(request, send):
+        stack.seed("idempotency", record | {"entries": f'["{rival}"]'})
+        return send()
+
+    stack.inject(win, "PutItem")
+    assert outcome in stack.run(version())
+
+
+@pytest.mark.parametrize("denied", [("batch_get_item", "get_item"), ("put_item",)])
+@pytest.mark.parametrize("warm", [False, True])
+def test_nothing_runs_while_the_record_is_out_of_reach(stack, monkeypatch, denied, warm):
+    consumer, request = version(), sdk.request
+    if warm:
+        stack.run(consumer, {"id": "0"})
+
+    def outage(service, operation, **parameters):
+        if operation in denied:
+            raise ClientError({"Error": {"Code": "AccessDeniedException"}}, operation)
+        return request(service, operation, **parameters)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(sdk, "request", outage)
+        assert "AccessDeniedException" in stack.run(consumer)
+    assert min(delays(stack.invocations[-1])) >= 15
+    assert (value(stack) or 0) == warm
+    stack.drain()
+    assert value(stack) == warm + 1

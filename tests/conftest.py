@@ -9,7 +9,7 @@ from onceward import Consumer
 from onceward._dynamodb import registry
 from onceward._engine import runner
 from onceward.local.isolation import environment, isolated, unset
-from tests.support import items
+from tests.support import items, unrecorded
 
 pytest_plugins = ["onceward.testing.plugin", "pytester"]
 
@@ -46,7 +46,7 @@ def consume(onceward, monkeypatch):
     # So that a busy machine does not change which requests are made.
     monkeypatch.setattr(runner, "GATHER_SECONDS", 1)
     # These tests count requests and stored items, so the cold start's check makes and stores none.
-    monkeypatch.setattr(registry, "update", lambda table, ids, change: change([], []))
+    monkeypatch.setattr(registry, "update", unrecorded)
 
     def start(handler, *parts, key="id", fingerprint=None, options=None, **settings):
         consumer = Consumer("test", **(options or {}))

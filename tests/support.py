@@ -23,6 +23,11 @@ def append(message: dict, tx):
     tx.put(items["log"], {"ids": [*log["ids"], message["id"]]})
 
 
+def unrecorded(table, ids, change):
+    """Stands in for `registry.update`: every deploy is the first, and no request is made."""
+    return change([], [])
+
+
 def ids(*names):
     return [{"id": name} for name in names]
 

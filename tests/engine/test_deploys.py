@@ -1,5 +1,6 @@
 """A changed consumer either finds its old receipts or runs nothing."""
 
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -10,6 +11,7 @@ from onceward import Consumer
 from onceward._aws import sdk
 from onceward._decode import identity
 from onceward._dynamodb import registry
+from onceward.testing import load
 from tests.support import delays, items, operations, value
 
 CREDIT = {"id": "1", "other": "x", "type": "credit", "kind": "credit"}
@@ -263,3 +265,19 @@ def test_nothing_runs_while_the_record_is_out_of_reach(stack, monkeypatch, denie
     assert (value(stack) or 0) == warm
     stack.drain()
     assert value(stack) == warm + 1
+
+
+def test_the_manual_s_example_honours_the_receipts_of_the_code_before_it(onceward, tmp_path):
+    page = (Path(__file__).parents[2] / "docs/changes.md").read_text()
+    (tmp_path / "example.py").write_text(page.split("```python\n")[1].split("```")[0])
+    app, body = load(tmp_path / "example.py"), {"id": "1", "account": "a", "cents": 5}
+    live = [Consumer("credits")]
+    live[0].handler(key="id")(app.credit)
+    stack = onceward(lambda event, context: live[0](event, context), app.accounts)
+    stack.seed(app.accounts, {"account_id": "a", "balance": 0})
+    stack.send(body | {"type": "credit"})
+    stack.drain()
+    live[0] = app.consumer
+    stack.send(body | {"type": "credit"}, body | {"type": "fee", "cents": 1})
+    stack.drain()
+    assert stack.item(app.accounts, "a")["balance"] == 4

@@ -87,6 +87,7 @@ def write(stack):
     deliver(stack)
     stack.drain(parked=1)
     items = stack.client("dynamodb").scan(TableName="idempotency")["Items"]
+    items = [item for item in items if "entries" not in item]  # version 2's consumer records
     for item in items:  # these two move with a line of this file, and with a millisecond
         item.pop("where", None)
         item.pop("in_progress_expiration", None)

@@ -19,12 +19,13 @@ from botocore.exceptions import ClientError, ReadTimeoutError
 
 from onceward import Consumer, Table
 from onceward._aws import sdk
-from onceward._dynamodb import packing, wire
+from onceward._dynamodb import packing, registry, wire
 from onceward._engine import waves
 from onceward.local import LocalStack, Response, faults
 from onceward.local.services import tables
 from tests.simulation import model, programs
 from tests.simulation.scenarios import MAX_RECEIVES, RIVALS
+from tests.support import unrecorded
 
 THINGS, PARTS = Table("things", key="pk"), Table("parts", key="pk", sort_key="sk")
 ITEMS = {"A": THINGS["a"], "B": THINGS["b"], "C": PARTS["a", "c"]}
@@ -109,6 +110,8 @@ class World:
         with ExitStack() as undo:
             undo.enter_context(patch.dict("os.environ", IDEMPOTENCY_TABLE=RECEIPTS))
             undo.enter_context(patch.object(sdk, "_pool", _Inline()))
+            # Upsets aim at requests by number, so the cold start's check must make none.
+            undo.enter_context(patch.object(registry, "update", unrecorded))
             if self.scenario.cramped:
                 undo.enter_context(patch.object(packing, "MAX_ACTIONS", 4))
                 undo.enter_context(patch.object(waves, "WINDOW", 6))

@@ -76,4 +76,5 @@ def test_onceward_does_not(onceward):
         tx.add(accounts["ann"], "balance", deposit["cents"])
 
     report = onceward(consumer, accounts).check_exactly_once(scenario)
-    assert len(report.survived) == 6 + 3  # faults at its one request; a crash, a copy, a redrive
+    # Faults at its first start's read and two writes, and at its commit; a crash, a copy, a redrive
+    assert len(report.survived) == 17 + 6 + 3

@@ -11,26 +11,20 @@ from typing import Any
 
 from onceward._aws import sdk, telemetry
 from onceward._data.reasons import error_code
+from onceward._dynamodb.relay_items import StreamRecord, with_outbox
 from onceward._outbox import outgoing, sending
 from onceward._outbox.parking import Parked
 from onceward.errors import SetupError
 
 
 @dataclass(frozen=True, slots=True)
-class _Record:
-    sequence: str
-    receipt: str
-    stored: str
-
-
-@dataclass(frozen=True, slots=True)
 class _Leftover:
-    """Messages that were not sent. Their record is finished only once they are parked."""
+    """Messages that were not sent. Lambda gets their record again unless they are parked."""
 
-    record: _Record
+    record: StreamRecord
     target: str | None
     count: int
-    parked: Parked | None  # None: not worth parking, since the next invocation will send them
+    parked: Parked | None  # None if time merely ran out, as the next invocation will send them
 
 
 class Relay:
@@ -44,7 +38,8 @@ class Relay:
 
     def __call__(self, event: Any, context: Any) -> dict[str, list[dict[str, str]]]:
         start, remaining = time.monotonic(), context.get_remaining_time_in_millis() / 1000
-        records = _records(event)
+        records = with_outbox(event, outgoing.ATTRIBUTE)
+        # Sending stops early, so that there is time to park what was not sent.
         with sdk.deadline(start + remaining * 0.6):
             sent, leftovers = _send(records)
         with sdk.deadline(start + remaining - min(remaining / 10, 1)):
@@ -55,7 +50,7 @@ class Relay:
         return {"batchItemFailures": [{"itemIdentifier": sequence} for sequence in failures]}
 
     def _park(self, leftovers: list[_Leftover]) -> list[str | None]:
-        """For each, why it is not parked, or None if it is."""
+        """For each leftover, None if it was parked, or else the reason why it was not."""
 
         def park(parked: Parked | None) -> None:
             if parked is None:
@@ -66,44 +61,25 @@ class Relay:
         return [None if result is None else error_code(result) for result in results]
 
 
-def _records(event: Any) -> list[_Record]:
-    """The records that published something. Returning for a wrong event would acknowledge it."""
-    found: dict[tuple[str, str], _Record] = {}
-    try:
-        if not isinstance(event["Records"], list):
-            raise TypeError
-        for record in event["Records"]:
-            change = record["dynamodb"]
-            if record["eventName"] == "REMOVE":
-                continue
-            if "NewImage" not in change:
-                raise SetupError("the relay's stream needs the StreamViewType NEW_IMAGE")
-            stored = change["NewImage"].get(outgoing.ATTRIBUTE, {}).get("S")
-            if stored is not None:
-                receipt = change["NewImage"]["id"]["S"]
-                first = _Record(change["SequenceNumber"], receipt, stored)
-                found.setdefault((receipt, stored), first)
-    except (AttributeError, KeyError, TypeError):
-        raise SetupError("the relay takes events from the idempotency table's stream") from None
-    return list(found.values())
-
-
-def _send(records: list[_Record]) -> tuple[int, list[_Leftover]]:
+def _send(records: list[StreamRecord]) -> tuple[int, list[_Leftover]]:
+    """Returns how many messages were sent, and those that were not."""
     leftovers, work = [], []
     for record in records:
         try:
-            work += [(record, run, chain) for run, chain in sending.unpack(record.stored)]
+            work += [(record, *pair) for pair in sending.unpack(record.stored)]
         except ValueError:
             leftovers.append(
                 _Leftover(record, None, 1, Parked.unreadable(record.stored, record.receipt))
             )
     sending.deliver([chain for _, _, chain in work])
     sent = 0
-    for record, run, chain in work:
-        accepted = len(chain.accepted)  # read once: a stalled request may still come back
+    for record, messages, chain in work:
+        # A request that outlived the deadline may still add to this list, so count it once.
+        accepted = len(chain.accepted)
         sent += accepted
-        if rest := run[accepted:]:
-            # A first record that is not finished in time never would be, and blocks its shard.
+        if rest := messages[accepted:]:
+            # If one invocation is too short even for its first record, every retry would be too,
+            # and the shard would be blocked. So the remainder of that record is parked.
             reason = chain.error or ("OutOfTime" if record is records[0] else None)
             parked = Parked.of(rest, record.receipt, reason) if reason else None
             leftovers.append(_Leftover(record, chain.target, len(rest), parked))

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from onceward._aws import sdk
+from onceward._aws import resending, sdk
 
 MAX_ENTRIES = 10
 
@@ -23,14 +23,18 @@ def _request(arn: str, operation: str, **parameters: Any) -> Any:
 
 
 class Policies:
-    """For one invocation only: FIFO order rests on the limit, so it must not be stale."""
+    """Each queue's maxReceiveCount, or None where it has none or it cannot be read.
+
+    It is read again in each invocation that needs it. FIFO followers may pass a message on its
+    last receive, so an outdated limit could break their order.
+    """
 
     def __init__(self) -> None:
         self._limits: dict[str, int | None] = {}
 
     def max_receives(self, arn: str) -> int | None:
         if arn not in self._limits:
-            # If SQS cannot be reached, the messages still need their time.
+            # SQS may be unreachable, so most of the time left is kept for the messages.
             with sdk.deadline(time.monotonic() + sdk.time_left() / 4):
                 (limit,) = sdk.parallel([partial(_max_receives, arn)])
             self._limits[arn] = None if isinstance(limit, Exception) else limit
@@ -46,21 +50,20 @@ def _max_receives(arn: str) -> int:
     return int(json.loads(found["Attributes"]["RedrivePolicy"])["maxReceiveCount"])
 
 
-def requests(operation: str, entries: Sequence[tuple[str, dict[str, Any]]]) -> list[partial[None]]:
+def requests(operation: str, entries: Sequence[tuple[str, dict[str, Any]]]) -> list[partial[Any]]:
     """Jobs that apply a batch operation to entries, each given with its queue's ARN."""
     by_queue: dict[str, list[dict[str, Any]]] = {}
     for index, (arn, entry) in enumerate(entries):
         by_queue.setdefault(arn, []).append({"Id": str(index), **entry})
     return [
-        partial(_send, arn, operation, found[start : start + MAX_ENTRIES])
+        partial(resending.until_done, partial(_send, arn, operation), found[at : at + MAX_ENTRIES])
         for arn, found in by_queue.items()
-        for start in range(0, len(found), MAX_ENTRIES)
+        for at in range(0, len(found), MAX_ENTRIES)
     ]
 
 
-def _send(arn: str, operation: str, entries: list[dict[str, Any]]) -> None:
-    for _ in range(sdk.TRIES):
-        failed = _request(arn, operation, Entries=entries).get("Failed") or ()
-        again = {entry["Id"] for entry in failed if not entry.get("SenderFault")}
-        if not (entries := [entry for entry in entries if entry["Id"] in again]):
-            return
+def _send(arn: str, operation: str, entries: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Returns the entries that failed through no fault of their own."""
+    failed = _request(arn, operation, Entries=entries).get("Failed") or ()
+    again = {entry["Id"] for entry in failed if not entry.get("SenderFault")}
+    return [entry for entry in entries if entry["Id"] in again]

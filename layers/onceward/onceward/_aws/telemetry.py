@@ -14,11 +14,12 @@ _SECONDS = {"MessageAge"}
 
 
 def start(*services: str) -> None:
-    """On Lambda, get ready during start-up, which no invocation's timeout pays for."""
+    """On Lambda, set up tracing and clients at import, so that no invocation spends time on it."""
     if "AWS_LAMBDA_INITIALIZATION_TYPE" not in os.environ:
         return
     if os.environ.get("ONCEWARD_TRACING", "").lower() == "true":
-        # Not through the shared configuration, which a Tracer of the user's would inherit.
+        # Tracers share their constructor's settings, so `patch_modules=` would also limit what
+        # the user's own Tracer patches.
         Tracer(auto_patch=False).patch(modules=("botocore",))
     for service in services:
         sdk.client(service)
@@ -29,12 +30,19 @@ def _service() -> str:
 
 
 def logger(name: str) -> Logger:
-    """Call it at an invocation, not at import: a service's first Logger fixes its settings."""
+    """Call this during an invocation, never at import.
+
+    The first Logger made for a service decides its settings, and that should be the user's.
+    """
     return Logger(service=os.environ.get("POWERTOOLS_SERVICE_NAME") or name)
 
 
 def emit(consumer: str | None, counts: Mapping[str, float]) -> None:
-    """Ephemeral, so that the user's own Metrics is neither flushed nor given our dimension."""
+    """Write metrics to the log.
+
+    All `Metrics` objects share their data. `EphemeralMetrics` does not, so the user's own metrics
+    are neither flushed early nor given our dimension.
+    """
     namespace = os.environ.get("POWERTOOLS_METRICS_NAMESPACE") or "Onceward"
     metrics = EphemeralMetrics(namespace=namespace, service=_service())
     if consumer is not None:

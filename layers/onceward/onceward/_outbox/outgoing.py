@@ -1,4 +1,4 @@
-"""Destinations, and published messages as they are stored in their receipt."""
+"""A published message, its limits, and the outbox: the JSON that holds it in its receipt."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from onceward.errors import InvalidEffect
 ATTRIBUTE = "outbox"
 VERSION = 1
 ID_ATTRIBUTE = "onceward-id"
-TRACE_ATTRIBUTE = "X-Amzn-Trace-Id"  # SNS has no other place for one entry's trace
+TRACE_ATTRIBUTE = "X-Amzn-Trace-Id"  # SNS can carry a message's trace only as an attribute
 ID_RESOURCE = "onceward:"
 # Leaves room in DynamoDB's 400 KB item for the rest of a receipt, or of a parked message.
 MAX_STORED_BYTES = 350 * 1024
@@ -50,7 +50,7 @@ class Outgoing:
         return sum(len(part.encode()) for part in parts)
 
     def check(self) -> None:
-        """Refuse now what the destination would refuse after the commit."""
+        """Raise for a message that its destination would refuse, while nothing is committed yet."""
         texts = [
             self.body,
             *(text for value in self.attributes.values() for text in value.values()),

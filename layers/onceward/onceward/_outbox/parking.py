@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import hashlib
 import time
-from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 
-from onceward._aws import sdk
+from onceward._dynamodb import relay_items
 from onceward._outbox import outgoing
 
 PREFIX = "onceward:parked#"
@@ -18,20 +17,22 @@ UNREADABLE = "UnreadableOutbox"
 class Parked:
     """One message with those that follow it in its FIFO group, or one unreadable outbox.
 
-    Followers share the item so that a replay cannot find them without it. An id always has the
-    same messages, so parking twice, or while a replay runs, loses none.
+    A message and its followers are one item, so a replay cannot send the followers without it.
+    An id always stands for the same messages, so nothing is lost if the item is written twice,
+    or written while a replay runs.
     """
 
     id: str
-    messages: str  # in the outbox's format, under another name to stay out of the relay's stream
+    # In the outbox's format. Under the name `outbox`, the stream would bring it back to the relay.
+    messages: str
     receipt: str
     reason: str
     parked_at: int
 
     @classmethod
-    def of(cls, run: Sequence[outgoing.Outgoing], receipt: str, reason: str) -> Parked:
+    def of(cls, unsent: list[outgoing.Outgoing], receipt: str, reason: str) -> Parked:
         return cls(
-            PREFIX + run[0].id, outgoing.encode(list(run)), receipt, reason, int(time.time())
+            PREFIX + unsent[0].id, outgoing.encode(unsent), receipt, reason, int(time.time())
         )
 
     @classmethod
@@ -40,11 +41,4 @@ class Parked:
         return cls(PREFIX + digest, stored, receipt, UNREADABLE, int(time.time()))
 
     def store(self, table: str) -> None:
-        item = {
-            "id": {"S": self.id},
-            "messages": {"S": self.messages},
-            "receipt": {"S": self.receipt},
-            "reason": {"S": self.reason},
-            "parked_at": {"N": str(self.parked_at)},
-        }
-        sdk.request("dynamodb", "put_item", TableName=table, Item=item)
+        relay_items.put(table, asdict(self))

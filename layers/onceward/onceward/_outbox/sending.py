@@ -1,14 +1,13 @@
-"""Sending many messages: in batches, destinations side by side, in order where order counts."""
+"""Sends many messages in batches, to all destinations at once, keeping FIFO groups in order."""
 
 from __future__ import annotations
 
-import random
 import time
 from collections import defaultdict, deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from onceward._aws import pauses, sdk
+from onceward._aws import resending, sdk
 from onceward._data.reasons import error_code
 from onceward._outbox import outgoing, services
 from onceward._outbox.outgoing import Outgoing
@@ -17,12 +16,12 @@ from onceward._outbox.services import Entry, Failure
 # A destination is given up after this many requests, or seconds, in which it accepted nothing.
 TRIES = 10
 PATIENCE = 8.0
-# It then gets less time for a while, or it would slow every later invocation.
+# For the next DOWN_FOR seconds it gets less time, so that it does not slow every invocation.
 PATIENCE_WHEN_DOWN = 0.5
 DOWN_FOR = 60.0
-_LANES = 8  # for one destination
-_ALL_LANES = sdk.THREADS - 8  # some threads stay free for parking, whatever hangs
-# Refusals that concern the destination, so that no entry would fare better alone.
+_SENDERS = 8  # for one destination
+_ALL_SENDERS = sdk.THREADS - 8  # even if all of them hang, some threads stay free for parking
+# These errors are about the destination itself, so sending the entries singly would not help.
 _CLOSED = ("NonExistentQueue", "QueueDoesNotExist", "NotFound")
 
 
@@ -30,7 +29,8 @@ _CLOSED = ("NonExistentQueue", "QueueDoesNotExist", "NotFound")
 class Chain:
     """Entries that must arrive in order. One is sent only when the one before it was accepted.
 
-    Two never share a request, because a service can fail the first and accept the second.
+    A request holds at most one entry of a chain, because a service can fail one entry of a batch
+    and accept the next.
     """
 
     service: str
@@ -53,19 +53,20 @@ def unpack(stored: str) -> list[tuple[list[Outgoing], Chain]]:
 
     Raises ValueError if any part of it cannot be read.
     """
-    runs: dict[object, list[Outgoing]] = defaultdict(list)
+    groups: dict[object, list[Outgoing]] = defaultdict(list)
     try:
         for message in outgoing.decode(stored):
             if message.service not in services.MAX_BYTES:
                 raise ValueError("the stored outbox names an unknown service")
-            # Whatever is not text fails here, and not later among other messages.
+            # Measuring raises for a field that is not text. Found later, such a field would fail
+            # a whole batch of other messages.
             services.size([message.id, message.target, services.entry_of(message)])
-            runs[(message.target, message.group) if message.fifo else message.id].append(message)
+            groups[(message.target, message.group) if message.fifo else message.id].append(message)
     except (AttributeError, TypeError, RecursionError) as error:
         raise ValueError("the stored outbox is malformed") from error
     return [
-        (run, Chain(run[0].service, run[0].target, list(map(services.entry_of, run))))
-        for run in runs.values()
+        (group, Chain(group[0].service, group[0].target, list(map(services.entry_of, group))))
+        for group in groups.values()
     ]
 
 
@@ -74,53 +75,52 @@ def deliver(chains: Sequence[Chain]) -> None:
     destinations: dict[tuple[str, str], list[Chain]] = defaultdict(list)
     for chain in chains:
         destinations[chain.service, chain.target].append(chain)
-    lanes = []
+    senders = []
     for (service, target), waiting in destinations.items():
-        width = min(_LANES, _ALL_LANES // len(destinations))
-        # Each lane to a bus would look the bus up, and that request has a low quota.
+        width = min(_SENDERS, _ALL_SENDERS // len(destinations))
+        # A bus gets one sender, as each would look the bus up and that request has a low quota.
         width = 1 if service == "events" or target.endswith(".fifo") else max(width, 1)
         shares: dict[int, list[Chain]] = defaultdict(list)
-        for index, chain in enumerate(waiting):  # dealt in tens, so that batches stay full
+        for index, chain in enumerate(waiting):  # ten at a time, so that batches are full
             shares[index // services.MAX_ENTRIES % width].append(chain)
-        lanes += [_Lane(service, target, share) for share in shares.values()]
-    for lane, result in zip(lanes, sdk.parallel([lane.run for lane in lanes]), strict=True):
-        # A lane that was getting on, or never had a thread, says nothing against its destination.
-        if result is not None and (not isinstance(result, sdk.OutOfTime) or lane.stuck):
-            lane.give_up(error_code(result))
+        senders += [_Sender(service, target, share) for share in shares.values()]
+    for sender, error in zip(senders, sdk.parallel([one.send for one in senders]), strict=True):
+        # If time ran out for a sender that was making progress or had not started, its destination
+        # is not at fault. Its chains get no error, so the caller can try them again.
+        if error is not None and (not isinstance(error, sdk.OutOfTime) or sender.stuck):
+            sender.give_up(error_code(error))
 
 
-class _Lane:
-    """Sends some of one destination's chains, a request at a time."""
+class _Sender:
+    """Sends some of one destination's chains on one thread, a request at a time."""
 
     def __init__(self, service: str, target: str, chains: list[Chain]) -> None:
         self._service, self._target, self._chains = service, target, chains
         self._waiting = deque(chains)
-        self._down = f"down:{target}"
+        self._down = f"down:{target}"  # in sdk.cache: until when it counts as down
         self._confirmed = False
         self._alone = 0  # how many of the next entries go singly
         self._last_error = "OutOfTime"
         self.stuck = False  # it has started, and nothing has been accepted
 
-    def run(self) -> None:
+    def send(self) -> None:
         end = time.monotonic() + sdk.time_left()
         self.stuck = True
-        tries, since = 0, time.monotonic()
         while self._waiting:
-            down = since < sdk.cache.get(self._down, since)
-            limit = since + (PATIENCE_WHEN_DOWN if down else PATIENCE)
-            with sdk.deadline(min(end, limit)):
-                if self._step():
-                    tries, since = 0, time.monotonic()
-                    continue
-                tries += 1
-                if tries < TRIES:
-                    sdk.pause(pauses.retry_pause(tries, random.random()))
+            now = time.monotonic()
+            down = now < sdk.cache.get(self._down, now)
+            with sdk.deadline(min(end, now + (PATIENCE_WHEN_DOWN if down else PATIENCE))):
+                # Any progress ends these tries, so the next request starts with full patience.
+                stalled = resending.until_done(
+                    lambda same: [] if self._step() else same, [self], TRIES
+                )
+            if not stalled or (down and self._down not in sdk.cache):
+                continue  # this sender got through, or another has shown that it is up again
             if time.monotonic() >= end and not self.stuck:
                 return
-            if tries >= TRIES or time.monotonic() >= min(end, limit):
-                if not down:
-                    sdk.cache[self._down] = time.monotonic() + DOWN_FOR
-                self.give_up(self._last_error)
+            if not down:
+                sdk.cache[self._down] = time.monotonic() + DOWN_FOR
+            self.give_up(self._last_error)
 
     def give_up(self, reason: str) -> None:
         for chain in self._chains:
@@ -129,7 +129,7 @@ class _Lane:
         self._waiting = deque()
 
     def _step(self) -> bool:
-        """One request. Returns whether it got anywhere."""
+        """Make one request. False if all of its entries must simply be sent again."""
         batch = self._take()
         try:
             if not self._confirmed:
@@ -146,7 +146,7 @@ class _Lane:
                 self.give_up(code)
                 return True
             if lasting and len(batch) > 1:
-                # The service does not say which entry it objects to.
+                # The service refused the whole request without naming an entry, so send each alone.
                 self._alone = len(batch)
                 self._waiting.extendleft(reversed(batch))
                 return True
@@ -180,6 +180,7 @@ class _Lane:
                 self._last_error = result.code
                 self._waiting.append(chain)
                 retries += 1
-        # Begun chains go first, so that the earliest records finish and the checkpoint can move.
+        # Chains that have begun go first. The stream's earliest records then finish first, and
+        # Lambda can move its checkpoint past them.
         self._waiting.extendleft(reversed(going_on))
         return retries < len(batch)

@@ -19,10 +19,10 @@ _PASSING = ("Throttl", "Internal", "Unavailable")
 
 @dataclass(frozen=True, slots=True)
 class Failure:
-    """Only the service's code is kept: its text can quote the message."""
+    """Why an entry was not accepted. The error's text is left out, as it can quote the message."""
 
     code: str
-    lasting: bool
+    lasting: bool  # sending it again would fail in the same way
 
 
 def entry_of(message: Outgoing) -> Entry:
@@ -73,7 +73,7 @@ def queue_entry(
 
 
 def size(value: Any) -> int:
-    """Bytes of an entry, field names included, and so never less than its service counts."""
+    """An entry's size in bytes. Field names count too, so the service never counts more."""
     if isinstance(value, dict):
         return sum(size(name) + size(member) for name, member in value.items())
     if isinstance(value, list):
@@ -82,7 +82,7 @@ def size(value: Any) -> int:
 
 
 def confirm(service: str, target: str) -> None:
-    """Raise if the destination would swallow messages, as PutEvents does for a missing bus."""
+    """PutEvents reports success for a bus that does not exist, so look the bus up first."""
     if service == "events":
         sdk.client("events").describe_event_bus(Name=target)
 
@@ -116,7 +116,11 @@ def _failure(code: str, senders_fault: bool) -> Failure:
 
 
 def is_passing(code: str) -> bool:
-    """Each service spells these its own way, and blames the sender for some (KMSThrottling)."""
+    """Whether an error is temporary.
+
+    The services spell these codes differently, and mark some of them, such as KMSThrottling, as
+    the sender's fault. So this looks for a word in the code.
+    """
     return any(word in code for word in _PASSING)
 
 

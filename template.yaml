@@ -377,7 +377,6 @@ Resources:
                   - dynamodb:BatchGetItem
                   - dynamodb:PutItem
                   - dynamodb:BatchWriteItem
-                  - dynamodb:UpdateItem
                   - dynamodb:DeleteItem
                 Resource: !GetAtt IdempotencyTable.Arn
               - Effect: Allow

@@ -75,7 +75,7 @@ def orders(stack: LocalStack, payments: PaymentServer) -> Checks:
     for message in workload.ORDERS:
         stack.send(message, to="orders", group=message["order_id"])
     # Kill the function after the card is charged and before the charge is recorded.
-    kill = stack.inject("killed before", "UpdateItem", function="orders")
+    kill = stack.inject("killed before", "BatchWriteItem", function="orders")
     invocations = stack.drain()
 
     charged = [charge.cents for charge in payments.charges.values()]

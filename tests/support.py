@@ -79,5 +79,6 @@ def record(stack, name, receives):
 
 
 def remember(stack, name, attempt, prefix=PREFIX, **facts):
-    stored = FailureRecord(name, "test", "failed", attempt, int(time.time()), **facts)
-    stack.client("dynamodb").put_item(TableName="idempotency", Item=stored.to_wire(prefix))
+    outcome = "poison" if facts.get("verdict") else "failed"
+    stored = FailureRecord(name, "test", outcome, attempt, int(time.time()), **facts)
+    stack.seed("idempotency", stored.to_item(prefix))

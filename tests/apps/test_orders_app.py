@@ -120,8 +120,8 @@ def test_an_outage_of_15_minutes_holds_the_order_and_dead_letters_nothing(stack,
     [
         ("killed before", "PutItem", 1),  # before the claim
         ("killed after", "PutItem", 1),  # claimed, and not yet called
-        ("killed before", "UpdateItem", 2),  # called, and the result not yet kept
-        ("killed after", "UpdateItem", 1),
+        ("killed before", "BatchWriteItem", 2),  # called, and the result not yet kept
+        ("killed after", "BatchWriteItem", 1),
         ("killed before", "TransactWriteItems", 1),
         ("killed after", "TransactWriteItems", 1),
     ],

@@ -65,5 +65,5 @@ def test_an_order_is_charged_once_and_keeps_its_steps_in_order(onceward):
 
         stack = onceward("template.yaml", {"PaymentApiUrl": payments.url})
         report = stack.check_exactly_once(scenario, observe=lambda _: payments.charges)
-    assert {operation for _, operation in swept(report)} >= {"PutItem", "UpdateItem"}
+    assert {operation for _, operation in swept(report)} >= {"PutItem", "BatchWriteItem"}
     assert report.reordered == []

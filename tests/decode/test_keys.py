@@ -184,7 +184,6 @@ def test_a_type_chooses_the_handler_and_joins_the_key(onceward):
     assert consumer.receipt_ids('{"type": "pay", "id": "1"}') == [invocation.results[0].key]
 
 
-async def asynchronous(message: dict, tx): ...
 def generator(message: dict, tx):
     yield
 
@@ -209,8 +208,7 @@ def register_two(first, second):
 @pytest.mark.parametrize(
     ("mistake", "advice"),
     [
-        (register(asynchronous), "plain function"),
-        (register(generator), "plain function"),
+        (register(generator), "must not yield"),
         (register(unannotated), "annotate message"),
         (register(one_parameter), "two parameters"),
         (register(undefined), "define the message's type above"),

@@ -107,7 +107,8 @@ def test_a_backlog_drains_when_a_third_of_a_batch_fits(consume, work, fifo):
     first = stack.drain()[0]
     assert value(stack) == 45
     assert first.outcomes.count("committed") == 3
-    assert set(delays(first)) == {0}
+    # A FIFO group comes back together. Otherwise they come back in the lots that fit.
+    assert delays(first) == ([0] * 6 if fifo else [0, 0, 0, 27, 27, 27])
     assert "Batch too large for the timeout" in first.logs[0]["message"]
 
 
@@ -179,7 +180,7 @@ def test_a_hang_is_not_run_again_when_what_it_read_has_changed(consume, work):
     stack.seed(items, {"pk": "busy", "n": 0})
     stack.send(*ids(*"hab"))
     stack.drain(dead_letters=1)
-    assert (value(stack), value(stack, "busy")) == (2, 5)
+    assert (value(stack), value(stack, "busy")) == (2, 4)
 
 
 def test_a_hanging_head_leaves_its_followers_time_on_their_last_receive(consume, work):

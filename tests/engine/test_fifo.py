@@ -116,9 +116,10 @@ def test_followers_do_not_run_out_of_receives_with_their_head(consume):
     stack = consume(failing({"a": lambda _: Retry()}), fifo=True)
     stack.send(*ids(*"abc"))
     invocations = stack.drain(dead_letters=1)
-    assert [each.outcomes for each in invocations[-2:]] == [
+    assert [each.outcomes for each in invocations[-3:]] == [
         ["failed", "held", "held"],
         ["failed", "committed", "committed"],
+        ["failed"],
     ]
     assert log(stack) == "bc"
 
@@ -159,7 +160,7 @@ def test_one_group_on_one_item_is_one_transaction(consume):
 def test_a_verdict_does_not_bind_another_consumer(consume):
     stack = consume(append, fifo=True)
     verdict = FailureRecord("p", "another", "poison", 1, int(time.time()), verdict=True)
-    stack.client("dynamodb").put_item(TableName="idempotency", Item=verdict.to_wire(VERDICT_PREFIX))
+    stack.seed("idempotency", verdict.to_item(VERDICT_PREFIX))
     assert stack.invoke("test", {"Records": [record(stack, "p", 2)]}).outcomes == ["committed"]
 
 

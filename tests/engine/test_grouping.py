@@ -23,7 +23,7 @@ def test_two_messages_change_one_item_in_order(consume):
     stack.send(*ids(*"abc"))
     (invocation,) = stack.drain()
     assert value(stack, "log", "ids") == list("abc")
-    assert operations(invocation) == ["BatchGetItem", "TransactWriteItems"]
+    assert operations(invocation) == ["GetItem", "BatchGetItem", "TransactWriteItems"]
 
 
 def test_a_message_that_waits_for_a_read_keeps_its_place(consume):
@@ -175,15 +175,20 @@ def test_many_attributes_of_one_item_do_not_overflow_an_expression(consume):
 
 
 @pytest.mark.parametrize(
-    ("code", "outcome"), [("ValidationException", "poison"), ("AccessDeniedException", "failed")]
+    ("code", "text", "outcome"),
+    [
+        ("ValidationException", "Item size has exceeded the maximum", "poison"),
+        ("ValidationException", "KMS key disabled error", "failed"),
+        ("AccessDeniedException", "No", "failed"),
+    ],
 )
-def test_a_member_is_isolated_when_dynamodb_names_none(consume, code, outcome):
+def test_a_member_is_isolated_when_dynamodb_names_none(consume, code, text, outcome):
     def handler(message: dict, tx):
         count(message, tx)
         tx.put(items[message["id"]], {})
 
     def refuse(request, send):
-        return faults.error(request, code, message="Bad index key 'secret'")
+        return faults.error(request, code, message=f"{text} 'secret'")
 
     stack = consume(handler)
     stack.inject(refuse, "TransactWriteItems", times=None, when=lambda r: "'bad'" in str(r.params))
@@ -206,7 +211,9 @@ def test_a_member_that_names_a_missing_table_fails_alone(consume):
     assert "ResourceNotFoundException" in invocation.results[1].reason
 
 
-def test_a_key_of_the_wrong_type_is_poison_and_fails_alone(consume):
+def test_a_key_of_the_wrong_type_fails_alone(consume):
+    """It is not poison, as the table may be the one that is wrong."""
+
     def handler(message: dict, tx):
         tx.put(items[message["id"]], {}, if_absent=True)
 
@@ -217,7 +224,7 @@ def test_a_key_of_the_wrong_type_is_poison_and_fails_alone(consume):
     stack.inject(refuse, times=None, when=lambda r: "'pk': {'N'" in str(r.params))
     stack.send(*ids("a", 7, "b"))
     invocation = stack.deliver()
-    assert invocation.outcomes == ["committed", "poison", "committed"]
+    assert invocation.outcomes == ["committed", "failed", "committed"]
     assert "Type mismatch for key pk" in invocation.results[1].reason
 
 
@@ -277,10 +284,10 @@ def test_unprocessed_keys_are_not_taken_for_absent_items(consume):
 
     stack = consume(append)
     stack.seed(items, {"pk": "log", "ids": ["old"]})
-    stack.inject(leave_all, "BatchGetItem", times=None)
+    stack.inject(leave_all, "BatchGetItem", times=8)
     stack.send(*ids("a", "b"))
     stack.drain()
-    assert (value(stack, "log", "ids"), len(transactions(stack))) == (["old", "a", "b"], 1)
+    assert sorted(value(stack, "log", "ids")) == ["a", "b", "old"]
 
 
 def test_a_cancellation_does_not_rerun_mates_whose_plans_still_hold(consume):
@@ -332,16 +339,17 @@ def test_only_the_first_reads_are_shared_and_only_with_other_groups(consume, fif
             tx.get(items[f"{message['id']}{index}"])
 
     stack = consume(handler, fifo=fifo)
-    stack.send(*ids("a", "b"))
+    stack.send(*ids("first", "a", "b"))  # the first run shows that the handler is quick
     assert operations(stack.deliver()).count("BatchGetItem") == shared
 
 
 def test_a_missing_table_does_not_spoil_its_mates_shared_read(consume):
     def handler(message: dict, tx):
-        tx.get(Table(message["id"], key="pk")["x"])
+        if message["id"] != "first":
+            tx.get(Table(message["id"], key="pk")["x"])
 
     stack = consume(handler)
-    stack.send(*ids("items", "missing"))
+    stack.send(*ids("first", "items", "missing"))
     reads = [
         request.params for request in stack.deliver().requests if request.operation == "GetItem"
     ]

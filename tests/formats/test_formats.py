@@ -18,6 +18,7 @@ from onceward._dynamodb.receipts import receipt_id
 from onceward._outbox import outgoing
 
 STORED = json.loads((Path(__file__).parent / "version-1.json").read_text())
+ADDED = json.loads((Path(__file__).parent / "version-2.json").read_text())
 WRITTEN_AT = datetime(2027, 1, 1, tzinfo=UTC)
 RESULT = {"at": WRITTEN_AT, "cents": Decimal("1.50"), "id": UUID(int=1), "more": [(b"\0", {1})]}
 ITEMS = Table("items", key="pk")
@@ -88,14 +89,29 @@ def write(stack):
     stack.drain(parked=1)
     items = stack.client("dynamodb").scan(TableName="idempotency")["Items"]
     items = [item for item in items if "entries" not in item]  # version 2's consumer records
-    for item in items:  # these two move with a line of this file, and with a millisecond
-        item.pop("where", None)
-        item.pop("in_progress_expiration", None)
-    return {"call key": stack.calls[0], "items": sorted(items, key=lambda item: item["id"]["S"])}
+    return {item["id"]["S"]: steady(item) for item in items}
 
 
-def test_this_release_writes_version_1(stack):
-    assert write(stack) == {name: STORED[name] for name in ("call key", "items")}
+def steady(item):
+    """Without what moves with a line of this file, with a millisecond, or at random."""
+    moving = {"where", "revision"} | ({"in_progress_expiration"} if "calls" not in item else set())
+    return {name: value for name, value in item.items() if name not in moving}
+
+
+def test_this_release_writes_version_1_with_the_additions_of_version_2(stack):
+    expected = {item["id"]["S"]: item for item in STORED["items"]}
+    expected |= {ADDED[name]["id"]["S"]: steady(ADDED[name]) for name in ("call", "list of calls")}
+    assert write(stack) == expected
+    assert stack.calls == [STORED["call key"]]
+    (old,) = (item for item in STORED["items"] if item["id"] == ADDED["call"]["id"])
+    assert old.items() <= ADDED["call"].items()
+
+
+def test_a_stored_list_of_calls_is_honoured(stack):
+    for name in ("call", "list of calls"):
+        stack.client("dynamodb").put_item(TableName="idempotency", Item=ADDED[name])
+    deliver(stack)
+    assert (stack.calls, stack.results) == ([], [RESULT])
 
 
 def test_stored_receipts_and_call_results_are_honoured(stack):
@@ -136,12 +152,12 @@ def deliver_group(stack, receive):
     return stack.invoke("pinned", {"Records": records})
 
 
-def test_this_release_writes_a_version_1_verdict(fifo):
+def test_this_release_writes_a_verdict_that_only_adds_to_version_1(fifo):
     deliver_group(fifo, receive=1)
     key = {"id": {"S": "onceward:verdict#head"}}
     item = fifo.client("dynamodb").get_item(TableName="idempotency", Key=key)["Item"]
     del item["where"]
-    assert item == STORED["verdict"]
+    assert item == STORED["verdict"] | ADDED["added to a FIFO failure record"]
 
 
 def test_a_stored_verdict_still_binds(fifo):
@@ -174,7 +190,7 @@ def test_key_hashes(key, digest):
 
 
 def test_the_public_names():
-    expected = """Bus ConditionFailed Consumer Discard InvalidEffect Message Outcome Poison Queue
-        Relay Retry SetupError Table Topic Transaction UsageError"""
+    expected = """AsyncTransaction Bus ConditionFailed Consumer Discard InvalidEffect Message
+        Outcome Pause Poison Queue Relay Retry SetupError Table Topic Transaction UsageError"""
     assert package.__all__ == expected.split()
     assert all(getattr(package, name).__name__ == name for name in package.__all__)

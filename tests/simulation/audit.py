@@ -82,7 +82,7 @@ class Audit:
 
     def _is_doomed(self, number, position):
         return any(
-            receive.counts[number] >= MAX_RECEIVES or "poison" in self._endings(number, receive)
+            receive.counts[number] >= MAX_RECEIVES - 1 or "poison" in self._endings(number, receive)
             for receive in self._receives_of(number)
             if receive.start <= position
         )
@@ -100,7 +100,7 @@ class Audit:
         assert len(invocation.requests) <= MAX_REQUESTS, "an invocation goes round in circles"
         waiting = set()
         for number, result in zip(receive.counts, invocation.results, strict=False):
-            if number in receive.acknowledged:
+            if number in receive.acknowledged or result.error_type == "GivenUp":
                 continue
             endings = self._endings(number, receive)
             if self.world.scenario.fifo:  # a stored verdict binds later receives

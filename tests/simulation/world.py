@@ -18,9 +18,9 @@ import time_machine
 from botocore.exceptions import ClientError, ReadTimeoutError
 
 from onceward import Consumer, Table
-from onceward._aws import sdk
+from onceward._aws import sdk, threads
 from onceward._dynamodb import packing, registry, wire
-from onceward._engine import waves
+from onceward._engine import loop
 from onceward.local import LocalStack, Response, faults
 from onceward.local.services import tables
 from tests.simulation import model, programs
@@ -112,9 +112,10 @@ class World:
             undo.enter_context(patch.object(sdk, "_pool", _Inline()))
             # Upsets aim at requests by number, so the cold start's check must make none.
             undo.enter_context(patch.object(registry, "update", unrecorded))
+            undo.enter_context(patch.object(threads, "start", lambda job: job()))
             if self.scenario.cramped:
                 undo.enter_context(patch.object(packing, "MAX_ACTIONS", 4))
-                undo.enter_context(patch.object(waves, "WINDOW", 6))
+                undo.enter_context(patch.object(loop, "WINDOW", 6))
             undo.enter_context(patch.object(random, "random", random.Random(0).random))
             undo.enter_context(patch.object(time, "monotonic", self._tick))
             logging.disable()  # pytest would print every run's logs under a failure

@@ -200,7 +200,7 @@ def test_but_a_mate_is_not_given_up_after_a_few_conflicts(consume, remote):
     assert stack.deliver().outcomes == ["committed"] * 2
 
 
-def test_a_calling_handler_runs_twice_and_finds_a_twins_receipt_first(consume, calls, remote):
+def test_a_calling_handler_runs_once_and_finds_a_twins_receipt_first(consume, calls, remote):
     runs = []
 
     def handler(message: dict, tx):
@@ -211,6 +211,6 @@ def test_a_calling_handler_runs_twice_and_finds_a_twins_receipt_first(consume, c
     stack = consume(handler)
     stack.send(*ids("a", "b"))
     stack.drain()
-    assert sorted(runs) == list("aabb")
+    assert runs == list("ab")
     stack.send(*ids("a"))
     assert (stack.deliver().outcomes, len(calls)) == (["duplicate"], 2)

@@ -11,9 +11,11 @@ from boto3.dynamodb.conditions import Attr
 from onceward import ConditionFailed, InvalidEffect, Transaction, UsageError
 from onceward._data.plans import NO_GUARD, Change, Guard, Plan, Range, Write
 from onceward._data.values import ABSENT
-from onceward._dynamodb.store import Store
-from onceward._staging.draft import Draft, Stale, Wanted
-from onceward._staging.view import View
+from onceward._dynamodb.cache import ItemCache
+from onceward._staging.draft import Draft
+from onceward._staging.endings import Again, Gate
+from onceward._staging.forecast import Forecast
+from onceward.errors import Interrupt
 from tests.support import items
 
 A = items["a"]
@@ -24,16 +26,23 @@ STATES = [None] + [
 ]
 
 
-class Stored(Store):
-    def __init__(self, state, known):
-        super().__init__()
+class Viewing(Forecast):
+    """One item, which may be known already, and may have another message's write staged."""
+
+    def __init__(self, state, known=True, mate=None):
+        super().__init__(ItemCache())
         self.state, self.reads = state, 0
         if known:
-            self.learn(A, state)
+            self._cache.learn(A, state)
+        self.stage(Plan({A: Change(write=mate)}))
 
     def read(self, item):
         self.reads += 1
-        self.learn(item, self.state)
+        self._cache.learn(item, self.state)
+        return self.peek(item)
+
+    def admits(self, plan):
+        return self.contradiction(plan) is None
 
 
 class Plain:
@@ -127,15 +136,10 @@ def program(rng):
     return run
 
 
-def draft_of(view, steps, **options):
-    draft = Draft(view, **options)
-    return draft, steps(Transaction(draft, None, "", None))
-
-
-def viewing(state, known=True, mate=None):
-    view = View(Stored(state, known))
-    view.stage(Plan({A: Change(write=mate)}))
-    return view
+def draft_of(view, steps):
+    gate = Gate()
+    draft = Draft(view, gate, view.read)
+    return draft, steps(Transaction(draft, gate, None, None))
 
 
 def test_a_plan_is_right_on_every_item_that_it_admits():
@@ -143,10 +147,10 @@ def test_a_plan_is_right_on_every_item_that_it_admits():
     mates = [None, None, Write({"m": Decimal(1)}), Write(deltas={"n": Decimal(1)})]
     for case in range(6000):
         run, mate = program(rng), rng.choice(mates)
-        view = viewing(rng.choice(STATES), rng.random() < 0.4, mate)
+        view = Viewing(rng.choice(STATES), rng.random() < 0.4, mate)
         try:
             draft, seen = draft_of(view, run)
-        except Stale:
+        except Interrupt:
             draft, seen = draft_of(view, run)
         plan = draft.plan(with_writes=True)
         guard, write = plan.changes.get(A, Change())
@@ -154,16 +158,16 @@ def test_a_plan_is_right_on_every_item_that_it_admits():
         assert guard.exists or not (write and write.only_removes), case
         assert not (mate and guard.conditions), case  # or it could never share the mate's pack
         for state in STATES:
-            if viewing(state).admits(plan):
+            if Viewing(state).admits(plan):
                 plain = Plain(state)
                 assert run(plain) == seen, case
                 assert plain.state == (write.apply(state, A.key) if write else state), case
 
 
 def change_of(steps, state=STATES[8], known=True):
-    view = viewing(state, known)
+    view = Viewing(state, known)
     plan = draft_of(view, steps)[0].plan(with_writes=True)
-    return plan.changes[A], plan.shapes, view.store.reads
+    return plan.changes[A], plan.rechecks, view.reads
 
 
 def test_nothing_is_read_or_guarded_without_need():
@@ -199,12 +203,6 @@ def test_a_put_after_any_read_is_a_difference():
     )
 
 
-def test_a_certain_run_reads_anew():
-    view = viewing({"pk": "a", "n": 5})
-    view.store.state = None
-    assert draft_of(view, lambda tx: tx.get(A), certain=True)[1] is None
-
-
 def catching(tx):
     with contextlib.suppress(ConditionFailed):
         tx.put(A, {}, if_absent=True)
@@ -232,24 +230,26 @@ def saved(tx, steps, error=None):
     ],
 )
 def test_which_catches_are_ambiguous(steps, ambiguous):
-    draft, _ = draft_of(viewing(STATES[1]), lambda tx: steps(tx, lambda: tx.delete(items["b"])))
+    draft, _ = draft_of(Viewing(STATES[1]), lambda tx: steps(tx, lambda: tx.delete(items["b"])))
     assert (draft.ambiguous is not None, draft.declined) == (ambiguous, True)
 
 
 @pytest.mark.parametrize("again", [lambda tx: tx.delete(A), lambda tx: tx.savepoint().__enter__()])
 def test_a_stopped_run_stays_stopped(again):
-    tx = Transaction(Draft(viewing(None, known=False), gather_until=1e99), None, "", None)
+    gate = Gate()
+    draft = Draft(Viewing(None, known=False), gate, lambda item: gate.stop(Again(item)))
+    tx = Transaction(draft, gate, None, None)
     for steps in (lambda tx: tx.get(A), again):
-        with pytest.raises(Wanted):
+        with pytest.raises(Interrupt):
             steps(tx)
 
 
 def test_mistakes():
     with pytest.raises(UsageError, match=r"table\[key\]"):
-        draft_of(viewing(None), lambda tx: tx.get("a"))
-    draft_of(viewing(None), lambda tx: tx.put(A, {"b": "x" * (400 * 1024 - 1)}))
+        draft_of(Viewing(None), lambda tx: tx.get("a"))
+    draft_of(Viewing(None), lambda tx: tx.put(A, {"b": "x" * (400 * 1024 - 1)}))
     with pytest.raises(InvalidEffect, match="not a number"):
-        text = viewing({"pk": "a", "n": "x"}, mate=Write(deltas={"n": Decimal(1)}))
+        text = Viewing({"pk": "a", "n": "x"}, mate=Write(deltas={"n": Decimal(1)}))
         draft_of(text, lambda tx: tx.add(A, "n", 1))
 
 

@@ -7,6 +7,7 @@ from onceward.errors import (
     ConditionFailed,
     Discard,
     InvalidEffect,
+    Pause,
     Poison,
     Retry,
     SetupError,
@@ -20,9 +21,10 @@ if TYPE_CHECKING:
     from onceward.outcomes import Outcome
     from onceward.relay import Relay
     from onceward.tables import Table
-    from onceward.transaction import Transaction
+    from onceward.transaction import AsyncTransaction, Transaction
 
 __all__ = [
+    "AsyncTransaction",
     "Bus",
     "ConditionFailed",
     "Consumer",
@@ -30,6 +32,7 @@ __all__ = [
     "InvalidEffect",
     "Message",
     "Outcome",
+    "Pause",
     "Poison",
     "Queue",
     "Relay",
@@ -43,6 +46,7 @@ __all__ = [
 
 # Loaded on first use: start-up is billed, and the relay needs neither Pydantic nor the consumer.
 _MODULES = {
+    "AsyncTransaction": "transaction",
     "Bus": "destinations",
     "Consumer": "consumer",
     "Message": "message",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import os
 import re
 from collections.abc import Callable, Iterable
@@ -23,13 +24,16 @@ from onceward._decode import envelopes, keys
 from onceward._decode.identity import Declared
 from onceward._decode.routing import Handlers
 from onceward._dynamodb import receipts
-from onceward._engine import batch
+from onceward._engine import invocation
 from onceward._engine.deploys import DeployCheck
-from onceward._engine.settings import Hunch, Settings
+from onceward._engine.settings import Settings
 from onceward.errors import OncewardError, SetupError
 from onceward.tables import Table
 
 F = TypeVar("F", bound=Callable[[Any, Any], object])
+U = TypeVar("U", bound=Callable[..., object])
+
+MAX_CONCURRENCY = 500  # Lambda allows a function 1,024 threads, and an async handler can need two
 
 
 class Consumer:
@@ -43,6 +47,8 @@ class Consumer:
         self,
         name: str,
         *,
+        concurrency: int | None = None,
+        calls_per_second: float | None = None,
         type_field: str = "type",
         poison: type[Exception] | Iterable[type[Exception]] = (),
         max_age: timedelta | None = None,
@@ -68,6 +74,16 @@ class Consumer:
         kinds = tuple(poison) if isinstance(poison, Iterable) else (poison,)
         if not all(isinstance(kind, type) and issubclass(kind, Exception) for kind in kinds):
             raise SetupError("poison= takes exception types, as in poison=(KeyError, ValueError)")
+        if concurrency is not None and not (
+            type(concurrency) is int and 1 <= concurrency <= MAX_CONCURRENCY
+        ):
+            raise SetupError(
+                f"concurrency= takes an int from 1 to {MAX_CONCURRENCY}, not {concurrency!r}"
+            )
+        if calls_per_second is not None and not (
+            type(calls_per_second) in (int, float) and calls_per_second > 0
+        ):
+            raise SetupError(f"calls_per_second= takes a number above 0, not {calls_per_second!r}")
         _check_duration("keep_receipts", keep_receipts)
         if max_age is not None:
             _check_duration("max_age", max_age)
@@ -82,8 +98,8 @@ class Consumer:
             max_age=max_age,
             keep_seconds=int(keep_receipts.total_seconds()),
             log_content=log_content,
-            duplicates=Hunch(),
-            declines=Hunch(),
+            concurrency=concurrency,
+            calls_per_second=calls_per_second,
         )
         telemetry.start("dynamodb")
 
@@ -106,6 +122,30 @@ class Consumer:
             self._settings.handlers.add(
                 function, key, type, fingerprint, original_type, previous_key
             )
+            if any(map(inspect.iscoroutinefunction, (function, inspect.unwrap(function)))):
+                self._settings.async_handlers.add(function)
+            return function
+
+        return register
+
+    def undo(self, name: str) -> Callable[[U], U]:
+        """Register `function(result, *, idempotency_key)`, which reverses the call of this name.
+
+        It runs if a later run of a message leaves that call out, or changes its arguments.
+        """
+        if not isinstance(name, str) or not name:
+            raise SetupError('undo takes the name of a call, as in @consumer.undo("charge")')
+
+        def register(function: U) -> U:
+            if name in self._settings.undos:
+                raise SetupError(f"consumer {self.name} has two undo functions for {name!r}")
+            try:
+                inspect.signature(function).bind(None, idempotency_key="")
+            except TypeError:
+                raise SetupError(
+                    f"the undo of {name!r} must take the call's result and idempotency_key="
+                ) from None
+            self._settings.undos[name] = function
             return function
 
         return register
@@ -122,7 +162,7 @@ class Consumer:
         records, handlers = _records(event), self._settings.handlers
         check = DeployCheck(self._settings.table, handlers, self._declared, context)
         settings = replace(self._settings, handlers=handlers.checked_by(check.admit))
-        results = batch.process(settings, records, context, refusal=check.refusal(records))
+        results = invocation.process(settings, records, context, refusal=check.refusal(records))
         if watcher := outcomes.watcher.get():
             watcher(results)
         pending = iter(results)

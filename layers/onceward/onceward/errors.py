@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from datetime import timedelta
+from decimal import Decimal
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -19,10 +20,27 @@ class Retry(OncewardError):
     """The message may work later. `after` replaces the usual backoff."""
 
     after: timedelta | None = None  # for a subclass with its own __init__
+    _default_reason = "the handler asked for a retry"
 
-    def __init__(self, reason: str = "", *, after: timedelta | float | None = None) -> None:
-        super().__init__(reason or "the handler asked for a retry")
-        self.after = after if isinstance(after, timedelta | None) else timedelta(seconds=after)
+    def __init__(
+        self, reason: str = "", *, after: timedelta | float | Decimal | str | None = None
+    ) -> None:
+        super().__init__(reason or self._default_reason)
+        self.after = after if isinstance(after, timedelta | None) else _seconds(after)
+
+
+def _seconds(after: float | Decimal | str) -> timedelta:
+    """Text is taken too, because the value is often a Retry-After header."""
+    try:
+        return timedelta(seconds=min(max(float(after), 0), 86400))
+    except (TypeError, ValueError, OverflowError):
+        raise UsageError("after= takes a timedelta or a number of seconds") from None
+
+
+class Pause(Retry):
+    """A dependency is down or is limiting us. No other handler starts until `after` has passed."""
+
+    _default_reason = "the handler asked for a pause"
 
 
 class Poison(OncewardError):
@@ -72,6 +90,10 @@ class UsageError(OncewardError):
     """The handler used its transaction in a way that has no safe meaning."""
 
 
+class CallMismatch(UsageError):
+    """An earlier run made a call that this run leaves out, or makes with other arguments."""
+
+
 class SetupError(OncewardError):
     """A consumer, table or destination is set up wrongly."""
 
@@ -84,9 +106,20 @@ class HandlerTimeout(OncewardError):
     """The handler was interrupted because it ran too long."""
 
 
+class GivenUp(OncewardError):
+    """A FIFO message failed for so long that its followers were let past. It cannot run again."""
+
+
 class ProcessDied(Poison):
     """The process ended while the message was running."""
 
 
 class Interrupt(BaseException):
-    """Stops a run. Not an Exception, so that `except Exception` cannot swallow it."""
+    """Unwinds a handler whose run is over. `except Exception` cannot swallow it."""
+
+
+class ProcessEnding(BaseException):
+    """The one exception that passes through a consumer, whoever raises it.
+
+    Nothing raises it on Lambda. Local tools use it for a simulated kill, and for Ctrl-C.
+    """

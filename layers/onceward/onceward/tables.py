@@ -15,19 +15,26 @@ from onceward.errors import InvalidEffect, SetupError
 
 @dataclass(frozen=True, init=False)
 class Table:
-    """An existing DynamoDB table. `table[pk]` and `table[pk, sk]` name an item."""
+    """An existing DynamoDB table. `table[pk]` and `table[pk, sk]` name an item.
+
+    With `read_only`, handlers cannot write to it. In return, concurrent handlers that read the
+    same item of it need not wait for each other before a call.
+    """
 
     name: str
     key: str
     sort_key: str | None
+    read_only: bool
 
-    def __init__(self, name: str, *, key: str, sort_key: str | None = None) -> None:
+    def __init__(
+        self, name: str, *, key: str, sort_key: str | None = None, read_only: bool = False
+    ) -> None:
         if not isinstance(name, str) or not re.fullmatch(r"[\w.-]{3,255}|arn:\S+", name, re.ASCII):
             raise SetupError(f"Table takes a table's name (!Ref in a template), not {name!r}")
         names = (key,) if sort_key is None else (key, sort_key)
         if not all(isinstance(part, str) and part for part in names) or key == sort_key:
             raise SetupError(f"table {name}: key= and sort_key= name its two key attributes")
-        vars(self).update(name=name, key=key, sort_key=sort_key)
+        vars(self).update(name=name, key=key, sort_key=sort_key, read_only=read_only)
 
     @property
     def key_names(self) -> tuple[str, ...]:
@@ -37,7 +44,7 @@ class Table:
         parts = key if isinstance(key, tuple) else (key,)
         names = self.key_names
         if len(parts) != len(names):
-            raise InvalidEffect(f"an item of table {self.name} is named by {' and '.join(names)}")
+            raise SetupError(f"an item of table {self.name} is named by {' and '.join(names)}")
         attributes = {}
         for name, part, limit in zip(names, parts, (2048, 1024), strict=False):
             value = attributes[name] = values.stored(part, name)
@@ -52,7 +59,7 @@ class Table:
 
 
 class Item:
-    """Which item. Equal for two Table objects of one name, as DynamoDB sees one item."""
+    """A table and a key. Two Table objects of one name give equal items, as they do in DynamoDB."""
 
     __slots__ = ("_hash", "_identity", "key", "table")
 

@@ -8,7 +8,6 @@ import pytest
 
 from onceward import Consumer, Discard, Poison, Table
 from onceward._dynamodb.failure_records import FailureRecord
-from onceward._dynamodb.wire import from_wire
 from onceward.cli.dlq import reader
 from onceward.cli.dlq.letters import verdict_of
 from onceward.local import Response
@@ -341,7 +340,7 @@ def test_a_shared_dead_letter_queue_returns_each_message_to_its_own_queue(oncewa
     for name in ("red", "blue"):
         [letter] = stack.send(name, to="Dead")
         record = FailureRecord(letter, name, "failed", 1, int(time.time()))
-        stack.seed("Receipts", from_wire(record.to_wire()))
+        stack.seed("Receipts", record.to_item())
     stack.send("stray", to="Dead")
 
     cli("dlq redrive blue")

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
+from typing import Any
 
 from aws_lambda_powertools import Logger, Tracer
+from aws_lambda_powertools.logging.formatter import set_context_keys
 from aws_lambda_powertools.metrics import EphemeralMetrics, MetricUnit
 
 from onceward._aws import sdk
@@ -35,6 +37,11 @@ def logger(name: str) -> Logger:
     The first Logger made for a service decides its settings, and that should be the user's.
     """
     return Logger(service=os.environ.get("POWERTOOLS_SERVICE_NAME") or name)
+
+
+def tag_logs(**keys: Any) -> None:
+    """Add these to every line that any Powertools Logger writes in the current context."""
+    set_context_keys(**keys)
 
 
 def emit(consumer: str | None, counts: Mapping[str, float]) -> None:

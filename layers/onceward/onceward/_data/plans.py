@@ -1,12 +1,13 @@
 """What a message requires of an item and what it does to it, and how two of those combine.
 
-Everything that a handler learnt about an item is in its `Guard`, stated on the item as it was just
-before that message. So a plan is right whenever its guards hold, whatever became of its mates.
+Everything that a handler learnt about an item goes into a `Guard`: a test on the item as it was
+just before that message. DynamoDB checks the guards when the plan commits. So a plan is right
+whenever its guards hold, whatever became of the other messages in its batch.
 """
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from dataclasses import dataclass, field
 from decimal import Decimal
 from types import MappingProxyType
@@ -83,7 +84,7 @@ class Write(NamedTuple):
 
     @property
     def only_removes(self) -> bool:
-        """As an update it sets nothing, so it cannot be trusted to create its item."""
+        """An update that only removes attributes does not reliably create a missing item."""
         return not (self.replaces or self.deltas) and all(v is ABSENT for v in self.values.values())
 
 
@@ -91,7 +92,7 @@ DELETE = Write(replaces=True, deletes=True)
 
 
 def _added(value: Any, delta: Decimal) -> Any:
-    # Every delta has a guard that refuses other types, so that result is never committed.
+    # Adding to something that is not a number fails its guard, so any result will do for that.
     if value is ABSENT:
         return delta
     return EXACT.add(value, delta) if isinstance(value, Decimal) else value
@@ -114,7 +115,10 @@ class Guard(NamedTuple):
         )
 
     def before(self, write: Write | None, key: Attributes) -> Guard | None:
-        """What must hold before `write` for this to hold after it. None if nothing can say so."""
+        """The guard that must hold before `write`, for this one to hold after it.
+
+        None if this one cannot hold after the write, or if no guard can express that it will.
+        """
         if write is None:
             return self
         if write.replaces:
@@ -159,7 +163,7 @@ class Guard(NamedTuple):
 
     @property
     def can_decline(self) -> bool:
-        """It asks more than that the item is there."""
+        """Whether it has a floor, a ceiling or a condition, or needs the item to be absent."""
         bounded = any(span != ANY_NUMBER for span in self.ranges.values())
         return bounded or self.exists is False or bool(self.conditions)
 
@@ -185,11 +189,31 @@ class Change(NamedTuple):
         return None if write.only_removes and not guard.exists else Change(guard, write)
 
 
+class Recheck(NamedTuple):
+    """What a run learnt about an item that does not fit in a DynamoDB condition.
+
+    No condition can say that an item has no other attributes, and a condition has room for about
+    150 comparisons. So the item is read again just before the commit, and compared in memory.
+    """
+
+    names: frozenset[str] | None = None  # all its attributes, if the run relied on that
+    equal: Mapping[str, Any] = _NOTHING
+
+    def holds(self, item: Attributes | None) -> bool:
+        same_names = self.names is None or self.names == frozenset(item or ())
+        return same_names and Guard(equal=self.equal).holds(item)
+
+
 @dataclass(slots=True)
 class Plan:
     """All that one run of a handler staged, its receipt included."""
 
     changes: dict[Item, Change]
     size: int = 0
-    # The attribute names of items that were read whole. DynamoDB cannot check these; we can.
-    shapes: Mapping[Item, frozenset[str]] = field(default_factory=dict)
+    rechecks: dict[Item, Recheck] = field(default_factory=dict)
+    read: Set[Item] = frozenset()  # the items that the handler was given to look at
+
+    def holds(self, item: Item, state: Attributes | None) -> bool:
+        """Whether everything that the run learnt about the item is true of this state."""
+        recheck = self.rechecks.get(item)
+        return self.changes[item].guard.holds(state) and (not recheck or recheck.holds(state))

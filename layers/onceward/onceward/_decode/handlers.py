@@ -48,9 +48,9 @@ class Handler:
         return SetupError(f"handler {self.name}: {problem}")
 
     def _message_type(self) -> Any:
-        tests = inspect.iscoroutinefunction, inspect.isgeneratorfunction, inspect.isasyncgenfunction
+        tests = inspect.isgeneratorfunction, inspect.isasyncgenfunction
         if any(test(self.function) for test in tests):
-            raise self._mistake("it must be a plain function, with no async and no yield")
+            raise self._mistake("it must not yield")
         try:
             signature = inspect.signature(self.function)
             signature.bind(None, None)

@@ -8,7 +8,7 @@ from typing import Any
 from boto3.dynamodb.conditions import ConditionExpressionBuilder
 
 from onceward._data import values
-from onceward._data.plans import ANY_NUMBER, Change, Guard, Plan, Range, Write
+from onceward._data.plans import ANY_NUMBER, Change, Guard, Plan, Range, Recheck, Write
 from onceward._data.values import ABSENT
 from onceward._dynamodb import wire
 from onceward.errors import InvalidEffect
@@ -115,7 +115,7 @@ def fits(item: Item, change: Change) -> bool:
     terms = len(guard.equal) + len(guard.ranges)
     if write is not None and not write.replaces:
         terms += len(write.values) + len(write.deltas)
-    if terms < 40 and not guard.conditions:  # too few to matter, and writing them out costs
+    if terms < 40 and not guard.conditions:  # far below the limits: skip building them
         return True
     try:
         (body,) = action(item, change).values()
@@ -127,16 +127,36 @@ def fits(item: Item, change: Change) -> bool:
 
 
 def measure(plan: Plan) -> None:
-    """Set the plan's size, and refuse a plan that no transaction could hold."""
+    """Fit the plan to DynamoDB's limits and set its size, or refuse it."""
     for item, change in plan.changes.items():
         if not fits(item, change):
-            raise InvalidEffect(
-                f"too many attributes of one item in table {item.table.name} are read or changed "
-                "for DynamoDB's expressions of 4 KB and 300 operators"
-            )
+            change = _shorten(plan, item)
         if change.guard.equal:
             plan.size += values.size(change.guard.equal)
         if change.write is not None and change.write.values:
             plan.size += values.size(change.write.values)
     if plan.size > MAX_TRANSACTION_BYTES:
         raise InvalidEffect("the message's effects are over DynamoDB's 4 MB for a transaction")
+
+
+def _shorten(plan: Plan, item: Item) -> Change:
+    """Move comparisons out of a condition that is too long, into the plan's recheck.
+
+    Those on attributes that the plan writes always stay. Without them, the write could overwrite
+    what another writer has just stored.
+    """
+    guard, write = plan.changes[item]
+    written = {*write.values, *write.deltas} if write else set()
+    kept = {name: value for name, value in guard.equal.items() if name in written}
+    others = [pair for pair in guard.equal.items() if pair[0] not in written]
+    for count in reversed(range(min(len(others), MAX_OPERATORS // 2) + 1)):
+        change = Change(guard._replace(equal=kept | dict(others[:count])), write)
+        if fits(item, change):
+            plan.changes[item] = change
+            recheck = plan.rechecks.get(item, Recheck())
+            plan.rechecks[item] = recheck._replace(equal=dict(others[count:]))
+            return change
+    raise InvalidEffect(
+        f"too many attributes of one item in table {item.table.name} are changed at once "
+        "for DynamoDB's expressions of 4 KB and 300 operators"
+    )

@@ -14,7 +14,8 @@ from botocore.exceptions import ClientError
 from onceward._aws import pauses, sdk
 from onceward._data import values
 from onceward._data.reasons import error_code
-from onceward._dynamodb import actions, store, wire
+from onceward._dynamodb import actions, wire
+from onceward._dynamodb.faults import error_of, request_error
 from onceward._dynamodb.packing import MAX_SCOUT_ACTIONS, Lane, Pack
 from onceward.errors import InvalidEffect, OncewardError, StoreError
 from onceward.tables import Item
@@ -42,7 +43,7 @@ class Answer:
     # Items whose guards failed, as they stood.
     found: dict[Item, values.Attributes | None] = field(default_factory=dict)
     setbacks: list[Setback] = field(default_factory=list)
-    conflicts: int = 0  # earlier tries that this answer stands for
+    conflicts: int = 0  # how many tries met a conflict before this answer
 
 
 SCOUT_RETRIES = 8
@@ -60,7 +61,7 @@ def commit(lanes: Sequence[Lane[T]]) -> Iterator[tuple[Pack[T], Answer]]:
     for lane, answered, end in zip(lanes, answers, ends, strict=True):
         heard = list(answered)
         if isinstance(end, Exception) and all(answer.committed for answer in heard):
-            heard.append(_whole(Trouble.UNKNOWN, store.request_error(end)))
+            heard.append(_whole(Trouble.UNKNOWN, request_error(end)))
         yield from zip(lane, heard, strict=False)
 
 
@@ -73,7 +74,10 @@ def _send_lane(lane: Lane[T], answers: list[Answer]) -> None:
 
 
 def _scout(pack: Pack[T]) -> Answer:
-    """Waits for a busy item here, as going back would stage and pack the whole lane again."""
+    """Send a lane's small first pack until its items are free.
+
+    Reporting each conflict instead would have the engine check and pack the whole lane again.
+    """
     conflicts = 0
     while True:
         answer = _send(pack)
@@ -102,9 +106,9 @@ def _send(pack: Pack[T]) -> Answer:
         if code == "TransactionCanceledException":
             return _cancelled(pack, error.response.get("CancellationReasons", []))
         if sdk.is_throttle(error):
-            return _whole(Trouble.THROTTLE, store.request_error(error))
+            return _whole(Trouble.THROTTLE, request_error(error))
         if sdk.is_refusal(error) and code != "TransactionInProgressException":
-            return _whole(Trouble.REFUSAL, store.request_error(error))
+            return _whole(Trouble.REFUSAL, request_error(error))
         raise
     return Answer(committed=True)
 
@@ -121,7 +125,7 @@ def _cancelled(pack: Pack[T], reasons: list[dict[str, Any]]) -> Answer:
                     problem = f"DynamoDB fails a condition in {item.table.name} that seems to hold"
                     answer.setbacks.append(Setback(Trouble.REFUSAL, StoreError(problem), item))
             elif code != "None":
-                error = store.error_of(code, reason.get("Message", ""))
+                error = error_of(code, reason.get("Message", ""))
                 answer.setbacks.append(Setback(_CANCELLED.get(code, Trouble.REFUSAL), error, item))
     if answer.found or answer.setbacks:
         return answer

@@ -7,10 +7,10 @@ from decimal import Decimal
 from typing import Any
 
 from onceward._data import values
-from onceward._dynamodb import wire
 
 PREFIX = "onceward:failure#"
-# A copy that only a verdict writes, so that an overtaken invocation cannot undo one.
+# A verdict has an item of its own. An invocation that runs late may overwrite the ordinary record,
+# and must not erase a verdict by doing so.
 VERDICT_PREFIX = "onceward:verdict#"
 # Longer than 14 days in a queue and 14 more in its dead-letter queue.
 KEEP_SECONDS = 30 * 86400
@@ -33,21 +33,24 @@ class FailureRecord:
     key: str | None = None  # the id of the receipt that failed to commit
     # Receipt id to fingerprint, for each record of the message that parsed.
     receipts: dict[str, str] = field(default_factory=dict)
-    # A mark: written before the message runs, and so left behind if it ends the process.
+    # Set before a suspected message runs and cleared afterwards. If it stays, the process died.
     running: bool = False
     deaths: int = 0
     overruns: int = 0
     # Later receives of this message id fail without running, so FIFO followers can go on.
     verdict: bool = False
+    # A FIFO message may spend its first receives waiting behind another. These say on which
+    # receive, and at what time, it first failed by itself. They are 0 until then.
+    first_failure: int = 0
+    failing_since: int = 0
 
-    def to_wire(self, prefix: str = PREFIX) -> dict[str, Any]:
+    def to_item(self, prefix: str = PREFIX) -> values.Attributes:
         item = {name: value for name, value in vars(self).items() if value}
-        item |= {
+        return item | {
             "id": record_id(self.message_id, prefix),
             "attempt": self.attempt,
             "expiration": self.time + KEEP_SECONDS,
         }
-        return {name: wire.to_wire(value) for name, value in item.items()}
 
     @classmethod
     def from_item(cls, item: values.Attributes) -> FailureRecord:

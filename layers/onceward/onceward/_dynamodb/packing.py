@@ -1,6 +1,7 @@
-"""Which plans share a transaction. Pure.
+"""Decides which plans share a transaction. It makes no request.
 
-Plans that share an item or a FIFO group go in one lane, in order. Lanes commit in parallel.
+A pack is the plans of one transaction. Plans that share an item or a FIFO group must commit in
+order, so their packs form a lane and are sent one after another. Lanes are sent in parallel.
 """
 
 from __future__ import annotations
@@ -26,8 +27,13 @@ class Member(NamedTuple, Generic[T]):
     owner: T
     plan: Plan
     group: str | None = None
-    most: int = MAX_ACTIONS  # members in its pack: halved to find one that DynamoDB refuses
-    apart: bool = False  # it has met contention, so unrelated plans are better off without it
+    # The most members that its pack may have. When DynamoDB refuses a pack without saying which
+    # member is at fault, this is halved until the member is found.
+    most: int = MAX_ACTIONS
+    # It has met a conflict or throttling, so it is not packed with plans that do not need it.
+    apart: bool = False
+    # What it read keeps changing. It starts a new pack, so that it cannot fail the plans before it.
+    leads: bool = False
 
 
 @dataclass
@@ -80,17 +86,19 @@ Lane = list[Pack[T]]
 
 
 def lanes(members: Sequence[Member[T]], *, polling: bool = True) -> list[Lane[T]]:
-    # A transaction's time grows with its actions, and each request costs us CPU, so later ones
-    # leave later. Sized by the root of what is left, they all finish at about the same time.
+    # A transaction takes longer the more actions it has, and each request waits for the CPU time
+    # of those before it. So unrelated plans go in packs that shrink with the square root of what is
+    # left to send, which makes all of them finish at about the same time.
     left, limit = sum(len(member.plan.changes) for member in members), 0
     result: list[Lane[T]] = []
     filling: Pack[T] | None = None
     for related in _related(members):
         lane = _in_sequence(related)
-        apart = any(member.apart for member in related)
-        # A small pack goes first, as the cheapest way to find out whether the items are free.
+        apart = any(member.apart or member.leads for member in related)
+        # The first pack is the scout. It finds out whether the items are free, so it should be the
+        # cheapest to lose: the small remainder, or a single plan if the items were busy before.
         scouts = len(lane[-1].members)
-        if polling and apart and len(lane[-1].changes) > MAX_SCOUT_ACTIONS:
+        if polling and any(m.apart for m in related) and len(lane[-1].changes) > MAX_SCOUT_ACTIONS:
             scouts = 1
         if scouts < len(related):
             lane = _in_sequence(related[:scouts]) + _in_sequence(related[scouts:])
@@ -106,14 +114,14 @@ def lanes(members: Sequence[Member[T]], *, polling: bool = True) -> list[Lane[T]
 def _in_sequence(members: Sequence[Member[T]]) -> Lane[T]:
     lane: Lane[T] = []
     for member in members:
-        if not (lane and lane[-1].add(member)):
+        if member.leads or not (lane and lane[-1].add(member)):
             lane.append(Pack())
             lane[-1].add(member)
     return lane
 
 
 def _related(members: Sequence[Member[T]]) -> list[list[Member[T]]]:
-    """Connected components, each in the order given."""
+    """Split the members into sets that share no item and no group, each in the order given."""
     parent = list(range(len(members)))
 
     def root(index: int) -> int:

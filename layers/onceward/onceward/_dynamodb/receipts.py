@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import hashlib
 import os
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from decimal import Decimal
 from typing import Any, NamedTuple
 
 from aws_lambda_powertools.utilities.idempotency import (
@@ -20,18 +22,22 @@ from aws_lambda_powertools.utilities.idempotency.exceptions import (
 )
 from aws_lambda_powertools.utilities.idempotency.persistence.datarecord import DataRecord
 
-from onceward._data import values
 from onceward._data.plans import Change, Guard, Write
 from onceward._data.values import ABSENT, Attributes
-from onceward.errors import KeyReused, Retry
+from onceward._dynamodb import writes
+from onceward.errors import KeyReused, OncewardError, Retry
+from onceward.tables import Item
 
+LONGEST_INVOCATION = 900  # seconds
 _DISABLED = "POWERTOOLS_IDEMPOTENCY_DISABLED"
 _ABSENT = Guard(exists=False)
+# Whoever takes over or changes a record changes one of these.
+_VERSION_OF_A_RECORD = ("status", "expiration", "in_progress_expiration", "revision")
 
 
 @contextmanager
 def always_enabled() -> Iterator[None]:
-    """Powertools' switch for tests would run handlers with no receipt."""
+    """Hide Powertools' switch for tests, which would run handlers with no receipt."""
     setting = os.environ.pop(_DISABLED, None)
     try:
         yield
@@ -40,15 +46,23 @@ def always_enabled() -> Iterator[None]:
             os.environ[_DISABLED] = setting
 
 
+def is_expired(stored: Attributes) -> bool:
+    """TTL removes an item up to days late, so an expired record can still be in the table."""
+    return _record(stored, "").is_expired
+
+
 def is_live(stored: Attributes | None) -> bool:
-    """TTL removes records days late, and the usual recipe leaves claims behind when it dies."""
+    """Whether the record is a receipt, or a claim whose owner may still be running."""
     if stored is None:
         return False
-    now = time.time()
     claimed_until = stored.get("in_progress_expiration")
-    if stored.get("status") == "INPROGRESS" and claimed_until and claimed_until < now * 1000:
+    if not is_completed(stored) and claimed_until and claimed_until < time.time() * 1000:
         return False
-    return not _record(stored, "").is_expired
+    return not is_expired(stored)
+
+
+def is_completed(stored: Attributes | None) -> bool:
+    return stored is not None and stored.get("status") == "COMPLETED"
 
 
 def _record(stored: Attributes, fingerprint: str) -> DataRecord:
@@ -62,6 +76,18 @@ def _record(stored: Attributes, fingerprint: str) -> DataRecord:
     )
 
 
+def attributes_of(record: DataRecord) -> Attributes:
+    """The record as Powertools' own DynamoDB layer stores it."""
+    item = {
+        "status": record.status,
+        "expiration": Decimal(record.expiry_timestamp or 0),
+        "validation": record.payload_hash,
+    }
+    if record.in_progress_expiry_timestamp is None:
+        return item | {"data": record.response_data}
+    return item | {"in_progress_expiration": Decimal(record.in_progress_expiry_timestamp)}
+
+
 class _Data(dict[str, Any]):
     """Powertools copies its data in case the function changes it. No handler ever sees this."""
 
@@ -70,6 +96,8 @@ class _Data(dict[str, Any]):
 
 
 class Identity(NamedTuple):
+    """What Powertools makes of a key and a fingerprint."""
+
     prefix: str
     data: _Data
     id: str
@@ -77,7 +105,7 @@ class Identity(NamedTuple):
 
 
 class _StagingLayer(BasePersistenceLayer):
-    """Powertools' four hooks, with no I/O. The commit's condition stands in for the claim."""
+    """Powertools' four hooks, with no I/O. They note the records, and the caller stores them."""
 
     stored: Attributes | None = None
     claim: DataRecord
@@ -86,7 +114,7 @@ class _StagingLayer(BasePersistenceLayer):
     def _put_record(self, data_record: DataRecord) -> None:
         self.claim = data_record
         if is_live(self.stored):
-            # Raised with `old_data_record`, it would skip payload validation.
+            # Given `old_data_record`, Powertools would skip its check of the payload.
             raise IdempotencyItemAlreadyExistsError
 
     def _get_record(self, idempotency_key: str) -> DataRecord:
@@ -97,14 +125,13 @@ class _StagingLayer(BasePersistenceLayer):
         self.completed = data_record
 
     def _delete_record(self, data_record: DataRecord) -> None:
-        """Nothing was claimed."""
+        """Nothing was stored here, so there is nothing to delete."""
 
 
-class Receipts:
-    """For one invocation on one thread, as a persistence layer is not safe to share."""
+class Idempotency:
+    """Powertools' idempotency utility, for one invocation. Any thread may use it."""
 
     def __init__(self, keep_seconds: int, context: Any = None) -> None:
-        self._layer = _StagingLayer()  # type: ignore[no-untyped-call]
         self._config = IdempotencyConfig(
             event_key_jmespath="key",
             payload_validation_jmespath="fingerprint",
@@ -113,66 +140,107 @@ class Receipts:
             use_local_cache=False,  # it would fill before the commit
             lambda_context=context,
         )
-        self._wrappers: dict[str, Callable[..., None]] = {}
+        # A persistence layer serves one function at a time, so each use takes one from here.
+        self._idle: list[_StagingLayer] = []
+
+    def _take(self, stored: Attributes | None) -> _StagingLayer:
+        try:
+            layer = self._idle.pop()
+        except IndexError:
+            layer = _StagingLayer()  # type: ignore[no-untyped-call]
+        layer.stored, layer.completed = stored, None
+        return layer
 
     def identify(self, prefix: str, key: Any, fingerprint: Any) -> Identity:
-        data = _Data(key=key, fingerprint=fingerprint)
-        self._layer.stored = None
-        self._layer.configure(self._config, key_prefix=prefix)
-        self._layer.save_inprogress(data, remaining_time_in_millis=0)
-        claim = self._layer.claim
-        return Identity(prefix, data, claim.idempotency_key, claim.payload_hash)
+        data, layer = _Data(key=key, fingerprint=fingerprint), self._take(None)
+        layer.configure(self._config, key_prefix=prefix)
+        layer.save_inprogress(data, remaining_time_in_millis=0)
+        identity = Identity(prefix, data, layer.claim.idempotency_key, layer.claim.payload_hash)
+        self._idle.append(layer)
+        return identity
 
     def run(
-        self, identity: Identity, stored: Attributes | None, handler: Callable[[], None]
+        self, identity: Identity, stored: Attributes | None, function: Callable[[DataRecord], Any]
     ) -> DataRecord | None:
-        """The record to commit with the handler's effects, or None if `stored` is its receipt."""
-        if identity.prefix not in self._wrappers:
-            self._wrappers[identity.prefix] = idempotent_function(
-                lambda data, handler: handler(),
-                data_keyword_argument="data",
-                persistence_store=self._layer,
-                config=self._config,
-                key_prefix=identity.prefix,
-            )
-        ran = False
+        """Run `function(claim)` and return the completed record, which is not stored yet.
 
-        def noted() -> None:
+        If `stored` is a completed record, the function does not run and the result is None.
+        """
+        layer, ran = self._take(stored), False
+
+        def claimed(data: _Data) -> Any:
             nonlocal ran
+            if os.environ.get(_DISABLED):
+                raise Retry(f"{_DISABLED} was set while the batch was running")
             ran = True
-            handler()
+            return function(layer.claim)
 
-        self._layer.stored, self._layer.completed = stored, None
+        once = idempotent_function(
+            claimed,
+            data_keyword_argument="data",
+            persistence_store=layer,
+            config=self._config,
+            key_prefix=identity.prefix,
+        )
         try:
-            with always_enabled():
-                self._wrappers[identity.prefix](data=identity.data, handler=noted)
+            once(data=identity.data)
         except (IdempotencyValidationError, IdempotencyAlreadyInProgressError) as error:
-            if ran:  # from an idempotent function of the handler's own
+            if ran:  # it came from an idempotent function of the handler's own
                 raise
             if isinstance(error, IdempotencyValidationError):
                 raise KeyReused("key reused: a different message has the same key") from None
             raise Retry("its key is in progress in another function") from None
-        if ran and self._layer.completed is None:
-            raise Retry(f"Powertools staged no receipt, as {_DISABLED} was set meanwhile")
-        return self._layer.completed
+        completed = layer.completed
+        self._idle.append(layer)
+        return completed
 
 
 def receipt_id(prefix: str, key: Any) -> str:
-    """`prefix` is the consumer's name, with `#type` added if its handlers have types."""
-    return Receipts(1).identify(prefix, key, None).id
+    """`prefix` is the consumer's name, with `#type` added if the handler has a type."""
+    return Idempotency(1).identify(prefix, key, None).id
 
 
-def change(record: DataRecord, lapsed: Attributes | None, extras: Attributes) -> Change:
-    """Stores the record, if there is none or the lapsed one is still there."""
-    guard = _ABSENT
-    if lapsed is not None:
-        names = ("status", "expiration", "in_progress_expiration")
-        guard = Guard(True, {name: lapsed.get(name, ABSENT) for name in names})
-    item = {
-        "status": record.status,
-        "expiration": values.number(record.expiry_timestamp, "expiration"),
-        "data": record.response_data,
-        "validation": record.payload_hash,
-        "committed_at": values.number(int(time.time()), "committed_at"),
-    }
-    return Change(guard, Write(item | extras, replaces=True))
+def unchanged(stored: Attributes | None) -> Guard:
+    """Holds while the record is the one that was read, or is still absent."""
+    if stored is None:
+        return _ABSENT
+    return Guard(True, {name: stored.get(name, ABSENT) for name in _VERSION_OF_A_RECORD})
+
+
+def change(
+    record: DataRecord, stored: Attributes | None, event_type: str | None, extras: Attributes
+) -> Change:
+    """Stores the receipt, unless someone has written under its id since `stored` was read."""
+    item = attributes_of(record) | extras
+    item["committed_at"] = Decimal(int(time.time()))
+    if event_type is not None:
+        item["event_type"] = _hashed(event_type)
+    return Change(unchanged(stored), Write(item, replaces=True))
+
+
+def check_event_type(stored: Attributes, event_type: str | None) -> None:
+    """Two events of different types can have the same body, and so the same fingerprint.
+
+    The type is compared apart from the fingerprint, and only if both have one, because a receipt
+    of format version 1 has none.
+    """
+    if event_type is not None and stored.get("event_type") not in (None, _hashed(event_type)):
+        raise KeyReused("key reused: an event of another type has the same key")
+
+
+def _hashed(event_type: str) -> str:
+    return hashlib.sha256(ascii(event_type).encode()).hexdigest()[:16]
+
+
+def limit_claim(item: Item, stored: Attributes) -> None:
+    """Give an end to a claim that has none, or it would block its key until it expires.
+
+    The usual recipe writes such claims when it is not given the Lambda context. Whoever holds one
+    cannot run for longer than any invocation can.
+    """
+    if is_completed(stored) or stored.get("in_progress_expiration"):
+        return
+    end = Decimal(int((time.time() + LONGEST_INVOCATION) * 1000))
+    limited = Write(stored | {"in_progress_expiration": end}, replaces=True)
+    with suppress(OncewardError):  # the next receive tries again
+        writes.conditional(item, Change(unchanged(stored), limited))

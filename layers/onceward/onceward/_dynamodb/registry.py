@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 from onceward._aws import sdk
 from onceward._data.reasons import error_code
 from onceward._dynamodb import wire
-from onceward._dynamodb.store import Store
+from onceward._dynamodb.cache import ItemCache
 from onceward.errors import StoreError
 from onceward.tables import Table
 
@@ -31,12 +31,10 @@ def update(table: Table, ids: Sequence[str], change: Callable[..., T]) -> T:
     """
     items = [table[one] for one in ids]
     for _ in range(_TRIES):
-        store = Store()
-        store.load(items)
-        for item in items:
-            if item not in store.known:
-                store.read(item)  # raises the reason, which a batch read does not give
-        stored = [store.known[item] or {"id": item.key["id"]} for item in items]
+        cache = ItemCache()
+        for error in cache.load(items).values():
+            raise error
+        stored = [cache.known[item] or {"id": item.key["id"]} for item in items]
         entries = [json.loads(one.get("entries", "[]")) for one in stored]
         result = change(*entries)
         if all(map(partial(_replace, table), stored, entries)):

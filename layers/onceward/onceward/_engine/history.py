@@ -1,123 +1,124 @@
-"""Reads and writes failure records. Among them are the marks that single out a killer."""
+"""Reads and writes failure records, which carry what we know of a message to its next receive."""
 
 from __future__ import annotations
 
-import random
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
-from typing import Any
 
-from onceward._aws import pauses, sdk
-from onceward._dynamodb import wire
+from onceward._dynamodb import writes
+from onceward._dynamodb.cache import ItemCache
 from onceward._dynamodb.failure_records import PREFIX, VERDICT_PREFIX, FailureRecord, record_id
-from onceward._dynamodb.store import Store
+from onceward._engine.received import NOT_ITS_FAULT, Received
 from onceward._engine.settings import Settings
-from onceward._engine.work import Delivery
-from onceward.errors import ProcessDied, StoreError
+from onceward.errors import GivenUp, OncewardError, Poison, ProcessDied, StoreError
 from onceward.outcomes import Outcome, Result
 
-MAX_BATCH_WRITE = 25
-DIED = "the process ended while this message was running"
+# A process can die for other reasons, so one death convicts nobody. A FIFO message gets fewer
+# chances, because each death costs its followers a receive.
+CONVICTING_DEATHS, CONVICTING_DEATHS_FIFO = 3, 2
+_DIED = "the process ended while this message was running"
+
+
+def why_barred(message: Received) -> OncewardError | None:
+    """Why the message must not run, if its history says so."""
+    if message.history is not None and message.history.verdict:
+        kind = Poison if message.history.outcome == Outcome.POISON else GivenUp
+        return kind(str(message.history.reason))
+    if message.history_lost and message.group:
+        return StoreError("its failure record, which may bar it from running, could not be read")
+    if message.deaths >= (CONVICTING_DEATHS_FIFO if message.group else CONVICTING_DEATHS):
+        return ProcessDied(f"{_DIED}, {message.deaths} times")
+    return None
 
 
 class History:
     def __init__(self, settings: Settings) -> None:
-        self._consumer = settings.name
+        self._consumer = settings.handlers.original_name  # a declared rename keeps its records
         self._table = settings.table
-        self._marked: tuple[Delivery, int] | None = None
+        self._marked: tuple[Received, int] | None = None
 
-    def read(self, deliveries: Sequence[Delivery]) -> None:
-        """A first receive has no history, so the healthy path reads nothing."""
+    def read(self, messages: Sequence[Received]) -> None:
+        """A first receive has no history, so a healthy batch reads nothing."""
         places = {}
-        for delivery in deliveries:
-            if delivery.receive_count > 1:
-                prefixes = [PREFIX, VERDICT_PREFIX] if delivery.lane else [PREFIX]
-                places[delivery] = [self._table[record_id(delivery.id, each)] for each in prefixes]
-        store = Store()
-        store.load(item for items in places.values() for item in items)
-        for delivery, items in places.items():
-            delivery.history_lost = any(item not in store.known for item in items)
-            for found in map(store.known.get, items):
+        for message in messages:
+            if message.receive_count > 1:
+                prefixes = [PREFIX, VERDICT_PREFIX] if message.group else [PREFIX]
+                places[message] = [self._table[record_id(message.id, each)] for each in prefixes]
+        cache = ItemCache()
+        cache.load(item for items in places.values() for item in items)
+        for message, items in places.items():
+            message.history_lost = any(item not in cache.known for item in items)
+            for found in map(cache.known.get, items):
                 # A message keeps its id in the dead-letter queue, which may have a consumer too.
                 if found and found["consumer"] == self._consumer:
-                    delivery.history = FailureRecord.from_item(found)
-                    delivery.verdict = delivery.history.verdict
+                    message.history = FailureRecord.from_item(found)
+                    message.verdict = message.history.verdict
 
-    def record(self, delivery: Delivery, result: Result) -> FailureRecord:
-        now = int(time.time())
-        if delivery.history is not None and delivery.history.verdict:
-            return replace(delivery.history, attempt=delivery.receive_count, time=now)
-        # A message that got as far as failing by itself is no killer.
+    def mark(self, message: Received | None) -> None:
+        """Store which suspected message runs next, if any, and clear the previous mark.
+
+        If the process then dies, the mark that is left behind says which message was running.
+        """
+        marked = (message, len(message.receipts)) if message else None
+        if marked == self._marked:
+            return
+        records = [] if self._marked is None else [self._unmarked(self._marked[0])]
+        if message is not None:
+            key = next(iter(message.receipts), None)
+            died = Result(message.id, Outcome.FAILED, key, ProcessDied.__name__, _DIED)
+            records.append(self._stored(replace(self._record(message, died), running=True)))
+        self._marked = marked
+        writes.write_all(records)
+
+    def bind(self, message: Received, result: Result) -> bool:
+        """Store a verdict: the message fails on all its later receives. False if that failed."""
+        record = replace(self._record(message, result), verdict=True)
+        message.verdict = writes.write_all([self._stored(record, VERDICT_PREFIX)])
+        return message.verdict
+
+    def jobs(self, failed: Sequence[Received]) -> list[Callable[[], bool]]:
+        """Jobs that store why each of these failed."""
+        return writes.jobs([self._stored(self._record(each, each.result)) for each in failed])
+
+    def _record(self, message: Received, result: Result) -> FailureRecord:
+        now, past = int(time.time()), message.history
+        if past is not None and past.verdict:
+            return replace(past, attempt=message.receive_count, time=now)
+        # A message that got as far as failing by itself did not kill the process.
         survived = result.error is not None and not isinstance(
             result.error, ProcessDied | StoreError
         )
+        own = result.error is not None or result.outcome not in NOT_ITS_FAULT
+        failing = message.group and (own or (past and past.first_failure))
+        first_failure, failing_since = message.first_failure if failing else (0, 0)
         return FailureRecord(
-            delivery.id,
+            message.id,
             self._consumer,
             result.outcome.value,
-            delivery.receive_count,
+            message.receive_count,
             now,
             result.error_type,
             result.reason,
             result.where,
             result.key,
-            delivery.receipts,
-            deaths=0 if survived else delivery.deaths,
-            overruns=delivery.overruns + delivery.overran,
-            verdict=delivery.verdict,
+            message.receipts,
+            deaths=0 if survived else message.deaths,
+            overruns=message.overruns + message.overran,
+            verdict=message.verdict,
+            first_failure=first_failure,
+            failing_since=int(failing_since),
         )
 
-    def mark(self, delivery: Delivery | None) -> None:
-        """Say durably which message runs next, if any, and take back the last such mark."""
-        marked = (delivery, len(delivery.receipts)) if delivery else None
-        if marked == self._marked:
-            return
-        writes = {}
-        if self._marked is not None:
-            last = self._marked[0]
-            writes[last.id] = self._unmarked(last)
-        if delivery is not None:
-            key = next(iter(delivery.receipts), None)
-            died = Result(delivery.id, Outcome.FAILED, key, ProcessDied.__name__, DIED)
-            writes[delivery.id] = _put(replace(self.record(delivery, died), running=True))
-        self._marked = marked
-        sdk.parallel([partial(self._write, list(writes.values()))])
-
-    def _unmarked(self, delivery: Delivery) -> dict[str, Any]:
-        if delivery.history is None:
-            return {"DeleteRequest": {"Key": wire.key_of(self._table[record_id(delivery.id)])}}
-        # One receive older if it was a mark, so that it explains no receive that it did not before.
-        past = delivery.history
+    def _unmarked(self, message: Received) -> writes.Record:
+        """The message's record as it was before this invocation marked it."""
+        past = message.history
+        if past is None:
+            return self._table[record_id(message.id)], None
+        # If that record was itself a mark, its receive ended with no report. Without the mark,
+        # only a lower `attempt` can still show this to the next receive.
         attempt = past.attempt - past.running
-        return _put(replace(past, running=False, deaths=delivery.deaths, attempt=attempt))
+        return self._stored(replace(past, running=False, deaths=message.deaths, attempt=attempt))
 
-    def bind(self, delivery: Delivery) -> bool:
-        """Store that the message fails on all its later receives. False if that is not certain."""
-        record = replace(self.record(delivery, delivery.result), verdict=True)
-        (stored,) = sdk.parallel([partial(self._write, [_put(record, VERDICT_PREFIX)])])
-        delivery.verdict = stored is True
-        return delivery.verdict
-
-    def requests(self, failed: Sequence[Delivery]) -> list[partial[bool]]:
-        """Jobs that store why each failed."""
-        puts = list({d.id: _put(self.record(d, d.result)) for d in failed}.values())
-        return [
-            partial(self._write, puts[start : start + MAX_BATCH_WRITE])
-            for start in range(0, len(puts), MAX_BATCH_WRITE)
-        ]
-
-    def _write(self, writes: list[dict[str, Any]]) -> bool:
-        left = {self._table.name: writes}
-        for tries in range(sdk.TRIES):
-            if tries:
-                sdk.pause(pauses.retry_pause(tries - 1, random.random()))
-            response = sdk.request("dynamodb", "batch_write_item", RequestItems=left)
-            if not (left := response.get("UnprocessedItems")):
-                return True
-        return False
-
-
-def _put(record: FailureRecord, prefix: str = PREFIX) -> dict[str, Any]:
-    return {"PutRequest": {"Item": record.to_wire(prefix)}}
+    def _stored(self, record: FailureRecord, prefix: str = PREFIX) -> writes.Record:
+        return self._table[record_id(record.message_id, prefix)], record.to_item(prefix)

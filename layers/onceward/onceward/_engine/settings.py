@@ -1,33 +1,40 @@
-"""What a consumer is set up with, and what it remembers between invocations."""
+"""What a consumer is set up with, and what it remembers from one invocation to the next."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from datetime import timedelta
+from typing import Any
 
 from onceward._decode.routing import Handlers
 from onceward.tables import Table
 
+ASYNC_CONCURRENCY = 32
+_REMEMBERED_BATCHES = 4
 
-class Hunch:
-    """Whether something has happened lately, so that reading ahead for it is likely to pay."""
 
-    BATCHES = 3
+@dataclass
+class Recent:
+    """What the last few batches were like. It only affects speed."""
 
-    def __init__(self) -> None:
-        self._left = 0
+    # For how many more batches it is worth reading ahead, because we have seen one of these.
+    duplicates: int = 0
+    declines: int = 0
+    quick: set[object] = field(default_factory=set)  # handlers whose last run took no time
 
-    def __bool__(self) -> bool:
-        return self._left > 0
+    def saw_duplicate(self) -> None:
+        self.duplicates = _REMEMBERED_BATCHES
 
-    def seen(self) -> None:
-        self._left = self.BATCHES + 1
+    def saw_decline(self) -> None:
+        self.declines = _REMEMBERED_BATCHES
 
     def fade(self) -> None:
-        self._left = max(self._left - 1, 0)
+        self.duplicates = max(self.duplicates - 1, 0)
+        self.declines = max(self.declines - 1, 0)
 
 
-@dataclass(frozen=True)
+@dataclass
 class Settings:
     name: str
     table: Table
@@ -36,5 +43,17 @@ class Settings:
     max_age: timedelta | None
     keep_seconds: int
     log_content: bool
-    duplicates: Hunch
-    declines: Hunch
+    concurrency: int | None = None
+    calls_per_second: float | None = None
+    undos: dict[str, Callable[..., Any]] = field(default_factory=dict)
+    async_handlers: set[Callable[..., Any]] = field(default_factory=set)
+    recent: Recent = field(default_factory=Recent)
+
+    def slots(self, *, is_async: bool) -> int:
+        """How many handlers of this kind may run at once."""
+        return self.concurrency or (ASYNC_CONCURRENCY if is_async else 1)
+
+    @property
+    def inline(self) -> bool:
+        """Whether handlers run on the thread that Lambda called, one after another."""
+        return not self.async_handlers and self.slots(is_async=False) == 1

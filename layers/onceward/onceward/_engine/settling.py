@@ -1,101 +1,173 @@
-"""Gives each unit its outcome, and decides whether its FIFO group goes on."""
+"""Gives each task its outcome, and decides whether its FIFO group goes on."""
 
 from __future__ import annotations
 
 import traceback
+from collections.abc import Iterable
 
 from onceward._aws.source_queue import Policies
 from onceward._data import reasons
+from onceward._data.values import Attributes
+from onceward._dynamodb import receipts
+from onceward._engine import backoff
 from onceward._engine.history import History
+from onceward._engine.received import Received
 from onceward._engine.settings import Settings
-from onceward._engine.work import Delivery, Unit
-from onceward.errors import Poison, Retry
+from onceward._engine.states import COMMITTING, DONE, FAILING, Task
+from onceward._staging.endings import Planned
+from onceward.errors import (
+    GivenUp,
+    HandlerTimeout,
+    InvalidMessage,
+    Poison,
+    Retry,
+    SetupError,
+    StoreError,
+    UsageError,
+)
 from onceward.outcomes import Outcome, Result
+
+# None of these says anything against the message, so a broad `poison=` does not cover them.
+_NEVER_POISON = (Retry, StoreError, SetupError, UsageError, HandlerTimeout, GivenUp)
+
+
+def is_unrecognised(error: BaseException | None) -> bool:
+    return isinstance(error, InvalidMessage) and error.unrecognised
 
 
 class Settler:
     def __init__(
-        self, settings: Settings, deliveries: list[Delivery], history: History, policies: Policies
+        self, settings: Settings, messages: list[Received], history: History, policies: Policies
     ) -> None:
         self._settings = settings
         self._history = history
         self._policies = policies
-        self._last = {delivery.lane: delivery for delivery in deliveries}
-        # For each FIFO group that has stopped, the message that it stopped at.
-        self.halted: dict[str | None, Delivery] = {}
+        self._last_of_group = {message.group: message for message in messages}
+        self._halted: dict[str | None, Received] = {}  # where each stopped group has stopped
+        self._failed: set[Received] = set()  # FIFO messages with a failed task
 
-    def settle(self, unit: Unit, outcome: Outcome, error: BaseException | None = None) -> None:
-        error_type = reason = where = None
-        if error is not None:
-            error_type = type(error).__name__
-            handler = unit.subject.parsed.handler if unit.subject else None
-            words = handler.schema_words if handler else set()
-            reason = reasons.of_error(error, words, self._settings.log_content)
-            where = reasons.where(error, handler.function) if handler else None
-            traceback.clear_frames(error.__traceback__)  # their locals hold the whole run
-        elif outcome is Outcome.DEFERRED:
-            reason = "the invocation ran out of time before this message was done"
-        elif outcome is Outcome.HELD:
-            head = unit.delivery.behind or unit.delivery  # or behind a record of its own
-            reason = f"it waits behind message {head.id} of its group"
-        key = unit.identity and unit.identity[0]
-        unit.result = Result(unit.delivery.id, outcome, key, error_type, reason, where, error)
-        unit.subject = unit.plan = unit.failure = None  # a large batch need not keep them
+    def acknowledge(self, task: Task, receipt: Attributes | None) -> None:
+        """The only way to an outcome that deletes a message from its queue.
 
-    def committed(self, unit: Unit) -> None:
-        self.settle(
-            unit, Outcome.DISCARDED if unit.discarded else Outcome.COMMITTED, unit.discarded
-        )
+        `receipt` is the task's receipt, which the caller has read from the table or has just
+        committed. Only a service's own test event, which has no subject, needs none.
+        """
+        if task.subject is None:
+            return self._finish(task, Outcome.IGNORED)
+        if receipt is None or not receipts.is_completed(receipt):
+            raise AssertionError("a message cannot be acknowledged without its receipt")
+        reply_lost = task.tries.unanswered and receipt.get("message_id") == task.message.id
+        if task.state is not COMMITTING and not reply_lost:
+            return self._finish(task, Outcome.DUPLICATE)
+        if "discarded" not in receipt:
+            return self._finish(task, Outcome.COMMITTED)
+        reason = task.held.discarded if isinstance(task.held, Planned) else None
+        return self._finish(task, Outcome.DISCARDED, reason)
 
-    def hold(self, unit: Unit) -> None:
-        unit.delivery.behind = self.halted[unit.delivery.lane]
-        self.settle(unit, Outcome.HELD)
+    def is_held(self, task: Task) -> bool:
+        """Whether something before it in its FIFO group has failed, so that it must not run."""
+        return task.message.group in self._halted or task.message in self._failed
 
-    def fail(self, unit: Unit, error: BaseException, *, confirmed: bool) -> None:
-        """Every earlier unit of its FIFO group must have been settled."""
-        if unit.unanswered:
+    def hold(self, task: Task) -> None:
+        head = self._halted.get(task.message.group)
+        if head is not task.message:
+            task.message.behind = head
+        # A follower that the model rejects starts its wait for a deploy now, not when it is first.
+        rejected = task.state is FAILING and is_unrecognised(task.failure.error)
+        self._finish(task, Outcome.HELD, task.failure.error if rejected else None)
+
+    def fail(self, task: Task, *, confirmed: bool) -> None:
+        """Every earlier task of its FIFO group must be done."""
+        message, error = task.message, task.failure.error
+        if task.tries.unanswered:
             outcome = Outcome.UNKNOWN
-        elif confirmed and self._is_poison(error):
+        elif confirmed and self._is_poison(error) and not self._awaits_deploy(message, error):
             outcome = Outcome.POISON
         else:
             outcome = Outcome.FAILED
-        self.settle(unit, outcome, error)
-        delivery = unit.delivery
-        if delivery.lane is None:
+        self._finish(task, outcome, error)
+        if message.group is not None:
+            self._failed.add(message)
+            # A commit that may still land must not land after those of the followers.
+            in_doubt = any(each.tries.unanswered for each in message.tasks)
+            if in_doubt or not self._lets_followers_pass(message, task):
+                self._halted[message.group] = message
+
+    def abandon(self, task: Task) -> None:
+        """Time is up for this task. Tasks must come here in their order."""
+        error = task.failure.error if task.state is FAILING else task.tries.error
+        if task.tries.unanswered:
+            self._finish(task, Outcome.UNKNOWN, task.tries.error)
+        elif self.is_held(task):
+            self.hold(task)
             return
-        for sibling in delivery.units:
-            if sibling.result is None:
-                self.settle(sibling, Outcome.HELD)
-        certain = not any(sibling.unanswered for sibling in delivery.units)
-        if not (certain and self._is_doomed(delivery, outcome)):
-            self.halted[delivery.lane] = delivery
-
-    def abandon(self, unit: Unit) -> None:
-        """Time is up. Units must come in their order."""
-        delivery = unit.delivery
-        error = unit.failure.error if unit.failure else unit.setback
-        if unit.unanswered:
-            self.settle(unit, Outcome.UNKNOWN, unit.setback)
-        elif delivery.lane in self.halted:
-            self.hold(unit)
         else:
-            self.settle(unit, Outcome.FAILED if error else Outcome.DEFERRED, error)
-        if delivery.lane is not None:
-            self.halted.setdefault(delivery.lane, delivery)
+            self._finish(task, Outcome.FAILED if error else Outcome.DEFERRED, error)
+        if task.message.group is not None:
+            self._halted.setdefault(task.message.group, task.message)
 
-    def _is_poison(self, error: BaseException) -> bool:
-        listed = isinstance(error, self._settings.poison) and not isinstance(error, Retry)
-        return listed or isinstance(error, Poison)
+    def abandon_unopened(
+        self, messages: Iterable[Received], error: BaseException | None = None
+    ) -> None:
+        for message in messages:
+            message.tasks = [task := Task(message)]
+            task.tries.error = error
+            self.abandon(task)
 
-    def _is_doomed(self, delivery: Delivery, outcome: Outcome) -> bool:
-        """Whether it is certain to be dead-lettered, so that its followers need not wait."""
-        if delivery.verdict:
-            return True
-        if self._last[delivery.lane] is delivery:  # no follower is here to ask for
+    def is_last_chance(self, message: Received) -> bool:
+        """Whether the message will never run again if it fails now."""
+        limit = self._policies.max_receives(message.queue)
+        if limit is None or message.receive_count >= limit:
+            return limit is not None
+        if not (self.has_followers(message) and message.history and message.history.first_failure):
             return False
-        limit = self._policies.max_receives(delivery.queue)
+        first, since = message.first_failure
+        waited = message.at - since >= backoff.promised(limit)
+        return waited and message.receive_count >= backoff.last_chance(limit, first)
+
+    def has_followers(self, message: Received) -> bool:
+        return message.group is not None and self._last_of_group[message.group] is not message
+
+    def _lets_followers_pass(self, message: Received, failed: Task) -> bool:
+        """They may pass once it is certain that the message will be dead-lettered."""
+        if message.verdict:
+            return True
+        if not self.has_followers(message):
+            return False
+        limit = self._policies.max_receives(message.queue)
         if limit is None:
             return False
-        return delivery.receive_count >= limit or (
-            outcome is Outcome.POISON and self._history.bind(delivery)
+        assert failed.result is not None
+        given_up = failed.result.outcome is Outcome.POISON or self.is_last_chance(message)
+        return message.receive_count >= limit or (
+            given_up and self._history.bind(message, failed.result)
         )
+
+    def _is_poison(self, error: BaseException) -> bool:
+        listed = isinstance(error, self._settings.poison) and not isinstance(error, _NEVER_POISON)
+        return listed or isinstance(error, Poison)
+
+    def _awaits_deploy(self, message: Received, error: BaseException) -> bool:
+        """On a FIFO queue a redrive cannot restore the order, so give a deploy time to arrive."""
+        if message.group is None or not is_unrecognised(error):
+            return False
+        return message.at - message.first_failure[1] < backoff.DEPLOY_GRACE
+
+    def _finish(self, task: Task, outcome: Outcome, error: BaseException | None = None) -> None:
+        error_type = reason = where = None
+        if outcome is Outcome.HELD:
+            head = task.message.behind or task.message  # or behind another task of its own
+            reason = f"it waits behind message {head.id} of its group"
+        elif outcome is Outcome.DEFERRED:
+            reason = "the invocation ran out of time before this message was done"
+        elif error is not None:
+            error_type = type(error).__name__
+            handler = task.subject.parsed.handler if task.subject else None
+            words = handler.schema_words if handler else set()
+            reason = reasons.of_error(error, words, self._settings.log_content)
+            where = reasons.where(error, handler.function) if handler else None
+        # A traceback keeps the whole run in memory. That of a hung handler is still in use.
+        if error is not None and not isinstance(error, HandlerTimeout):
+            traceback.clear_frames(error.__traceback__)
+        key = task.identity and task.identity[0]
+        task.move(DONE, Result(task.message.id, outcome, key, error_type, reason, where, error))

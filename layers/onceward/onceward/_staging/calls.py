@@ -1,134 +1,310 @@
-"""Effects outside DynamoDB, under Powertools' ordinary claim-and-complete record."""
+"""`tx.call`: effects outside DynamoDB, which cannot be rolled back.
+
+A call that was made must belong to the run that commits. If a later run leaves it out or changes
+its arguments, then its undo runs, or else the message fails and says which call was made.
+"""
 
 from __future__ import annotations
 
 import hashlib
 import inspect
-from collections.abc import Callable
+import json
+import threading
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from decimal import Decimal
 from functools import partial
-from typing import Any, TypeVar, cast
-
-from aws_lambda_powertools.utilities.idempotency import (
-    DynamoDBPersistenceLayer,
-    IdempotencyConfig,
-    idempotent_function,
-)
-from aws_lambda_powertools.utilities.idempotency.exceptions import (
-    BaseError,
-    IdempotencyAlreadyInProgressError,
-    IdempotencyValidationError,
-)
+from typing import Any, NamedTuple, NoReturn, Protocol
 
 from onceward._aws import sdk
-from onceward._data import exact_json
-from onceward._data.reasons import error_code
-from onceward._dynamodb import receipts
-from onceward._staging import call_results
-from onceward._staging.draft import Aborted, Draft
-from onceward.errors import Interrupt, InvalidEffect, Retry, StoreError, UsageError
+from onceward._data.plans import Change, Plan
+from onceward._data.values import Attributes
+from onceward._dynamodb import call_records, receipts
+from onceward._dynamodb.call_records import CallRecords, CallState
+from onceward._dynamodb.receipts import Idempotency, Identity
+from onceward._staging import call_checks, call_results
+from onceward._staging.endings import Again, Failed, Gate
+from onceward.errors import CallMismatch, InvalidEffect, OncewardError, ProcessEnding, Retry
+from onceward.tables import Item
 
-T = TypeVar("T")
+Function = Callable[..., Any]
 
 
-class Uncertain(Interrupt):
-    """Run again once earlier mates have committed, taking nothing on trust."""
+class Host(Protocol):
+    """What a run needs from the engine in order to call."""
+
+    def permit(self, items: Sequence[Item]) -> Mapping[Item, Attributes | None]:
+        """Wait until what the run has staged is known to hold, and reserve it. Read `items` too."""
+
+    def await_turn(self) -> None:
+        """Wait until the call may really start."""
 
 
-class _Client:
-    """Gives Powertools' layer our retries and our deadline."""
+class Tools(NamedTuple):
+    """What all the calls of one invocation share."""
 
-    def __getattr__(self, operation: str) -> Callable[..., Any]:
-        if not operation.endswith("_item"):
-            raise AttributeError(operation)
-        return lambda **given: sdk.run(partial(sdk.request, "dynamodb", operation, **given))
+    idempotency: Idempotency
+    records: CallRecords
+    undos: Mapping[str, Function]
+    deadline: float  # for requests to DynamoDB
+
+
+@dataclass(slots=True)
+class Memory:
+    """What this invocation knows of one task's calls. It lasts from one run to the next."""
+
+    receipt: Item
+    time: Decimal  # `tx.time`, in milliseconds
+    stored: Attributes | None = None  # the item under the receipt's id
+    states: dict[str, str] = field(default_factory=dict)  # by digest
+    records: dict[str, Attributes | None] = field(default_factory=dict)
+
+    def learn(self, stored: Attributes | None) -> bool:
+        """Take in the item under the receipt's id. Returns whether it was news."""
+        news = receipts.unchanged(stored) != receipts.unchanged(self.stored)
+        if news:
+            self.stored, self.states, self.records = stored, call_records.calls_in(stored), {}
+            if stored and self.states:
+                self.time = stored["time"]
+        return news
+
+    def record(self, digest: str) -> Attributes | None:
+        found = self.records.get(digest)
+        return None if found is None or receipts.is_expired(found) else found
+
+
+class _Call(NamedTuple):
+    identity: Identity
+    digest: str
+    key: str  # for the remote service
+    name: str
+    label: str  # how reasons name it
+
+    def about(self) -> Attributes:
+        """What its record holds besides Powertools' own attributes."""
+        claimed_at = Decimal(time.time_ns() // 1000)
+        return {"name": self.name, "label": self.label, "key": self.key, "claimed_at": claimed_at}
 
 
 class Calls:
-    def __init__(self, table: str, keep_seconds: int, context: Any) -> None:
-        self._table = table
-        self._keep_seconds = keep_seconds
-        self._context = context
+    """One run's calls. The handler's threads may make several at once."""
+
+    def __init__(self, memory: Memory, gate: Gate, host: Host, tools: Tools) -> None:
+        self._memory, self._gate, self._host, self._tools = memory, gate, host, tools
+        self.receipt_id: str = memory.receipt.key["id"]
+        self.time = memory.time
+        self._lock = threading.RLock()  # held while the list of calls is read or written
+        self._names: set[str] = set()
+        self._accounted: set[str] = set()  # digests that this run has reached or dealt with
+        self._under_way: set[str] = set()
 
     def make(
         self,
-        draft: Draft,
-        receipt_id: str,
         name: str,
-        function: Callable[..., T],
+        label: str,
+        function: Function,
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
-    ) -> T:
-        if not draft.certain:
-            draft.stop(Uncertain())  # a call cannot be rolled back
+    ) -> Any:
+        self._gate.check()
+        arguments = call_checks.arguments_of(self._gate, name, label, function, args, kwargs)
+        with self._lock:
+            if name in self._names:
+                self._gate.misuse(f"tx.call({label}) was used twice: give each call its own name")
+            self._names.add(name)
+            self._under_way.add(name)
         try:
-            data = {"name": name, "arguments": _arguments(name, function, args, kwargs)}
-        except UsageError as error:
-            draft.stop(Aborted(error))
-        key = hashlib.sha256(f"{receipt_id}\n{name}".encode()).hexdigest()[:32]
-        raised: list[Exception] = []
-
-        def call(data: Any) -> Any:
-            try:
-                result = function(*args, idempotency_key=key, **kwargs)
-            except Exception as error:
-                raised.append(error)
-                raise
-            return call_results.dump(result, function)
-
+            with sdk.deadline(self._tools.deadline):  # the handler's own threads have none
+                call = self._prepare(name, label, arguments)
+                record = self._perform(call, partial(function, *args, **kwargs), function)
+        except BaseException:
+            self._names.discard(name)
+            raise
+        finally:
+            self._under_way.discard(name)
         try:
-            with receipts.always_enabled():
-                stored = self._once(call, receipt_id)(data=data)
-        except BaseError as error:
-            if error in raised:
-                raise
-            draft.stop(Aborted(_explained(error, name)))
-        try:
-            return cast(T, call_results.load(stored, function))
+            return call_results.load(json.loads(record["data"]), function)
         except ValueError as error:
-            draft.stop(Aborted(InvalidEffect(f"tx.call({name!r}) was made, but {error}")))
+            self._fail(InvalidEffect(f"tx.call({label}) was made, but {error}"))
 
-    def _once(self, call: Callable[..., Any], receipt_id: str) -> Any:
-        # A layer for each call: a shared one mixes up the key prefixes of nested functions.
-        return idempotent_function(
-            call,
-            data_keyword_argument="data",
-            persistence_store=DynamoDBPersistenceLayer(self._table, boto3_client=_Client()),
-            key_prefix=f"{receipt_id}#call",
-            config=IdempotencyConfig(
-                event_key_jmespath="name",
-                payload_validation_jmespath="arguments",
-                raise_on_no_idempotency_key=True,
-                expires_after_seconds=self._keep_seconds,
-                lambda_context=self._context,
-            ),
-        )
+    def finish(self) -> None:
+        """The handler has returned. Deal with each call that an earlier run made and it did not."""
+        if self._under_way:
+            self._gate.misuse("the handler returned while a tx.call was still running")
+        dropped = [
+            digest
+            for digest, state in self._memory.states.items()
+            if state in (CallState.MADE, CallState.UNDOING) and digest not in self._accounted
+        ]
+        if dropped:
+            self._undo(dropped, "but this run does not make it")
+
+    def _prepare(self, name: str, label: str, arguments: Any) -> _Call:
+        """Find the record for this call, after undoing any that has other arguments."""
+        memory, undone = self._memory, 0
+        while True:
+            call = self._identify(name if not undone else [name, undone], arguments, name, label)
+            state = memory.states.get(call.digest)
+            if state != CallState.UNDONE:
+                record = self._look_up(call)
+                changed = record and record["validation"] != call.identity.fingerprint
+                if state == CallState.KEPT or not (changed or state == CallState.UNDOING):
+                    self._accounted.add(call.digest)
+                    return call
+                self._undo([call.digest], "but this run has other arguments for it")
+            undone += 1
+
+    def _look_up(self, call: _Call) -> Attributes | None:
+        memory = self._memory
+        listed = call.digest in memory.states
+        if not (listed and receipts.is_completed(memory.record(call.digest))):
+            self._read([call.digest])
+        record = memory.record(call.digest)
+        self._wait_if_claimed(record, call.label)
+        if record and not listed:
+            # Format version 1 kept no list. Add this call, so that no later run can drop it.
+            return self._claim(call, record | call.about(), {call.digest: CallState.MADE})
+        return record
+
+    def _identify(self, key: Any, arguments: Any, name: str, label: str) -> _Call:
+        prefix = call_records.prefix_of(self.receipt_id)
+        identity = self._tools.idempotency.identify(prefix, key, arguments)
+        digest = identity.id.rpartition("#")[2]
+        source = f"{self.receipt_id}\n{name}" if key == name else identity.id
+        remote_key = hashlib.sha256(source.encode()).hexdigest()[:32]
+        return _Call(identity, digest, remote_key, name, label)
+
+    def _read(self, digests: Sequence[str]) -> None:
+        """Have the engine check this run's guards, and read these calls' records."""
+        memory = self._memory
+        items = {digest: call_records.record_item(memory.receipt, digest) for digest in digests}
+        with self._lock:
+            found = self._host.permit([memory.receipt, *items.values()])
+            if memory.learn(found[memory.receipt]):
+                self._gate.stop(Again())  # this run began without knowing of earlier calls
+            for digest, item in items.items():
+                if not receipts.is_completed(memory.record(digest)):
+                    memory.records[digest] = found[item]
+
+    def _undo(self, digests: Sequence[str], problem: str) -> None:
+        """Undo all these calls, the latest first, or else fail without undoing any."""
+        memory = self._memory
+        undos = {digest: self._identify(["undo", digest], None, "", "") for digest in digests}
+        self._read([*digests, *(undo.digest for undo in undos.values())])
+        made = [(digest, record) for digest in digests if (record := memory.record(digest))]
+        steps = []
+        for digest, record in sorted(made, key=lambda pair: -pair[1].get("claimed_at", 0)):
+            shown, name = record.get("label", "*"), record.get("name", "")
+            self._wait_if_claimed(record, shown)
+            function = self._tools.undos.get(name)
+            if function is None or not receipts.is_completed(record):
+                self._fail(_mismatch(record, shown, problem))
+            try:
+                result = call_results.load_for(json.loads(record["data"]), function)
+            except ValueError as error:
+                self._fail(CallMismatch(f"tx.call({shown}) cannot be undone, as {error}"))
+            undo = undos[digest]._replace(name=name, label=f"the undo of {shown}")
+            self._wait_if_claimed(memory.record(undo.digest), undo.label)
+            steps.append((digest, undo, partial(function, result)))
+        for digest, undo, bound in steps:
+            try:
+                self._perform(undo, bound, bound, undoes=digest)
+            except Exception as error:
+                self._fail(error)  # the handler must not take it for a failure of its own call
+            # The next claim stores this. Until then, the undo's own record says that it is done.
+            memory.states[digest] = CallState.UNDONE
+        self._accounted.update(digests)
+
+    def _perform(
+        self,
+        call: _Call,
+        bound: Function,
+        function: Function,
+        undoes: str | None = None,
+    ) -> Attributes:
+        """Claim the call, make it and store its result. Returns its completed record."""
+        memory = self._memory
+        item = call_records.record_item(memory.receipt, call.digest)
+        earlier, about = memory.record(call.digest), call.about()
+        state = memory.states.get(call.digest, CallState.MADE)
+        listed = {undoes: CallState.UNDOING} if undoes else {call.digest: state}
+
+        def claimed(claim: Any) -> Any:
+            record = self._claim(call, receipts.attributes_of(claim) | about, listed)
+            maybe_made = earlier is not None
+            try:
+                self._host.await_turn()
+                maybe_made = True
+                try:
+                    return call_results.dump(self._invoke(bound, call.key), function)
+                except Exception as error:
+                    maybe_made = earlier is not None or call_checks.is_unanswered(error)
+                    raise
+            except BaseException as error:
+                # The remote service may still be working on a call that we interrupted.
+                interrupted = self._gate.ending or isinstance(error, ProcessEnding)
+                if not (maybe_made and interrupted):
+                    released = call_records.release(item, record, maybe_made=maybe_made)
+                    memory.records[call.digest] = released
+                raise
+
+        # An operator who keeps a call accepts it whatever its arguments were.
+        judged = earlier and earlier | {"validation": call.identity.fingerprint}
+        if completed := self._tools.idempotency.run(call.identity, judged, claimed):
+            record = item.key | receipts.attributes_of(completed) | about
+            memory.records[call.digest] = record
+            self._tools.records.store(item, record)
+            return record
+        assert earlier is not None
+        return earlier
+
+    def _invoke(self, bound: Function, key: str) -> Any:
+        with call_checks.inside_call():
+            result = bound(idempotency_key=key)
+            return self._gate.wait_for(result) if inspect.isawaitable(result) else result
+
+    def _claim(self, call: _Call, attributes: Attributes, listed: Mapping[str, str]) -> Attributes:
+        memory = self._memory
+        item = call_records.record_item(memory.receipt, call.digest)
+        with self._lock:
+            states = {**memory.states, **listed}
+            if len(states) > call_records.MAX_CALLS:
+                self._gate.misuse(f"a message can make at most {call_records.MAX_CALLS} calls")
+            seen = memory.records[call.digest]
+            claim = call_records.replacing(seen, attributes)
+            listing = call_records.listing(memory.stored, states, self.time, attributes)
+            record = _written(item, claim)
+            stop: Again | Failed = Again()
+            try:
+                if self._tools.records.claim(Plan({item: claim, memory.receipt: listing})):
+                    memory.stored, memory.states = _written(memory.receipt, listing), states
+                    memory.records[call.digest] = record
+                    return record
+            except OncewardError as error:
+                stop = Failed(error)
+        if not receipts.is_completed(record):  # the record may have been written without the list
+            call_records.release(item, record, maybe_made=bool(memory.record(call.digest)))
+        return self._gate.stop(stop)
+
+    def _wait_if_claimed(self, record: Attributes | None, label: str) -> None:
+        if record and receipts.is_live(record) and not receipts.is_completed(record):
+            left = float(record.get("in_progress_expiration", 0)) / 1000 - time.time()
+            problem = f"tx.call({label}) is in progress in another invocation"
+            self._fail(Retry(problem, after=max(left, 0) + 1))
+
+    def _fail(self, error: BaseException) -> NoReturn:
+        self._gate.stop(Failed(error))
 
 
-def _arguments(
-    name: str, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> Any:
-    if not isinstance(name, str) or not name:
-        raise UsageError("tx.call takes a name first, such as 'charge'")
-    if inspect.iscoroutinefunction(function):
-        raise UsageError(f"tx.call({name!r}) takes a plain function, not an async one")
-    try:
-        inspect.signature(function).bind(*args, idempotency_key="", **kwargs)
-    except (TypeError, ValueError):
-        raise UsageError(
-            f"tx.call({name!r}): the function must take these arguments and idempotency_key="
-        ) from None
-    try:
-        return exact_json.canonical([args, kwargs])
-    except ValueError:
-        raise UsageError(
-            f"tx.call({name!r}): arguments must be data; bind a client with functools.partial"
-        ) from None
+def _written(item: Item, change: Change) -> Attributes:
+    assert change.write is not None
+    return change.write.apply(None, item.key) or {}
 
 
-def _explained(error: BaseError, name: str) -> UsageError | Retry | StoreError:
-    if isinstance(error, IdempotencyValidationError):
-        return UsageError(f"tx.call({name!r}) was made earlier with other arguments")
-    if isinstance(error, IdempotencyAlreadyInProgressError):
-        return Retry(f"tx.call({name!r}) is in progress in another invocation")
-    cause = error_code(error.__cause__ or error)
-    return StoreError(f"the record of tx.call({name!r}) could not be kept: {cause}")
+def _mismatch(record: Attributes, label: str, problem: str) -> CallMismatch:
+    made = "was made" if receipts.is_completed(record) else "may have been made"
+    return CallMismatch(
+        f"tx.call({label}) {made}, {problem}. Register an undo for it, or settle it with "
+        "`onceward dlq redrive --calls`"
+    )

@@ -2,40 +2,23 @@
 
 from __future__ import annotations
 
-import time
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+import sys
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from decimal import Decimal
-from typing import NoReturn
 
 from onceward._data import values
-from onceward._data.plans import NO_GUARD, Change, Guard, Plan, Range, Write
+from onceward._data.plans import NO_GUARD, Change, Guard, Plan, Range, Recheck, Write
 from onceward._data.values import ABSENT, ZERO, Attributes, same
+from onceward._staging.endings import Again, Gate
+from onceward._staging.forecast import UNREAD, Forecast, State
 from onceward._staging.snapshot import Snapshot
-from onceward._staging.view import UNREAD, State, View
-from onceward.errors import ConditionFailed, Interrupt, InvalidEffect, OncewardError, UsageError
+from onceward.errors import ConditionFailed, InvalidEffect, UsageError
 from onceward.tables import Item
 
 MAX_ITEMS = 99  # a transaction's 100, less the receipt
-
-
-class Wanted(Interrupt):
-    """Run again once this item has been read, along with the mates' items."""
-
-    def __init__(self, item: Item) -> None:
-        self.item = item
-
-
-class Stale(Interrupt):
-    """Run again: a condition that was taken on trust has proved false."""
-
-
-class Aborted(Interrupt):
-    """Fail with this error. A handler that caught it might commit a wrong decision for good."""
-
-    def __init__(self, error: OncewardError) -> None:
-        self.error = error
 
 
 @dataclass(slots=True)
@@ -52,29 +35,19 @@ class _Entry:
 
 
 class Draft:
-    def __init__(self, view: View, *, gather_until: float = 0, certain: bool = False) -> None:
-        self._view = view
-        # Until this instant, little is lost by stopping the run to share a read with its mates.
-        self._gather_until = gather_until
-        # Take nothing on trust: read every item anew and judge every condition now.
-        self.certain = certain
+    """Hold `lock` while using it, since a handler may share its `tx` between threads."""
+
+    def __init__(self, forecast: Forecast, gate: Gate, read: Callable[[Item], State]) -> None:
+        self._forecast = forecast
+        self._gate = gate
+        self._read = read  # reads the item, and returns its forecast
         self._entries: dict[Item, _Entry] = {}
+        self._unprotected = False  # effects have been staged since the innermost savepoint began
+        self._savepoints: list[set[object]] = []  # for each open one, who has staged inside it
+        self.lock = threading.RLock()
         self.outbox: list[str] = []
-        self._unprotected = False  # effects have been staged since the innermost savepoint
-        self.ambiguous: ConditionFailed | None = None
+        self.ambiguous: ConditionFailed | None = None  # raised while effects were unprotected
         self.declined = False
-        self.stopped: Interrupt | None = None
-        self.closed = False
-
-    def stop(self, interrupt: Interrupt) -> NoReturn:
-        self.stopped = interrupt
-        raise interrupt
-
-    def check_open(self) -> None:
-        if self.closed:
-            raise UsageError("tx was used after its handler returned")
-        if self.stopped:
-            raise self.stopped
 
     def get(self, item: Item) -> Snapshot | None:
         entry = self._entry(item)
@@ -86,10 +59,12 @@ class Draft:
     def require(self, item: Item, guard: Guard) -> None:
         """Raise ConditionFailed if it is known not to hold. If unknown, the commit will tell."""
         entry = self._entry(item)
-        # DynamoDB would test a condition on the item as it was before the writes staged so far.
-        by_value = bool(guard.conditions) and (entry.write is not None or item in self._view.staged)
-        trust = entry.base is UNREAD and not (by_value or self.certain)
-        if trust and self._assume(item, entry, guard) and self._view.allows(item, entry.guard):
+        # DynamoDB tests a condition on the item as it was before the transaction. If a write has
+        # been staged since, we judge the condition here and guard the values that it looked at.
+        written = entry.write is not None or item in self._forecast.staged
+        by_value = bool(guard.conditions) and written
+        trust = entry.base is UNREAD and not by_value
+        if trust and self._assume(item, entry, guard) and self._forecast.allows(item, entry.guard):
             return
         self._load(item, entry)
         state = self._state(item, entry)
@@ -115,7 +90,8 @@ class Draft:
         if not (entry.read and isinstance(entry.base, dict)) or entry.replaced:
             return self.write(item, Write(attributes, replaces=True))
         state = self._state(item, entry) or {}
-        # No condition can say "no attribute was added", so leave alone what was not seen.
+        # Another writer could add an attribute just before the commit, and no condition can rule
+        # that out. So write only the difference from what was read, which leaves it in place.
         self._guard_existence(entry)
         entry.read_whole = True
         difference = {name: ABSENT for name in state if name not in item.key} | attributes
@@ -126,6 +102,8 @@ class Draft:
 
     def write(self, item: Item, write: Write) -> None:
         entry = self._entry(item)
+        if item.table.read_only:
+            raise UsageError(f"table {item.table.name} is declared with read_only=True")
         if entry.write is not None:
             write = entry.write.then(write)
         if write.only_removes and not entry.guard.exists:
@@ -136,66 +114,80 @@ class Draft:
         if write.values and values.size(write.values) > values.MAX_ITEM_BYTES:
             raise InvalidEffect(f"an item of table {item.table.name} is over DynamoDB's 400 KB")
         entry.write = write
-        self._unprotected = True
+        self._staged()
 
     def publish(self, encoded: str) -> None:
         self.outbox.append(encoded)
+        self._staged()
+
+    def _staged(self) -> None:
         self._unprotected = True
+        for stagers in self._savepoints:
+            stagers.add(_thread_and_task())
 
     @contextmanager
     def savepoint(self) -> Iterator[None]:
-        self.check_open()
-        writes = {item: entry.write for item, entry in self._entries.items()}
-        published, unprotected, ambiguous = len(self.outbox), self._unprotected, self.ambiguous
-        self._unprotected = False
+        with self.lock:
+            self._gate.check()
+            writes = {item: entry.write for item, entry in self._entries.items()}
+            published, unprotected, ambiguous = len(self.outbox), self._unprotected, self.ambiguous
+            self._unprotected = False
+            stagers = {_thread_and_task()}
+            self._savepoints.append(stagers)
         try:
             yield
         except BaseException:
-            # Guards stay: what the handler does next depends on what it learnt in the block.
-            for item, entry in self._entries.items():
-                entry.write = writes.get(item)
-            del self.outbox[published:]
-            self._unprotected, self.ambiguous = False, ambiguous
+            with self.lock:
+                if len(stagers) > 1:
+                    self._gate.misuse(
+                        "a savepoint was rolled back after another thread or task had staged "
+                        "effects, and it is unclear whether those belong to it"
+                    )
+                # The guards stay, because the handler goes on from what it learnt in the block.
+                for item, entry in self._entries.items():
+                    entry.write = writes.get(item)
+                del self.outbox[published:]
+                self._unprotected, self.ambiguous = False, ambiguous
             raise
         finally:
-            self._unprotected |= unprotected
+            with self.lock:
+                self._savepoints = [each for each in self._savepoints if each is not stagers]
+                self._unprotected |= unprotected
 
     def plan(self, *, with_writes: bool) -> Plan:
-        changes, shapes = {}, {}
-        for item, entry in self._entries.items():
-            write = entry.write if with_writes else None
-            if write is not None or entry.guard != NO_GUARD:
+        changes, rechecks, read = {}, {}, set()
+        with self.lock:
+            for item, entry in self._entries.items():
+                write = entry.write if with_writes else None
+                if write is None and entry.guard == NO_GUARD:
+                    continue
                 changes[item] = Change(entry.guard, write)
-            if entry.read_whole and isinstance(entry.base, dict):
-                shapes[item] = frozenset(entry.base)
-        return Plan(changes, shapes=shapes)
+                if entry.read:
+                    read.add(item)
+                if entry.read_whole and isinstance(entry.base, dict):
+                    rechecks[item] = Recheck(frozenset(entry.base))
+        return Plan(changes, rechecks=rechecks, read=read)
 
     def _entry(self, item: Item) -> _Entry:
-        self.check_open()
         if not isinstance(item, Item):
             raise UsageError("an item is named as table[key] or table[key, sort_key]")
         entry = self._entries.get(item)
         if entry is None:
             if len(self._entries) == MAX_ITEMS:
                 raise InvalidEffect(f"a message can read and write at most {MAX_ITEMS} items")
-            entry = self._entries[item] = _Entry(UNREAD if self.certain else self._view.peek(item))
+            entry = self._entries[item] = _Entry(self._forecast.peek(item))
         return entry
 
     def _load(self, item: Item, entry: _Entry) -> None:
         if entry.base is not UNREAD or entry.replaced:
             return
-        if time.monotonic() < self._gather_until:
-            self.stop(Wanted(item))
-        try:
-            self._view.store.read(item)
-        except OncewardError as error:
-            self.stop(Aborted(error))
-        entry.base = base = self._view.peek(item)
+        entry.base = base = self._read(item)
         if base is UNREAD or not entry.guard.holds(base):
-            self.stop(Stale())
+            # A condition that an earlier line took on trust is false. The next run raises there.
+            self._gate.stop(Again())
 
     def _state(self, item: Item, entry: _Entry) -> Attributes | None:
-        """With this run's writes. The item must have been loaded."""
+        """The item after this run's writes. It must have been loaded."""
         base = None if entry.base is UNREAD else entry.base
         return base if entry.write is None else entry.write.apply(base, item.key)
 
@@ -213,7 +205,7 @@ class Draft:
     def _guard_values(
         self, item: Item, entry: _Entry, write: Write | None, names: Iterable[str]
     ) -> None:
-        """Require these attributes unchanged, but for those that `write` decides."""
+        """Guard the values of these attributes, except any that `write` has already set."""
         if not isinstance(entry.base, dict) or (write is not None and write.replaces):
             return
         seen = {
@@ -228,7 +220,9 @@ class Draft:
         replaced = entry.replaced
 
         def look(names: Iterable[str] | None) -> None:
-            if not replaced:
+            if replaced:
+                return
+            with self.lock:
                 entry.read = True
                 entry.read_whole |= names is None
                 entry.guard = entry.guard._replace(exists=entry.base is not None)
@@ -237,10 +231,19 @@ class Draft:
         return None if state is None else Snapshot(state, look)
 
 
-def _judge(guard: Guard, state: Attributes | None) -> tuple[Guard, str | None]:
-    """The guard itself if it holds. If not, one under which it fails the same way, and why.
+def _thread_and_task() -> object:
+    """Who is running. Without asyncio imported there can be no task, so it is not imported."""
+    if asyncio := sys.modules.get("asyncio"):
+        with suppress(RuntimeError):
+            return asyncio.current_task()
+    return threading.get_ident()
 
-    A decline is a read: it may commit only while what caused it is still so.
+
+def _judge(guard: Guard, state: Attributes | None) -> tuple[Guard, str | None]:
+    """If the guard holds, return it. If not, return the reason and a guard for that reason.
+
+    A handler that catches ConditionFailed has learnt something about the item. What it does next
+    may commit only while the condition still fails in the same way.
     """
     if guard.exists is (state is None):
         problem = "the item does not exist" if state is None else "the item already exists"

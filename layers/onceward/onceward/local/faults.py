@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import xmltodict
 from botocore.exceptions import ReadTimeoutError
 
+from onceward.errors import ProcessEnding
 from onceward.local.protocol import Request, Response
 
 Send = Callable[[], Response]
@@ -27,7 +28,7 @@ _REASONS = {
 _ITEM_WRITES = ("PutItem", "UpdateItem", "DeleteItem")
 
 
-class Killed(BaseException):
+class Killed(ProcessEnding):
     """Unwinds a function whose process would be gone."""
 
 

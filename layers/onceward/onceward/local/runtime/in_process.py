@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-
-from onceward._engine.settings import Hunch
+from onceward._engine.settings import Recent
 from onceward.consumer import Consumer
 from onceward.local.faults import Killed
 from onceward.local.invocation import Invocation
@@ -42,4 +40,4 @@ class InProcess:
         # A consumer that was passed as an object cannot be imported again, so clear what it has
         # learnt from earlier batches, as a new process would.
         if isinstance(consumer := self._spec.handler, Consumer):
-            consumer._settings = replace(consumer._settings, duplicates=Hunch(), declines=Hunch())
+            consumer._settings.recent = Recent()

@@ -17,6 +17,7 @@ from moto.core.base_backend import BackendDict
 from moto.core.botocore_stubber import BotocoreStubber, MockRawResponse
 from moto.core.model_instances import reset_model_data
 
+from onceward._staging.call_checks import calling
 from onceward.local import faults
 from onceward.local.faults import Injection, Killed
 from onceward.local.invocation import Invocation
@@ -154,6 +155,8 @@ def _bytes(value: str | bytes | None) -> bytes:
 
 def _origin() -> str | None:
     """The line of the function's code that made this request. None if the layer or tx.call did."""
+    if calling.get():
+        return None
     origin = None
     frame = inspect.currentframe()
     while frame := frame and frame.f_back:
@@ -163,7 +166,7 @@ def _origin() -> str | None:
         if module.startswith("onceward.local"):
             break
         if module.startswith("onceward."):
-            if origin is None or frame.f_code.co_qualname == "Transaction.call":
+            if origin is None:
                 return None
         elif origin is None:
             origin = f"{frame.f_code.co_filename}:{frame.f_lineno}"

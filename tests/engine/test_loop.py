@@ -8,11 +8,14 @@ from botocore.exceptions import ClientError
 from onceward import Poison, Table
 from onceward._aws import pauses, sdk
 from onceward._data.plans import Change, Guard, Plan, Write
-from onceward._dynamodb.store import Store
-from onceward._engine import waves
+from onceward._dynamodb.cache import ItemCache
+from onceward._engine import loop, states
+from onceward._engine.received import Received
 from onceward._engine.settling import Settler
-from onceward._engine.work import Delivery, Failure, Unit
-from onceward._staging.view import UNREAD, View
+from onceward._engine.states import Task
+from onceward._engine.window import Window
+from onceward._staging.endings import Failed
+from onceward._staging.forecast import UNREAD, Forecast
 from onceward.local import Response, faults
 from tests.support import (
     append,
@@ -32,44 +35,48 @@ def test_every_read_is_consistent(consume):
         return Response.of({"UnprocessedKeys": keys})
 
     stack = consume(append)
+    stack.seed(items, {"pk": "log", "ids": []})
     stack.inject(leave_all, "BatchGetItem", times=None)
     stack.send(*ids("a", "b"))
-    reads = [each.params for each in stack.deliver().requests if "Get" in each.operation]
+    reads = [each.params for each in stack.deliver().requests if "GetItem" in each.operation]
     tables = [t for read in reads for t in read.get("RequestItems", {"one": read}).values()]
     assert len(tables) > 8 and all(table["ConsistentRead"] is True for table in tables)
     assert stack.clock.skipped > 1  # it paused between tries
 
 
 def test_an_item_that_was_read_once_is_followed_through_later_windows(consume, monkeypatch):
-    monkeypatch.setattr(waves, "WINDOW", 2)
-    stack = consume(append)
+    def handler(message: dict, tx):
+        tx.update(items["log"], {"ids": [*tx.get(items["log"])["ids"], message["id"]]})
+
+    monkeypatch.setattr(loop, "WINDOW", 2)
+    stack = consume(handler)
     stack.seed(items, {"pk": "log", "ids": []})
     stack.send(*ids(*"abcdef"))
-    assert operations(stack.deliver()) == ["BatchGetItem"] + ["TransactWriteItems"] * 3
+    assert operations(stack.deliver()) == ["GetItem"] + ["TransactWriteItems"] * 3
     assert value(stack, "log", "ids") == list("abcdef")
 
 
 def test_only_what_is_known_whole_is_remembered():
-    store, (a, b, c) = Store(), (items[name] for name in "abc")
+    cache, (a, b, c) = ItemCache(), (items[name] for name in "abc")
     put, update = Write({"n": "x"}, replaces=True), Write({"n": "x"})
-    store.committed({a: Change(write=put), b: Change(write=update), c: Change(Guard(True))})
-    assert store.known == {a: {"pk": "a", "n": "x"}}
-    view = View(Store())
-    view.stage(Plan({a: Change(write=put), b: Change(write=update)}))
-    assert (view.peek(a), view.peek(b)) == (store.known[a], UNREAD)
-    assert not view.admits(Plan({b: Change(Guard(False))}))
+    cache.committed({a: Change(write=put), b: Change(write=update), c: Change(Guard(True))})
+    assert cache.known == {a: {"pk": "a", "n": "x"}}
+    forecast = Forecast(ItemCache())
+    forecast.stage(Plan({a: Change(write=put), b: Change(write=update)}))
+    assert (forecast.peek(a), forecast.peek(b)) == (cache.known[a], UNREAD)
+    assert forecast.contradiction(Plan({b: Change(Guard(False))})) == b
 
 
 def test_memory_and_work_follow_the_window_and_not_the_batch(consume, monkeypatch):
     sizes = []
-    stage = waves.Stager.stage
+    walk = Window.walk
 
-    def watched(self, window, run_by):
-        sizes.append((len(window), len(self._store.known)))
-        return stage(self, window, run_by)
+    def watched(self):
+        sizes.append((len(self.tasks), len(self._cache.known)))
+        return walk(self)
 
-    monkeypatch.setattr(waves, "WINDOW", 3)
-    monkeypatch.setattr(waves.Stager, "stage", watched)
+    monkeypatch.setattr(loop, "WINDOW", 3)
+    monkeypatch.setattr(Window, "walk", watched)
     stack = consume(count, batch_size=60)
     stack.inject("conflict", "TransactWriteItems", times=3)
     stack.send(*ids(*range(60)))
@@ -83,21 +90,16 @@ def test_memory_and_work_follow_the_window_and_not_the_batch(consume, monkeypatc
     ("fault", "pause"), [("conflict", "conflict_pause"), ("throttled", "retry_pause")]
 )
 def test_pauses_grow_with_each_setback(consume, monkeypatch, fault, pause):
+    asked = []
     for name in ("conflict_pause", "retry_pause"):
-        monkeypatch.setattr(pauses, name, lambda tries, chance, name=name: (name, tries))
+        monkeypatch.setattr(pauses, name, lambda n, _, name=name: asked.append((name, n)) or n)
+    monkeypatch.setattr(loop, "WINDOW", 1)
     stack = consume(count)
-    waits = []
-
-    def note(request, send):
-        sdk.pause = waits.append  # the stack puts its own back
-        return send()
-
     stack.inject(fault, "TransactWriteItems", nth=2, times=3)
-    stack.inject(note, "TransactWriteItems")
-    monkeypatch.setattr(waves, "WINDOW", 1)
     stack.send(*ids("a", "b"))
     stack.deliver()
-    assert waits == [(pause, tries) for tries in (1, 2, 3)]
+    assert asked == [(pause, tries) for tries in (1, 2, 3)]
+    assert stack.clock.skipped == pytest.approx(6, abs=0.5)
 
 
 def changing(stack, request, send):
@@ -133,7 +135,7 @@ def using_up_the_handlers_time(request, send):
 
 
 def test_once_handlers_must_stop_commits_go_on_and_no_message_is_opened(consume, monkeypatch):
-    monkeypatch.setattr(waves, "WINDOW", 1)
+    monkeypatch.setattr(loop, "WINDOW", 1)
     stack = consume(count)
 
     def late_conflict(request, send):
@@ -159,14 +161,29 @@ def test_a_receipt_found_at_the_end_still_makes_a_duplicate(consume):
     assert stack.deliver().outcomes == ["duplicate"]
 
 
-def test_a_unit_with_no_outcome_is_never_acknowledged():
-    delivery = Delivery({}, "m", "queue", 1, None)
-    delivery.units = [Unit(delivery)]
-    assert delivery.result.outcome == "unknown"
+def test_a_task_with_no_outcome_is_never_acknowledged():
+    message = Received({}, "m", "queue", 1, None, 0)
+    message.tasks = [Task(message)]
+    assert message.result.outcome == "unknown"
+
+
+@pytest.mark.parametrize("receipt", [None, {"status": "INPROGRESS", "calls": {}}])
+def test_nothing_is_acknowledged_without_a_completed_receipt(receipt):
+    task = Task(Received({}, "m", "queue", 1, None, 0), subject=object())
+    with pytest.raises(AssertionError, match="without its receipt"):
+        Settler(None, [], None, None).acknowledge(task, receipt)
+
+
+def test_a_task_makes_only_the_moves_of_the_diagram():
+    task = Task(Received({}, "m", "queue", 1, None, 0))
+    with pytest.raises(AssertionError, match="WAITING to COMMITTING"):
+        task.move(states.COMMITTING)
+    with pytest.raises(AssertionError, match="WAITING to DONE"):
+        task.move(states.DONE)  # with no result
 
 
 def test_no_message_is_opened_after_handlers_must_stop(consume, monkeypatch):
-    monkeypatch.setattr(waves, "WINDOW", 1)
+    monkeypatch.setattr(loop, "WINDOW", 1)
     stack = consume(count)
     stack.inject(using_up_the_handlers_time, "TransactWriteItems")
     stack.send(*ids("a"), {"Service": "Amazon S3", "Event": "s3:TestEvent"})
@@ -220,14 +237,13 @@ def test_a_refused_read_is_narrowed_to_the_bad_key(monkeypatch):
             raise refusal
         return dict.fromkeys(part)
 
-    monkeypatch.setattr("onceward._dynamodb.store._batch_get", batch_get)
-    store = Store()
-    store.load(wanted)
-    assert (store.invalid, set(store.known)) == ({wanted[0]}, set(wanted[1:]))
+    monkeypatch.setattr("onceward._dynamodb.cache._batch_get", batch_get)
+    cache = ItemCache()
+    assert (set(cache.load(wanted)), set(cache.known)) == ({wanted[0]}, set(wanted[1:]))
 
 
 def test_a_failure_that_is_unconfirmed_at_the_deadline_keeps_its_error():
-    delivery = Delivery({}, "m", "queue", 1, None)
-    unit = Unit(delivery, failure=Failure(Poison("no")))
-    Settler(SimpleNamespace(log_content=False), [delivery], None, None).abandon(unit)
-    assert (unit.result.outcome, unit.result.reason, unit.failure) == ("failed", "no", None)
+    task = Task(Received({}, "m", "queue", 1, None, 0))
+    task.move(states.FAILING, Failed(Poison("no")))
+    Settler(SimpleNamespace(log_content=False), [task.message], None, None).abandon(task)
+    assert (task.result.outcome, task.result.reason) == ("failed", "no")

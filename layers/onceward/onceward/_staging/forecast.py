@@ -7,7 +7,7 @@ from typing import Final
 
 from onceward._data.plans import Guard, Plan, Write
 from onceward._data.values import Attributes
-from onceward._dynamodb.store import Store
+from onceward._dynamodb.cache import ItemCache
 from onceward.tables import Item
 
 
@@ -19,15 +19,15 @@ UNREAD: Final = Unread.UNREAD
 State = Attributes | Unread | None
 
 
-class View:
-    """Only a forecast. A plan made on a wrong one fails its guards and is made again."""
+class Forecast:
+    """It may be wrong. A plan that was made on a wrong one fails its guards and is made again."""
 
-    def __init__(self, store: Store) -> None:
-        self.store = store
-        self.staged: dict[Item, Write] = {}
+    def __init__(self, cache: ItemCache) -> None:
+        self._cache = cache
+        self.staged: dict[Item, Write] = {}  # all the staged writes to each item, as one
 
     def peek(self, item: Item) -> State:
-        stored = self.store.known.get(item, UNREAD)
+        stored = self._cache.known.get(item, UNREAD)
         write = self.staged.get(item)
         if write is None:
             return stored
@@ -42,18 +42,14 @@ class View:
                 self.staged[item] = write if earlier is None else earlier.then(write)
 
     def allows(self, item: Item, guard: Guard) -> bool:
-        """For an unread item: whether the guard could be tested along with the staged writes."""
-        return guard.before(self.staged.get(item), item.key) is not None
+        """For an unread item: whether DynamoDB could test the guard after the staged writes."""
+        write = self.staged.get(item)
+        return write is None or guard.before(write, item.key) is not None
 
-    def admits(self, plan: Plan) -> bool:
-        """False if the plan is known to rest on something untrue."""
+    def contradiction(self, plan: Plan) -> Item | None:
+        """An item that is known not to be as the plan needs it, if there is one."""
         for item, (guard, _) in plan.changes.items():
             state = self.peek(item)
-            if state is UNREAD:
-                if not self.allows(item, guard):
-                    return False
-                continue
-            shape = plan.shapes.get(item)
-            if not guard.holds(state) or (shape is not None and shape != frozenset(state or ())):
-                return False
-        return True
+            if not (self.allows(item, guard) if state is UNREAD else plan.holds(item, state)):
+                return item
+        return None

@@ -1,0 +1,122 @@
+"""What one invocation has learnt about items in DynamoDB. Every read is a consistent one.
+
+Another writer can change an item at any time, so nothing may commit on the strength of this cache
+alone. A plan's guards are checked by DynamoDB, and whatever they cannot express is read again.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Mapping
+from functools import partial
+from typing import Any
+
+from onceward._aws import resending, sdk
+from onceward._data.plans import Change
+from onceward._data.reasons import error_code
+from onceward._data.values import Attributes
+from onceward._dynamodb import wire
+from onceward._dynamodb.faults import error_of, request_error
+from onceward.errors import OncewardError
+from onceward.tables import Item
+
+MAX_BATCH_GET = 100
+
+Errors = dict[Item, OncewardError]
+
+
+class ItemCache:
+    def __init__(self) -> None:
+        self.known: dict[Item, Attributes | None] = {}  # None for an item known to be absent
+        self.version = 0  # goes up whenever something is learnt
+        # The items of transactions that are on their way. A read of one could come back with or
+        # without our own write, so they are not read until DynamoDB has answered.
+        self.in_flight: set[Item] = set()
+
+    def learn(self, item: Item, found: Attributes | None) -> None:
+        self.known[item] = found
+        self.version += 1
+
+    def forget(self, items: Iterable[Item]) -> None:
+        for item in items:
+            self.known.pop(item, None)
+
+    def committed(self, changes: Mapping[Item, Change]) -> None:
+        for item, (_, write) in changes.items():
+            if write is not None and (write.replaces or item in self.known):
+                self.known[item] = write.apply(self.known.get(item), item.key)
+
+    def read(self, item: Item) -> Errors:
+        """Read one item, with the request that is made for that."""
+        get = partial(sdk.request, "dynamodb", "get_item", ConsistentRead=True)
+        try:
+            reply = sdk.run(partial(get, TableName=item.table.name, Key=wire.key_of(item)))
+        except Exception as error:
+            return {item: request_error(error)}
+        self.learn(item, wire.from_wire(reply["Item"]) if reply.get("Item") else None)
+        return {}
+
+    def refresh(self, items: Iterable[Item]) -> Errors:
+        """Read these again, whether or not they are known."""
+        items = list(items)
+        self.forget(items)
+        self.version += bool(items)
+        return self.load(items)
+
+    def load(self, items: Iterable[Item]) -> Errors:
+        """Read those that are not known yet. Any that cannot be read stay unknown."""
+        missing = [i for i in dict.fromkeys(items) if not (i in self.known or i in self.in_flight)]
+        # A request takes longer the more keys it has, so a few small ones beat one large one.
+        count = max(math.ceil(len(missing) / MAX_BATCH_GET), min(math.ceil(len(missing) / 40), 4))
+        parts = [missing[index::count] for index in range(count)]
+        errors: Errors = {}
+        while parts:
+            ends = sdk.parallel([partial(_batch_get, part) for part in parts])
+            asked, parts = parts, []
+            for part, end in zip(asked, ends, strict=True):
+                if not isinstance(end, Exception):
+                    for item, found in end.items():
+                        self.learn(item, found)
+                    errors |= {item: error_of("Throttling") for item in part if item not in end}
+                elif smaller := _split(part, end):
+                    parts += smaller
+                else:
+                    errors |= {item: request_error(end) for item in part}
+        return errors
+
+
+def _split(part: list[Item], error: Exception) -> list[list[Item]]:
+    """One missing table or bad key gets a whole request refused. Smaller ones can still work."""
+    if not sdk.is_refusal(error):
+        return []
+    names = dict.fromkeys(item.table.name for item in part)
+    if len(names) > 1:
+        return [[item for item in part if item.table.name == name] for name in names]
+    if error_code(error) == "ValidationException" and len(part) > 1:
+        return [part[::2], part[1::2]]
+    return []
+
+
+def _batch_get(items: list[Item]) -> dict[Item, Attributes | None]:
+    """Leaves out the items that DynamoDB would not get round to."""
+    tables = {item.table.name: item.table for item in items}
+    found: dict[Item, Attributes | None] = dict.fromkeys(items)
+
+    def identify(name: str, attributes: Attributes) -> Item:
+        return Item(tables[name], {key: attributes[key] for key in tables[name].key_names})
+
+    def send(asked: list[Item]) -> list[Item]:
+        wanted: dict[str, Any] = {}
+        for item in asked:
+            keys = wanted.setdefault(item.table.name, {"Keys": [], "ConsistentRead": True})
+            keys["Keys"].append(wire.key_of(item))
+        response = sdk.request("dynamodb", "batch_get_item", RequestItems=wanted)
+        for name, rows in response.get("Responses", {}).items():
+            for row in map(wire.from_wire, rows):
+                found[identify(name, row)] = row
+        left = response.get("UnprocessedKeys", {}).items()
+        return [identify(name, wire.from_wire(key)) for name, keys in left for key in keys["Keys"]]
+
+    for item in resending.until_done(send, items, 2 * sdk.TRIES):
+        del found[item]
+    return found

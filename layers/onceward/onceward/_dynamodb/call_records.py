@@ -1,0 +1,142 @@
+"""What is stored about `tx.call`: a record for each call, and a list of a message's calls.
+
+A call's record is Powertools' ordinary claim-and-complete record. But a run that never reaches the
+call would never look for that record. So a claim also lists the call in an item under the id of
+the message's receipt. The commit cannot store the receipt without meeting that list, and a message
+that makes no call pays nothing for it.
+
+To Powertools, and to releases that know no such list, the item looks like a claim that has lapsed.
+"""
+
+from __future__ import annotations
+
+import random
+import secrets
+from collections.abc import Mapping
+from contextlib import suppress
+from decimal import Decimal
+from enum import StrEnum
+
+from onceward._aws import pauses, sdk
+from onceward._aws.sharing import Shared
+from onceward._data.plans import DELETE, Change, Plan, Write
+from onceward._data.values import Attributes
+from onceward._dynamodb import commit, packing, receipts, writes
+from onceward._dynamodb.commit import Trouble
+from onceward.errors import OncewardError
+from onceward.tables import Item
+
+MAX_CALLS = 1000
+_LAPSED = {"status": "INPROGRESS", "in_progress_expiration": Decimal(1)}
+
+
+class CallState(StrEnum):
+    MADE = "made"  # or may have been. If the call has no record, it raised and was not made.
+    UNDOING = "undoing"  # its undo has been claimed, so its result must not be used again
+    UNDONE = "undone"  # by an undo or by an operator. The next call of its name gets a new key.
+    KEPT = "kept"  # an operator has said that it stands, whatever later runs do
+
+
+def prefix_of(receipt_id: str) -> str:
+    return f"{receipt_id}#call"
+
+
+def record_item(receipt: Item, digest: str) -> Item:
+    """A call's digest is the hash that ends its record's id."""
+    return receipt.table[f"{prefix_of(receipt.key['id'])}#{digest}"]
+
+
+def calls_in(stored: Attributes | None) -> dict[str, str]:
+    """Each listed call's digest and state, given the item under a receipt's id."""
+    if stored is None or "calls" not in stored or receipts.is_expired(stored):
+        return {}
+    return dict(stored["calls"])
+
+
+def listing(
+    stored: Attributes | None, calls: Mapping[str, str], time: Decimal, latest: Attributes
+) -> Change:
+    """Replaces the list that was read as `stored`. It lasts as long as the `latest` record.
+
+    `time` is `tx.time`, in milliseconds.
+    """
+    expiration = max(latest["expiration"], (stored or {}).get("expiration", 0))
+    item = {"calls": {digest: str(state) for digest, state in calls.items()}, "time": time}
+    return replacing(stored, item | _LAPSED | {"expiration": expiration})
+
+
+def replacing(stored: Attributes | None, attributes: Attributes) -> Change:
+    """The random revision lets us tell our own write from another invocation's."""
+    revised = attributes | {"revision": secrets.token_hex(8)}
+    return Change(receipts.unchanged(stored), Write(revised, replaces=True))
+
+
+def release(item: Item, claim: Attributes, *, maybe_made: bool) -> Attributes | None:
+    """Let a call that has no result be tried again. Returns what its record then holds."""
+    write = Write(claim | _LAPSED, replaces=True) if maybe_made else DELETE
+    with suppress(OncewardError):  # the claim then lapses when its invocation ends
+        if writes.conditional(item, Change(receipts.unchanged(claim), write)):
+            return write.apply(None, item.key)
+    return claim
+
+
+class CallRecords:
+    """Writes one invocation's claims and results. With `shared`, threads share the requests."""
+
+    def __init__(self, *, shared: bool) -> None:
+        self._claims = Shared(_claim_all) if shared else None
+        self._results = Shared(_store_all) if shared else None
+
+    def claim(self, plan: Plan) -> bool:
+        """Write a call's record and then its list. False if another writer changed either."""
+        end = self._claims.submit(plan) if self._claims else _claim_all([plan])[0]
+        if isinstance(end, OncewardError):
+            raise end
+        return end
+
+    def store(self, item: Item, completed: Attributes) -> None:
+        """If this fails the run goes on. A later receive would repeat the call under its key."""
+        if self._results:
+            self._results.submit((item, completed))
+        else:
+            _store_all([(item, completed)])
+
+
+def _store_all(records: list[writes.Record]) -> list[bool]:
+    return [writes.write_all(records)] * len(records)
+
+
+def _claim_all(plans: list[Plan]) -> list[bool | OncewardError]:
+    if len(plans) == 1:
+        # Two single writes are quicker than a transaction. The call is made only after the second,
+        # so a crash between them is safe.
+        return [all(writes.conditional(*pair) for pair in plans[0].changes.items())]
+    ends: dict[int, bool | OncewardError] = {}
+    for tries in range(1, 2 * sdk.TRIES + 1):
+        left = [packing.Member(n, plan) for n, plan in enumerate(plans) if n not in ends]
+        troubled = False
+        for pack, answer in commit.commit(packing.lanes(left)):
+            last = tries == 2 * sdk.TRIES or sdk.time_left() <= 0
+            troubled |= bool(answer.setbacks)
+            for member in pack.members:
+                if (end := _end_of(member.plan, answer, last)) is not None:
+                    ends[member.owner] = end
+        if len(ends) == len(plans):
+            break
+        if troubled:
+            sdk.pause(pauses.retry_pause(tries, random.random()))
+    return [ends.get(index, False) for index in range(len(plans))]
+
+
+def _end_of(plan: Plan, answer: commit.Answer, last: bool) -> bool | OncewardError | None:
+    """None if the claim should be sent again."""
+    if answer.committed:
+        return True
+    for item, change in plan.changes.items():
+        if item in answer.found:
+            return writes.is_done(item, change, answer.found[item])
+    for setback in answer.setbacks:
+        ours = setback.item is None or setback.item in plan.changes
+        if ours and (last or setback.trouble is Trouble.REFUSAL):
+            return setback.error
+    return None

@@ -1,0 +1,71 @@
+"""Writes outside a transaction, for our own records in the idempotency table."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+from botocore.exceptions import ClientError
+
+from onceward._aws import resending, sdk
+from onceward._data.plans import Change
+from onceward._data.reasons import error_code
+from onceward._data.values import Attributes, same
+from onceward._dynamodb import actions, wire
+from onceward._dynamodb.faults import request_error
+from onceward.tables import Item
+
+MAX_BATCH_WRITE = 25
+
+# An item with all that it should hold, its key included, or with None to delete it.
+Record = tuple[Item, Attributes | None]
+
+
+def conditional(item: Item, change: Change) -> bool:
+    """Put or delete one item if the guard holds. False if another writer got there first."""
+    ((kind, parameters),) = actions.action(item, change).items()
+    try:
+        sdk.run(partial(sdk.request, "dynamodb", f"{kind.lower()}_item", **parameters))
+    except Exception as error:
+        code = error_code(error)
+        if isinstance(error, ClientError) and code == "ConditionalCheckFailedException":
+            found = error.response.get("Item")
+            return is_done(item, change, wire.from_wire(found) if found else None)
+        if code == "TransactionConflictException":
+            return False
+        raise request_error(error) from error
+    return True
+
+
+def is_done(item: Item, change: Change, found: Attributes | None) -> bool:
+    """When a reply is lost, the repeated request fails its guard on our own first write."""
+    assert change.write is not None
+    return same(found, change.write.apply(None, item.key))
+
+
+def jobs(records: Sequence[Record]) -> list[Callable[[], bool]]:
+    """Jobs for `sdk.parallel` that write records of one table. Each says if all were written."""
+    latest = list(dict(records).items())  # DynamoDB refuses a batch that names an item twice
+    starts = range(0, len(latest), MAX_BATCH_WRITE)
+    return [partial(_batch_write, latest[start : start + MAX_BATCH_WRITE]) for start in starts]
+
+
+def write_all(records: Sequence[Record]) -> bool:
+    return all(end is True for end in sdk.parallel(jobs(records)))
+
+
+def _batch_write(records: Sequence[Record]) -> bool:
+    table = records[0][0].table.name
+
+    def send(entries: list[Any]) -> list[Any]:
+        response = sdk.request("dynamodb", "batch_write_item", RequestItems={table: entries})
+        return list(response.get("UnprocessedItems", {}).get(table, ()))
+
+    return not resending.until_done(send, (_entry(*record) for record in records))
+
+
+def _entry(item: Item, attributes: Attributes | None) -> dict[str, Any]:
+    if attributes is None:
+        return {"DeleteRequest": {"Key": wire.key_of(item)}}
+    return {"PutRequest": {"Item": {name: wire.to_wire(v) for name, v in attributes.items()}}}

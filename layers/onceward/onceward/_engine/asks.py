@@ -1,0 +1,55 @@
+"""The three things that a running handler can ask of the engine, and wait for."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from onceward._aws import threads
+from onceward._data.plans import Plan
+from onceward._engine.states import Task
+from onceward._engine.timer import Watch
+from onceward.tables import Item
+
+
+@dataclass(eq=False)
+class Ask:
+    watch: Watch
+    since: float = field(default_factory=lambda: time.monotonic(), init=False)
+    _answered: bool = field(default=False, init=False)
+    # The answer in a tuple, since it may be None. An ending stops the run.
+    reply: threads.Mailbox[tuple[Any]] = field(
+        default_factory=lambda: threads.Mailbox(), init=False
+    )
+
+    @property
+    def open(self) -> bool:
+        return not self._answered and self.watch.gate.ending is None
+
+    def answer(self, answer: Any) -> None:
+        self._answered = True
+        self.watch.give_back(time.monotonic() - self.since)
+        self.reply.put((answer,))
+
+
+@dataclass(eq=False)
+class Read(Ask):
+    """Read this item. The answer is its forecast."""
+
+    item: Item
+
+
+@dataclass(eq=False)
+class Permit(Ask):
+    """Check and reserve this plan, so that a call can be made. The answer is `records`, as read."""
+
+    plan: Plan
+    records: Sequence[Item]
+    behind: dict[Task, Item] = field(default_factory=dict)
+
+
+@dataclass(eq=False)
+class Turn(Ask):
+    """Commit the plans that are in line. The answer is None."""

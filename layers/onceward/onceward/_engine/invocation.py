@@ -1,0 +1,64 @@
+"""One invocation, from its records to their results."""
+
+from __future__ import annotations
+
+import time
+from typing import Any
+
+from onceward._aws import sdk
+from onceward._aws.source_queue import Policies
+from onceward._dynamodb import receipts
+from onceward._engine.deadlines import Deadlines
+from onceward._engine.history import History
+from onceward._engine.loop import Loop
+from onceward._engine.received import Received
+from onceward._engine.report import Report
+from onceward._engine.rounds import DEADLY, SLOW, rounds
+from onceward._engine.settings import Settings
+from onceward._engine.settling import Settler
+from onceward.outcomes import Result
+
+
+def process(
+    settings: Settings,
+    records: list[dict[str, Any]],
+    context: Any,
+    refusal: Exception | None = None,
+) -> list[Result]:
+    """One result for each record, in the same order. With a `refusal`, all fail without running."""
+    remaining = context.get_remaining_time_in_millis() / 1000
+    deadlines = Deadlines.of(time.monotonic(), remaining, len(records))
+    now = time.time()
+    messages = [Received.of(record, now) for record in records]
+    history, policies = History(settings), Policies()
+    settler = Settler(settings, messages, history, policies)
+    loop = Loop(settings, context, deadlines, history, settler)
+    report = Report(settings, history, policies, deadlines, loop.pace)
+
+    unreported: list[Received] = []
+    with sdk.deadline(deadlines.commit_by), receipts.always_enabled(), loop.running():
+        history.read(messages)
+        planned = rounds(messages, policies.is_last)
+        for index, (current, members) in enumerate(planned):
+            last = index == len(planned) - 1
+            risky = index and (
+                current.kind == DEADLY or current.spare != planned[index - 1][0].spare
+            )
+            if risky and time.monotonic() < deadlines.run_by:
+                # If the process dies, Lambda gets no response. So finish with these first.
+                with sdk.deadline(time.monotonic() + sdk.time_left() / 3):
+                    report.tell_sqs(unreported, delete=True)
+                unreported = []
+            # These timed out on an earlier receive, so let them use the rest of the invocation.
+            # Do not if they are on their last receive: one of them could take all the others' time.
+            patient = last and current.kind == SLOW and current.spare
+            if refusal is None:
+                loop.process(members, last=last, patient=patient)
+            else:
+                settler.abandon_unopened(members, refusal)
+            unreported += members
+    with sdk.deadline(deadlines.report_by):
+        report.summarise(messages, loop.troubles)
+        report.tell_sqs(unreported, delete=False)
+    settings.recent.fade()
+    return [message.result for message in messages]

@@ -1,0 +1,166 @@
+"""The main loop: it drives each task through its states, until all are done or time is up."""
+
+from __future__ import annotations
+
+import time
+from collections import deque
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from onceward._dynamodb.cache import ItemCache
+from onceward._dynamodb.call_records import CallRecords
+from onceward._dynamodb.receipts import Idempotency
+from onceward._engine import confirming, workers
+from onceward._engine.asks import Ask, Read
+from onceward._engine.committer import Committer
+from onceward._engine.deadlines import Deadlines
+from onceward._engine.history import History
+from onceward._engine.intake import Intake
+from onceward._engine.pace import Pace
+from onceward._engine.received import Received
+from onceward._engine.runner import Surroundings
+from onceward._engine.scheduler import Scheduler
+from onceward._engine.serving import Server
+from onceward._engine.settings import Settings
+from onceward._engine.settling import Settler
+from onceward._engine.states import DONE, RUNNING
+from onceward._engine.timer import Timer
+from onceward._engine.window import Window
+from onceward._staging.calls import Tools
+
+# How many tasks are worked on at a time. It bounds the work that one cancelled transaction can
+# undo, so that time and memory grow no faster than the batch.
+WINDOW = 256
+
+
+class Loop:
+    def __init__(
+        self,
+        settings: Settings,
+        context: Any,
+        deadlines: Deadlines,
+        history: History,
+        settler: Settler,
+    ) -> None:
+        self._settings, self._deadlines, self._settler = settings, deadlines, settler
+        self._size = max(WINDOW, settings.concurrency or 0)
+        self._unopened: deque[Received] = deque()
+        self._last_round, self._halfway = True, deadlines.run_by
+        self.pace = pace = Pace(settings.calls_per_second, deadlines.run_by)
+        self._cache = cache = ItemCache()
+        self._timer = timer = Timer(deadlines)
+        idempotency = Idempotency(settings.keep_seconds, context)
+        self._intake = Intake(settings, cache, idempotency, history, settler, timer)
+        self._window = window = Window(cache, self._intake.settle_early)
+        self._workers = crew = workers.Workers(
+            lambda *end: self._scheduler.finish(*end), self._work_until, inline=settings.inline
+        )
+        records = CallRecords(shared=not settings.inline)
+        tools = Tools(idempotency, records, settings.undos, deadlines.commit_by)
+        around = Surroundings(
+            settings, window.forecast, tools, pace, crew.ask, settler.is_last_chance
+        )
+        self._scheduler: Scheduler = Scheduler(around, cache, window, crew, timer, history, settler)
+        self._committer = Committer(cache, window, crew, settler, self._is_hurried)
+        self._server = Server(cache, window, settler, pace, lambda: bool(self._scheduler.gathered))
+        self.troubles = self._committer.troubles
+
+    def process(self, messages: Sequence[Received], *, last: bool, patient: bool) -> None:
+        """Give every message an outcome. `last` says that no later round needs any time."""
+        self._unopened, self._last_round = deque(messages), last
+        self._halfway = (time.monotonic() + self._deadlines.run_by) / 2
+        window, committer = self._window, self._committer
+        while self._unopened or window.tasks:
+            self._timer.patient = patient or (last and len(self._unopened) + len(window.tasks) == 1)
+            self._parse_more()
+            started = self._scheduler.advance(committer.is_due)
+            # Handlers that have just started may be done in a moment, and could share the commit.
+            progress = self._step(commit=not started or committer.is_due(), started=started)
+            window.drop_finished(self._size)
+            if self._is_stuck(progress):
+                break
+        self._workers.stop_all()
+        for task in window.tasks:
+            self._settler.abandon(task)
+        self._settler.abandon_unopened(self._unopened)
+        window.drop_finished(self._size)
+        window.disturb()
+
+    def _step(self, *, commit: bool, started: bool = False) -> bool:
+        """Do everything but run handlers, then wait for news. Returns whether anything happened."""
+        alone = self._settings.inline and not self._workers.running
+        progress = commit and self._committer.send(wait=alone)
+        progress |= self._server.serve(self._workers.asks)
+        progress |= confirming.confirm(self._window, self._cache, self._settler)
+        if not (progress or started):
+            seconds = self._seconds_to_wait()
+        else:
+            seconds = workers.LINGER_SECONDS if self._workers.busy() else 0
+        progress |= self._workers.wait(seconds, in_background=self._committer.sending)
+        self._workers.stop_overdue(others_wait=self._others_wait, run_by=self._deadlines.run_by)
+        return progress
+
+    def _work_until(self, ask: Ask) -> None:
+        """A handler on the engine's own thread has a question, so the engine works inside it."""
+        while ask.open:
+            if isinstance(ask, Read) and not self._committer.sending:
+                self._server.serve(self._workers.asks)
+            else:
+                self._window.update()
+                self._step(commit=True)
+
+    def _parse_more(self) -> None:
+        tasks, opened = self._window.tasks, len(self._window.tasks)
+        while self._unopened and len(tasks) < self._size and not self.pace.over:
+            message = self._unopened[0]
+            if message.deaths and self._workers.running:  # its parsing is marked, as if it ran
+                break
+            message.tasks = self._intake.open(self._unopened.popleft())
+            tasks += message.tasks
+        # A redelivery often has a receipt, and then its handler should not run at all.
+        again = (task.subject for task in tasks[opened:] if task.message.receive_count > 1)
+        self._cache.load(subject.receipt for subject in again if subject)
+
+    def _is_stuck(self, progress: bool) -> bool:
+        if self._committer.sending:
+            return False
+        if time.monotonic() >= self._deadlines.commit_by:
+            return True
+        return self.pace.over and not (progress or self._workers.running or self._window.line)
+
+    def _seconds_to_wait(self) -> float:
+        """Until the next thing that the clock, and not another thread, will bring."""
+        now, running = time.monotonic(), self._workers.running
+        instants = [self._committer.retry_at] if self._window.line else []
+        if not self.pace.over:
+            instants += [self.pace.next_permit_at if self._workers.asks else self.pace.resumes_at]
+        threaded = running and not self._settings.inline
+        if threaded or self._committer.sending:
+            instants += [run.watch.limit for run in running.values()]
+            instants += [self._deadlines.run_by, now + 1]
+        return min((instant - now for instant in instants if instant > now), default=0)
+
+    def _others_wait(self) -> bool:
+        """Whether any task is waiting for a place, or for one that is running."""
+        line = self._window.line
+        idle = (t.state not in (RUNNING, DONE) and t not in line for t in self._window.tasks)
+        return bool(not self._last_round or self._unopened or self._workers.asks or any(idle))
+
+    def _is_hurried(self) -> bool:
+        """Whether half of the time has gone, and something is waiting for the plans in line."""
+        if time.monotonic() < self._halfway:
+            return False
+        settler, messages = self._settler, (task.message for task in self._window.heads())
+        heads = (settler.has_followers(each) and settler.is_last_chance(each) for each in messages)
+        callers = (not isinstance(ask, Read) for ask in self._workers.asks)
+        return not self._last_round or any(callers) or any(heads)
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """However the invocation ends, no handler can stage or call afterwards."""
+        with self._timer.installed():
+            try:
+                yield
+            finally:
+                self._workers.stop_all()

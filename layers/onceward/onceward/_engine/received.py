@@ -1,0 +1,102 @@
+"""One message of the event, with what its earlier receives have left behind."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from onceward._dynamodb.failure_records import FailureRecord
+from onceward.message import system_attribute
+from onceward.outcomes import Outcome, Result
+
+if TYPE_CHECKING:
+    from onceward._engine.states import Task
+
+# A message with several tasks takes the outcome that comes first here. So it is acknowledged only
+# if every task is.
+_PRECEDENCE = (
+    Outcome.UNKNOWN,
+    Outcome.FAILED,
+    Outcome.DEFERRED,
+    Outcome.POISON,
+    Outcome.HELD,
+    Outcome.COMMITTED,
+    Outcome.DISCARDED,
+    Outcome.DUPLICATE,
+    Outcome.IGNORED,
+)
+NOT_ITS_FAULT = (Outcome.HELD, Outcome.DEFERRED)
+
+
+@dataclass(slots=True, eq=False)
+class Received:
+    record: Mapping[str, Any]
+    id: str
+    queue: str
+    receive_count: int
+    group: str | None  # only on a FIFO queue, where it orders messages
+    at: float  # when this invocation began, as `time.time()`
+    tasks: list[Task] = field(default_factory=list)
+
+    history: FailureRecord | None = None
+    history_lost: bool = False  # it may have a failure record, which could not be read
+    verdict: bool = False  # it is stored that this message will never run again
+    overran: bool = False  # its handler was interrupted in this invocation
+    behind: Received | None = None  # the message of its group that it is held behind
+
+    @classmethod
+    def of(cls, record: Mapping[str, Any], now: float) -> Received:
+        queue = record["eventSourceARN"]
+        count = int(system_attribute(record, "ApproximateReceiveCount") or 1)
+        name = system_attribute(record, "MessageGroupId")
+        group = f"{queue} {name}" if queue.endswith(".fifo") else None
+        return cls(record, record["messageId"], queue, count, group, now)
+
+    def milliseconds(self, attribute: str) -> int:
+        """One of SQS's timestamps. An event that was written by hand may lack it."""
+        text = system_attribute(self.record, attribute) or ""
+        return int(text) if text.isdecimal() else int(self.at * 1000)
+
+    @property
+    def first_received(self) -> float:
+        return self.milliseconds("ApproximateFirstReceiveTimestamp") / 1000
+
+    @property
+    def first_failure(self) -> tuple[int, float]:
+        """On which receive and at what time it first failed by itself, if it fails now."""
+        past = self.history
+        if past and past.first_failure:
+            return past.first_failure, past.failing_since
+        if past and self.group and past.outcome in NOT_ITS_FAULT:
+            return self.receive_count, self.at
+        return 1, self.first_received
+
+    @property
+    def deaths(self) -> int:
+        """How often the process is known to have ended while this message ran."""
+        return self.history.deaths + self.history.running if self.history else 0
+
+    @property
+    def overruns(self) -> int:
+        return self.history.overruns if self.history else 0
+
+    @property
+    def unreported(self) -> int:
+        """How many of its latest receives left no failure record, as when the process dies."""
+        if self.history is None:
+            return 0 if self.history_lost else self.receive_count - 1
+        return max(self.receive_count - 1 - self.history.attempt, 0)
+
+    @property
+    def receipts(self) -> dict[str, str]:
+        """Each task's receipt id, with its fingerprint."""
+        found = dict(task.identity for task in self.tasks if task.identity)
+        return found or (self.history.receipts if self.history else {})
+
+    @property
+    def result(self) -> Result:
+        results = [task.result or Result(self.id, Outcome.UNKNOWN) for task in self.tasks]
+        if len(results) == 1:
+            return results[0]
+        return min(results, key=lambda result: _PRECEDENCE.index(result.outcome))

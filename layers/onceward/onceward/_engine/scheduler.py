@@ -1,0 +1,172 @@
+"""Decides which handlers start, and moves each task on when its run has ended."""
+
+from __future__ import annotations
+
+import random
+from collections.abc import Callable
+from typing import assert_never
+
+from onceward._aws import pauses
+from onceward._dynamodb.cache import ItemCache
+from onceward._engine.history import History, why_barred
+from onceward._engine.runner import Run, Surroundings
+from onceward._engine.settling import Settler
+from onceward._engine.states import FAILING, RUNNING, STAGED, WAITING, Task
+from onceward._engine.timer import Timer
+from onceward._engine.window import Window
+from onceward._engine.workers import Workers
+from onceward._staging.endings import Again, Ending, Failed, Paused, Planned
+from onceward.tables import Item
+
+MAX_GATHERS = 3
+
+
+class Scheduler:
+    def __init__(
+        self,
+        around: Surroundings,
+        cache: ItemCache,
+        window: Window,
+        workers: Workers,
+        timer: Timer,
+        history: History,
+        settler: Settler,
+    ) -> None:
+        self._around = around
+        self._settings = around.settings
+        self._cache = cache
+        self._window = window
+        self._workers = workers
+        self._timer = timer
+        self._history = history
+        self._settler = settler
+        self._plain_runs = 0
+        self.gathered: list[Item] = []  # what runs were stopped to read together
+
+    def advance(self, commit_is_due: Callable[[], bool]) -> bool:
+        """Start every handler that may start. True if any is now running on another thread."""
+        started = False
+        while True:
+            version = self._cache.version
+            started |= self._start_runs(commit_is_due)
+            wanted, self.gathered = self.gathered + self._worth_reading_ahead(), []
+            if self._cache.load(wanted):
+                self._settings.recent.quick.clear()  # each run now reads alone, and meets the error
+            if version == self._cache.version:
+                break
+        if not self._workers.running:
+            self._history.mark(None)
+        return started and not self._settings.inline
+
+    def _start_runs(self, commit_is_due: Callable[[], bool]) -> bool:
+        inline, started = self._settings.inline, False
+        # Stopping a run to share its read pays only if another task can run meanwhile.
+        gather = inline and len(self._window.heads()) > 1
+        # Tasks that have paused go last, in case they are the only ones with a problem.
+        for paused in (False, True) if self._around.pace.resumes_at else (False,):
+            for task in self._window.walk():
+                may_run = self._around.pace.may_run() and not (inline and commit_is_due())
+                if may_run and bool(task.tries.pauses) == paused:
+                    started |= self._start(task, gather)
+            if started:
+                break
+        return started
+
+    def _start(self, task: Task, gather: bool) -> bool:
+        message, subject = task.message, task.subject
+        assert subject is not None
+        if barred := why_barred(message):
+            task.move(FAILING, Failed(barred))
+            return False
+        is_async = subject.parsed.handler.function in self._settings.async_handlers
+        if not (self._has_room(task, is_async) and self._is_its_turn(task)):
+            return False
+        suspect = _is_suspect(task)
+        self._history.mark(message if suspect else None)
+        if subject.receipt in self._cache.known:
+            subject.calls.learn(self._cache.known[subject.receipt])
+        quick = subject.parsed.handler in self._settings.recent.quick
+        gather = gather and quick and not suspect and task.tries.gathers < MAX_GATHERS
+        task.move(RUNNING)
+        self._plain_runs += not is_async
+        self._workers.start(Run(self._around, self._timer.watch(task), gather=gather))
+        return True
+
+    def _has_room(self, task: Task, is_async: bool) -> bool:
+        running = self._workers.running
+        if not running:
+            return True
+        # If the process dies, only a message that ran alone can be blamed for it.
+        if _is_suspect(task) or _is_suspect(next(iter(running))):
+            return False
+        if not is_async and self._plain_runs >= self._settings.slots(is_async=False):
+            return False
+        group = task.message.group
+        if group is not None and any(other.message.group == group for other in running):
+            return False
+        return len(running) < self._settings.slots(is_async=True)
+
+    def _is_its_turn(self, task: Task) -> bool:
+        """Tasks that lost an item to one another take turns, or all but one would lose again."""
+        item, reservations = task.tries.contested, self._window.reservations
+        if item is None or task in reservations.plans:
+            return True
+        rivals = (other.tries.contested == item for other in self._workers.running)
+        return not any(rivals) and not reservations.holders(item, but=task)
+
+    def finish(self, run: Run, ending: Ending) -> None:
+        task = run.task
+        self._plain_runs -= not run.is_async
+        self._window.reservations.stop_waiting(task)
+        match ending:
+            case Planned():
+                task.move(STAGED, ending)
+            case Failed():
+                task.move(FAILING, ending)
+            case Paused():
+                self._pause(task, ending)
+            case Again():
+                task.move(WAITING)
+                if ending.read_first is not None:
+                    task.tries.gathers += 1
+                    self.gathered.append(ending.read_first)
+            case _:
+                assert_never(ending)
+
+    def _pause(self, task: Task, ending: Paused) -> None:
+        pace, tries, needed = self._around.pace, task.tries, self._timer.fair_time
+        tries.pauses += 1
+        tries.error = ending.error
+        # Even with after=0 it waits a little longer each time, so that it cannot spin.
+        seconds = pauses.retry_pause(tries.pauses, random.random())
+        after = ending.error.after
+        seconds = max(
+            seconds, 2 ** min(tries.pauses - 1, 5) if after is None else after.total_seconds()
+        )
+        # On its last chance, pausing would leave its followers to be dead-lettered without a run.
+        message = task.message
+        if self._settler.has_followers(message) and self._settler.is_last_chance(message):
+            task.move(FAILING, Failed(ending.error))
+        else:
+            pace.pause(seconds, needed)
+            task.move(WAITING)
+
+    def _worth_reading_ahead(self) -> list[Item]:
+        """After a recent duplicate or decline. A read costs far less than a cancelled commit."""
+        recent, items = self._settings.recent, []
+        if not (recent.duplicates or recent.declines) or self._workers.busy():
+            return []
+        for task in self._window.ready():
+            assert task.subject is not None
+            if not task.tries.read_ahead:
+                task.tries.read_ahead = True
+                for item, (guard, _) in task.plan.changes.items():
+                    is_receipt = item is task.subject.receipt
+                    if recent.duplicates if is_receipt else recent.declines and guard.can_decline:
+                        items.append(item)
+        return items
+
+
+def _is_suspect(task: Task) -> bool:
+    """The process may have died on its last receive."""
+    return bool(task.message.deaths or task.message.unreported)

@@ -1,0 +1,108 @@
+"""Answers what running handlers ask for: reads, and permission to make a call."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from onceward._dynamodb import receipts
+from onceward._dynamodb.cache import Errors, ItemCache
+from onceward._engine.asks import Ask, Permit, Read, Turn
+from onceward._engine.pace import Pace
+from onceward._engine.settling import Settler
+from onceward._engine.states import DONE, WAITING, Task
+from onceward._engine.window import Window
+from onceward._staging.endings import Again, Failed
+from onceward.tables import Item
+
+
+class Server:
+    def __init__(
+        self,
+        cache: ItemCache,
+        window: Window,
+        settler: Settler,
+        pace: Pace,
+        is_gathering: Callable[[], bool],
+    ) -> None:
+        self._cache = cache
+        self._window = window
+        self._settler = settler
+        self._pace = pace
+        self._is_gathering = is_gathering
+
+    def serve(self, asks: list[Ask]) -> bool:
+        """Answer those that can be answered now, with one shared read. True if there were any."""
+        count, cache = len(asks), self._cache
+        asks[:] = [ask for ask in asks if ask.open]
+        if not asks:
+            return count > 0
+        reads = [ask for ask in asks if isinstance(ask, Read) and ask.item not in cache.in_flight]
+        permits = [ask for ask in asks if isinstance(ask, Permit)]
+        heads = self._window.heads() if permits else set()
+        permits = [ask for ask in permits if self._is_due(ask, heads)]
+        cache.forget(item for ask in permits for item in self._to_read(ask))
+        wanted = [item for ask in permits for item in (*ask.plan.changes, *ask.records)]
+        wanted += [ask.item for ask in reads if ask.item not in cache.known]
+        errors = cache.read(wanted[0]) if len(wanted) == 1 else cache.load(wanted)
+        for read in reads:
+            error = errors.get(read.item)
+            read.answer(Failed(error) if error else self._window.forecast.peek(read.item))
+        for permit in permits:
+            self._judge(permit, errors)
+        for ask in asks:
+            if ask.open and not isinstance(ask, Read) and self._pace.over:
+                ask.answer(Again())
+            elif isinstance(ask, Turn) and not self._window.line:
+                ask.answer(None)
+        asks[:] = [ask for ask in asks if ask.open]
+        return len(asks) < count
+
+    def _is_due(self, ask: Permit, heads: set[Task]) -> bool:
+        """Whether to judge this permit now. If waiting could not help, the run is ended."""
+        task, window = ask.watch.task, self._window
+        ahead = (
+            [t for t in heads if t.message.group == task.message.group] if task not in heads else []
+        )
+        ask.behind = {
+            other: item
+            for other, item in ask.behind.items()
+            if other.state is not DONE
+            and (other in window.line or other in window.reservations.plans)
+        }
+        # A task that has to run again may need the very place that this run is taking up.
+        needs_room = [other for other in (*ahead, *ask.behind) if other.state is WAITING]
+        if needs_room or self._settler.is_held(task) or self._is_gathering():
+            task.tries.contested = next(iter(ask.behind.values()), None)
+            ask.answer(Again())
+            return False
+        if ahead or ask.behind or self._pace.over:
+            return False
+        return self._cache.in_flight.isdisjoint(self._to_read(ask)) and self._pace.take_permit()
+
+    def _to_read(self, ask: Permit) -> list[Item]:
+        """All is read anew, except an item that only has to exist and is being written now."""
+        cache, items = self._cache, list(ask.records)
+        for item, (guard, _) in ask.plan.changes.items():
+            plain = not (guard.can_decline or guard.equal or item in ask.plan.read)
+            if not (plain and item in cache.in_flight and cache.known.get(item)):
+                items.append(item)
+        return items
+
+    def _judge(self, ask: Permit, errors: Errors) -> None:
+        task, plan, window, known = ask.watch.task, ask.plan, self._window, self._cache.known
+        assert task.subject is not None
+        if error := next(filter(None, map(errors.get, (*plan.changes, *ask.records))), None):
+            return ask.answer(Failed(error))
+        if receipts.is_live(known[task.subject.receipt]):
+            return ask.answer(Again())  # a duplicate makes no call
+        staged = window.forecast.staged
+        ask.behind = window.reservations.in_the_way(task, plan, staged, calling=True)
+        if ask.behind:
+            return None
+        for item in plan.changes:
+            if not plan.holds(item, known[item]):
+                task.tries.contested = item
+                return ask.answer(Again())
+        window.reservations.reserve(task, plan)
+        # The run is about to write these records, so from here on it knows them better.
+        return ask.answer({item: known.pop(item) for item in ask.records})

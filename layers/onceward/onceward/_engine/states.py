@@ -1,0 +1,110 @@
+"""The life of a task: the work that has one receipt. Most messages are one task.
+
+    WAITING -> RUNNING -> STAGED -> COMMITTING -> DONE
+                  |
+                  +-----> FAILING --------------> DONE
+
+A task goes back to WAITING whenever something that its last run relied on proves to be untrue.
+It goes straight to DONE if its receipt turns up, if its FIFO group stops, or if time runs out.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from enum import IntEnum, auto
+
+from onceward._data.plans import Plan
+from onceward._decode.handlers import Parsed
+from onceward._dynamodb.packing import MAX_ACTIONS
+from onceward._dynamodb.receipts import Identity
+from onceward._engine.received import Received
+from onceward._staging.calls import Memory
+from onceward._staging.endings import Failed, Planned
+from onceward.outcomes import Result
+from onceward.tables import Item
+
+
+class State(IntEnum):
+    WAITING = auto()  # its handler has yet to run, or to run again
+    RUNNING = auto()
+    STAGED = auto()  # it has a plan
+    COMMITTING = auto()  # its plan has been sent
+    FAILING = auto()  # it has an error, which is not confirmed yet
+    DONE = auto()  # it has its outcome
+
+
+WAITING, RUNNING, STAGED, COMMITTING, FAILING, DONE = State
+
+# From each state, the states that a task may move to.
+_MOVES = {
+    WAITING: (RUNNING, FAILING, DONE),
+    RUNNING: (STAGED, FAILING, WAITING),
+    STAGED: (COMMITTING, FAILING, WAITING, DONE),
+    COMMITTING: (DONE, STAGED),
+    FAILING: (DONE, FAILING, WAITING),
+    DONE: (),
+}
+# What a task holds in each state.
+_HOLDS = {STAGED: Planned, COMMITTING: Planned, FAILING: Failed, DONE: Result}
+
+
+@dataclass(slots=True)
+class Subject:
+    """What a task is about, if its message could be parsed."""
+
+    parsed: Parsed
+    identity: Identity
+    receipt: Item
+    calls: Memory
+
+
+@dataclass(slots=True)
+class Tries:
+    """What has gone wrong for a task so far. It shapes the next try, never the outcome's truth."""
+
+    gathers: int = 0  # runs that were stopped so that a read could be shared
+    doubts: int = 0  # failures that turned out to rest on an outdated read
+    pauses: int = 0
+    setbacks: int = 0  # commits lost to a conflict, throttling or a fault
+    unanswered: int = 0  # those among them that may have gone through
+    error: BaseException | None = None  # the latest setback or pause
+    pack_limit: int = MAX_ACTIONS
+    outdated: bool = False  # a commit failed because something that it read had changed
+    contested: Item | None = None  # an item that it lost to another task of this batch
+    read_ahead: bool = False  # its items have been read ahead, which is tried only once
+
+
+@dataclass(slots=True, eq=False)
+class Task:
+    message: Received
+    subject: Subject | None = None
+    identity: tuple[str, str] | None = None  # receipt id and fingerprint; it outlives `subject`
+    tries: Tries = field(default_factory=Tries)
+    state: State = WAITING
+    held: Planned | Failed | Result | None = None
+
+    def move(self, state: State, held: Planned | Failed | Result | None = None) -> None:
+        """The only place where a task changes state."""
+        if state not in _MOVES[self.state] or not isinstance(held, _HOLDS.get(state, type(None))):
+            raise AssertionError(f"a task cannot go from {self.state.name} to {state.name}")
+        self.state, self.held = state, held
+        if state is DONE:
+            self.subject = None  # a large batch need not keep every parsed message
+
+    @property
+    def planned(self) -> Planned:
+        assert isinstance(self.held, Planned)
+        return self.held
+
+    @property
+    def plan(self) -> Plan:
+        return self.planned.plan
+
+    @property
+    def failure(self) -> Failed:
+        assert isinstance(self.held, Failed)
+        return self.held
+
+    @property
+    def result(self) -> Result | None:
+        return self.held if isinstance(self.held, Result) else None

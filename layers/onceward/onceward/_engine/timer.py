@@ -1,0 +1,136 @@
+"""Limits how long the user's code may run, and turns whatever it raises into an ending.
+
+On the main thread, SIGALRM interrupts it. Code on another thread cannot be interrupted: the engine
+shuts its gate and carries on without it.
+"""
+
+from __future__ import annotations
+
+import signal
+import threading
+import time
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from types import FrameType, TracebackType
+from typing import TypeVar
+
+from onceward._engine.deadlines import Deadlines
+from onceward._engine.states import Task
+from onceward._staging.endings import Again, Ending, Failed, Gate, Paused
+from onceward.errors import HandlerTimeout, Interrupt, Pause, ProcessEnding
+
+T = TypeVar("T")
+
+_AGAIN = 0.1  # the alarm repeats, because a bare `except:` in a retry loop swallows the first one
+
+
+def stack_of(innermost: FrameType | None) -> list[FrameType]:
+    return [frame for frame, _ in traceback.walk_stack(innermost)][::-1] if innermost else []
+
+
+class Timer:
+    def __init__(self, deadlines: Deadlines) -> None:
+        self.deadlines = deadlines
+        self.longest = 0.0  # of the runs so far that were not stopped
+        self.patient = False  # nothing else needs the time, so a run may take all that is left
+        self._main: int | None = None  # the thread that the alarm can interrupt, if any
+        self._watched: Watch | None = None
+
+    @contextmanager
+    def installed(self) -> Iterator[None]:
+        on_main = threading.current_thread() is threading.main_thread()
+        if not (on_main and hasattr(signal, "setitimer")):
+            yield
+            return
+        timer = signal.setitimer(signal.ITIMER_REAL, 0)
+        previous = signal.signal(signal.SIGALRM, self._ring)
+        self._main = threading.get_ident()
+        try:
+            yield
+        finally:
+            signal.signal(signal.SIGALRM, previous or signal.SIG_DFL)
+            signal.setitimer(signal.ITIMER_REAL, *timer)
+
+    def watch(self, task: Task) -> Watch:
+        message, now = task.message, time.monotonic()
+        # A FIFO message that keeps hanging gets less, as its followers have to run after it.
+        keeps_hanging = message.overruns > 1 and message.group is not None
+        part = 1 if self.patient else 1 / 4 if keeps_hanging else 2 / 3
+        return Watch(self, task, now, self.deadlines.limit(now, part, self.longest))
+
+    @property
+    def fair_time(self) -> float:
+        return self.deadlines.fair_time(self.longest)
+
+    def interruptible(self, watch: Watch, function: Callable[[], T]) -> T:
+        if threading.get_ident() != self._main:
+            return function()
+        try:
+            self._watched = watch
+            self.set_alarm(watch)
+            return function()
+        finally:
+            self._watched = None
+            signal.setitimer(signal.ITIMER_REAL, 0)
+
+    def set_alarm(self, watch: Watch) -> None:
+        if watch is self._watched:
+            signal.setitimer(signal.ITIMER_REAL, max(watch.limit - time.monotonic(), 1e-6), _AGAIN)
+
+    def _ring(self, _: int, frame: FrameType | None) -> None:
+        # While a run waits for the engine, the code that would be interrupted is the engine's.
+        if self._watched is not None and not self._watched.parked:
+            self._watched.gate.stop(self._watched.time_up(stack_of(frame)))
+
+
+class Watch:
+    """Times one piece of the user's code. Waiting for the engine does not count."""
+
+    def __init__(self, timer: Timer, task: Task, started: float, limit: float) -> None:
+        self._timer = timer
+        self._started = started
+        self.task = task
+        self.limit = limit
+        self.gate = Gate()
+        self.parked: set[object] = set()  # its questions that the engine has not answered yet
+
+    @property
+    def seconds(self) -> float:
+        return time.monotonic() - self._started
+
+    def give_back(self, seconds: float) -> None:
+        self._started += seconds
+        self.limit = min(self.limit + seconds, self._timer.deadlines.run_by)
+        self._timer.set_alarm(self)
+
+    def time_up(self, stack: list[FrameType]) -> Ending:
+        """`stack` is where the code is stuck, outermost frame first."""
+        if self.gate.ending is not None:
+            return self.gate.ending
+        if self.parked or self.seconds < self._timer.fair_time:
+            return Again()
+        self.task.message.overran = True
+        trace = None
+        for frame in reversed(stack):
+            trace = TracebackType(trace, frame, frame.f_lasti, frame.f_lineno or 0)
+        error = HandlerTimeout(f"the handler was interrupted after {self.seconds:.1f} s")
+        return Failed(error.with_traceback(trace))
+
+    def call(self, function: Callable[[], Ending | None]) -> Ending | None:
+        """No exception gets past this, or it would take the rest of the batch down."""
+        gate = self.gate
+        try:
+            ending = self._timer.interruptible(self, function)
+        except ProcessEnding:
+            raise
+        except BaseException as error:
+            ending = Paused(error) if isinstance(error, Pause) else Failed(error)
+            stopped = gate.ending
+            if isinstance(stopped, Failed) and isinstance(error, Interrupt):
+                # The interrupt passed through the handler, so it knows the line to blame.
+                stopped.error.__traceback__ = stopped.error.__traceback__ or error.__traceback__
+        gate.returned = True
+        if gate.ending is None:
+            self._timer.longest = max(self._timer.longest, self.seconds)
+        return gate.ending or ending

@@ -1,0 +1,159 @@
+"""Where runs execute: on the engine's own thread, or on threads of their own."""
+
+from __future__ import annotations
+
+import sys
+import threading
+import time
+from collections.abc import Callable
+from contextvars import copy_context
+from functools import partial
+from types import FrameType
+from typing import Any
+
+from onceward._aws import sdk, threads
+from onceward._engine.asks import Ask
+from onceward._engine.runner import Run
+from onceward._engine.states import Task
+from onceward._engine.timer import stack_of
+from onceward._staging.endings import Again, Ending
+
+# After one piece of news, wait this long for the next, so that more work shares each request.
+LINGER_SECONDS = 0.002
+MAX_LINGER_SECONDS = 0.025
+
+
+class Workers:
+    def __init__(
+        self,
+        finish: Callable[[Run, Ending], None],
+        work_until: Callable[[Ask], None],
+        *,
+        inline: bool,
+    ) -> None:
+        self._finish = finish
+        self._work_until = work_until  # runs the engine until that question is answered
+        self._inline = inline
+        self._inbox: threads.Mailbox[Callable[[], object]] = threads.Mailbox()
+        # Inline, the engine works inside a handler that asks. Its threads must take turns at that.
+        self._engine = threading.RLock()
+        self.running: dict[Task, Run] = {}
+        self.asks: list[Ask] = []
+
+    def start(self, run: Run) -> None:
+        self.running[run.task] = run
+        if not self._inline:
+            self.in_background(run.execute, partial(self._ended, run))
+            return
+        ending = copy_context().run(run.execute)
+        run.watch.gate.shut(ending)  # a thread that the handler left behind may still be asking
+        with self._engine:
+            self._ended(run, ending)
+
+    def in_background(self, job: Callable[[], Any], then: Callable[[Any], object]) -> None:
+        """Do the job on another thread. `wait` then calls `then` with its result."""
+
+        def work() -> None:
+            try:
+                self._inbox.put(partial(then, job()))
+            except BaseException as error:
+                self._inbox.put(partial(_raise, error))
+
+        threads.start(work)
+
+    def ask(self, ask: Ask) -> Any:
+        """Called by a handler's thread. Returns the answer, or None if its run has been ended."""
+        ask.watch.parked.add(ask)
+        try:
+            if self._inline:
+                with self._engine:
+                    self.asks.append(ask)
+                    self._work_until(ask)
+                reply = ask.reply.poll(0)
+            else:
+                self._inbox.put(partial(self.asks.append, ask))
+                # It polls because nobody answers a run that has outlived its invocation.
+                while not (reply := ask.reply.poll(1)) and ask.watch.gate.ending is None:
+                    pass
+        finally:
+            ask.watch.parked.discard(ask)
+        return reply[0] if reply else None
+
+    def wait(self, seconds: float, *, in_background: bool) -> bool:
+        """Wait this long for news from other threads, and act on it. True if there was any."""
+        if not (in_background or (self.running and not self._inline)):
+            if seconds > 0:
+                sdk.pause(seconds)
+            return False
+        news = self._inbox.poll(seconds)
+        heard, until = news is not None, time.monotonic() + MAX_LINGER_SECONDS
+        while news is not None:
+            news()
+            linger = self.busy() and time.monotonic() < until
+            news = self._inbox.poll(LINGER_SECONDS if linger else 0)
+        return heard
+
+    def busy(self) -> bool:
+        """Whether any handler is at work on another thread, and not waiting for the engine."""
+        if self._inline:
+            return False
+        if len(self.running) > len(self.asks):
+            return True
+        return len(self.running) > len({ask.watch for ask in self.asks if ask.open})
+
+    def stop_overdue(self, *, others_wait: Callable[[], bool], run_by: float) -> None:
+        """A run on its own thread may pass its limit for as long as nothing is waiting for it."""
+        now = time.monotonic()
+        if self._inline:
+            return
+        overdue = [
+            run
+            for run in self.running.values()
+            if now >= run_by or (now >= run.watch.limit and not run.watch.parked)
+        ]
+        if not overdue or not (now >= run_by or others_wait()):
+            return
+        victims = self._victims_of_a_blocked_loop() if any(r.is_async for r in overdue) else []
+        for run in victims:
+            self._stop(run, Again())
+        for run in overdue:
+            if run not in victims:
+                self._stop(run, run.watch.time_up(_stack(run)))
+
+    def stop_all(self) -> None:
+        for run in list(self.running.values()):
+            self._stop(run, Again())
+
+    def _victims_of_a_blocked_loop(self) -> list[Run]:
+        """One async handler that blocks, as with `time.sleep`, makes all the others look hung."""
+        from onceward._aws import event_loop
+
+        if (culprit := event_loop.replace_if_blocked()) is None:
+            return []
+        runs = [run for run in self.running.values() if run.is_async]
+        others = [r for r in runs if all(job.task is not culprit for job in r.watch.gate.jobs)]
+        return others if len(others) < len(runs) else []
+
+    def _stop(self, run: Run, ending: Ending) -> None:
+        run.watch.gate.shut(ending)
+        self._ended(run, ending)
+
+    def _ended(self, run: Run, ending: Ending) -> None:
+        if self.running.get(run.task) is run:  # or else it was stopped, and has only now returned
+            del self.running[run.task]
+            self._finish(run, ending)
+
+
+def _stack(run: Run) -> list[FrameType]:
+    """Where a run on another thread is: in the coroutines that it awaits, or else on its thread."""
+    frames = []
+    for job in list(run.watch.gate.jobs):
+        coroutine = job.task and job.task.get_coro()
+        while frame := getattr(coroutine, "cr_frame", None):
+            frames.append(frame)
+            coroutine = getattr(coroutine, "cr_await", None)
+    return frames or stack_of(sys._current_frames().get(run.thread or 0))
+
+
+def _raise(error: BaseException) -> None:
+    raise error

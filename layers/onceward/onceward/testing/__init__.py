@@ -1,4 +1,7 @@
-"""The test kit. pytest loads this package in every run, so it imports nothing until it is used."""
+"""The test kit: a pytest fixture, and the exactly-once check. It is built on `onceward.local`.
+
+pytest loads this package in every run, so it imports nothing until it is used.
+"""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any

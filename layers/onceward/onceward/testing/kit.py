@@ -1,4 +1,4 @@
-"""A local stack that fails the test when a message goes astray."""
+"""A local stack that fails the test when a message is unexpectedly dead-lettered or parked."""
 
 from __future__ import annotations
 
@@ -21,12 +21,13 @@ from onceward.testing import orders
 from onceward.testing.loader import sandboxes
 from onceward.testing.sweep import Report, Sweep, Trial
 
-SHOWN = 5
+SHOWN = 5  # dead letters or parked messages, in one failure's text
 
 
 class KitStack(LocalStack):
     trial: Trial | None = None  # what the exactly-once check is doing to this run
-    _sandbox: Sandbox | None = None  # of a module from `load`, for what it imports or reads late
+    # A module from `load` may import or read its environment while it runs, not only at first.
+    _sandbox: Sandbox | None = None
 
     @classmethod
     def of(
@@ -74,6 +75,8 @@ class KitStack(LocalStack):
     def invoke(self, function: object, event: Any) -> Invocation:
         if self.trial and self.trial.crash_at == len(self.invocations):
             self.crash_before_ack(function)
+        if self.trial and (rival := self.trial.rival) and rival.invocation == len(self.invocations):
+            rival.prepare(self)
         with self._sandbox.entered() if self._sandbox else nullcontext():
             return super().invoke(function, event)
 
@@ -84,7 +87,7 @@ class KitStack(LocalStack):
         dead_letters: int | None = 0,
         parked: int | None = 0,
     ) -> list[Invocation]:
-        """Fails unless exactly so many messages end up dead or parked. None allows any number."""
+        """Deliver everything, and fail on any other count of these. None allows any number."""
         __tracebackhide__ = True
         invocations = super().drain(on_invocation)
         self.drained = True
@@ -120,7 +123,9 @@ class KitStack(LocalStack):
         ignore: Collection[str] = (),
         resend: bool = True,
     ) -> Report:
-        """Raise NotExactlyOnce if any single fault or duplicate changes how `scenario` ends.
+        """Raise NotExactlyOnce if batching, a fault or a duplicate changes how `scenario` ends.
+
+        Also raise it if another writer can make a message commit without a call that it has made.
 
         `scenario(stack)` seeds and sends, each time on an empty stack. What `observe(stack)`
         returns counts as part of the end state; attributes and fields named in `ignore` do not.

@@ -1,7 +1,8 @@
 """The orders in which a scenario's messages may legally take effect.
 
-A fault can delay a message past another on a standard queue, or past another FIFO group. An end
-state that differs for that reason is no error, if a run without faults in that order gives it too.
+A fault can delay a message past another on a standard queue, or past another FIFO group. The
+scenario may then end differently. That is no error if it also ends that way when its messages are
+delivered one at a time in the new order, with no fault.
 """
 
 from __future__ import annotations
@@ -11,13 +12,15 @@ from itertools import islice, permutations
 from typing import Any
 
 from onceward.local.invocation import Invocation
+from onceward.local.protocol import Request
 from onceward.local.runtime.pollers import Poller, QueuePoller
 from onceward.local.services import tables
 from onceward.local.template.blueprint import last_name
 
-Order = tuple[tuple[str, str], ...]  # of queue and body, since ids differ from run to run
+# Message ids differ from run to run, so a message is named by its queue and its body.
+Order = tuple[tuple[str, str], ...]
 
-GUESSES = 24
+GUESSES = 24  # how many further orders are tried
 
 
 def sqs_records(invocation: Invocation) -> list[dict[str, Any]]:
@@ -25,14 +28,15 @@ def sqs_records(invocation: Invocation) -> list[dict[str, Any]]:
 
 
 def candidates(invocations: Sequence[Invocation]) -> Iterator[Order]:
-    """The order that a run's messages seem to have had, and then others close to it."""
+    """The order in which a run's messages committed, the order of delivery, then others."""
     names: dict[str, tuple[str, str]] = {}
     settled: dict[str, None] = {}
     committed: set[str] = set()
     for invocation in invocations:
         for record in sqs_records(invocation):
             names[record["messageId"]] = last_name(record["eventSourceARN"]), record["body"]
-        receipts = list(_receipts(invocation))
+        served = (request for request in invocation.requests if request.status == 200)
+        receipts = [message_id for request in served for message_id in receipts_in(request)]
         for message_id in dict.fromkeys([*receipts, *invocation.message_ids]):
             if message_id in names and message_id not in committed:
                 settled[message_id] = settled.pop(message_id, None)
@@ -43,16 +47,16 @@ def candidates(invocations: Sequence[Invocation]) -> Iterator[Order]:
     yield from islice(permutations(likeliest), GUESSES)
 
 
-def _receipts(invocation: Invocation) -> Iterator[str]:
-    for request in invocation.requests:
-        if request.operation == "TransactWriteItems" and request.status == 200:
-            for _, item in tables.named_items(request):
-                if "committed_at" in item and "message_id" in item:
-                    yield item["message_id"].get("S")
+def receipts_in(request: Request) -> Iterator[str]:
+    """The ids of the messages whose receipts this request would store."""
+    if request.operation == "TransactWriteItems":
+        for _, item in tables.named_items(request):
+            if "committed_at" in item and "message_id" in item:
+                yield item["message_id"].get("S")
 
 
 def deliver_next(pollers: Sequence[Poller], order: Order) -> Invocation | None:
-    """Deliver alone the ready message that is first in `order`, but never out of FIFO order."""
+    """Deliver one message: the first in `order` that is ready and first in its FIFO group."""
     ready = []
     for poller in pollers:
         if not isinstance(poller, QueuePoller):

@@ -14,12 +14,12 @@ from onceward._data import values
 from onceward.local.contents import Contents
 from onceward.local.template.blueprint import TABLE
 
-SHOWN = 6
+SHOWN = 6  # differences, in one failure's text
 
 
 @dataclass
 class EndState:
-    # Several under one name if they differ only in a key attribute that is ignored.
+    # When a key attribute is ignored, several items can have the same name.
     items: dict[str, list[str]]
     events: Counter[str]
     observed: str
@@ -40,7 +40,7 @@ class EndState:
             f"{_body(message.body, ignore)} is published to {message.destination}"
             for message in stack.published()
         )
-        # As a set: two copies of a poison message are rightly two dead letters.
+        # A poison message that is sent twice rightly makes two dead letters, so each counts once.
         events.update(
             {f"{_body(each.body, ignore)} is dead-lettered" for each in stack.dead_letters()}
         )

@@ -5,22 +5,24 @@ from __future__ import annotations
 import re
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import timedelta
 from typing import TYPE_CHECKING
 
 from onceward.local import faults
+from onceward.local.invocation import Invocation
 from onceward.local.names import StackError
 from onceward.local.protocol import Request
 from onceward.local.services import messages, tables
-from onceward.testing import orders
+from onceward.testing import orders, rivals
 from onceward.testing.orders import Order
+from onceward.testing.rivals import Rival
 from onceward.testing.states import EndState
 
 if TYPE_CHECKING:
     from onceward.testing.kit import KitStack
 
-# Each request costs up to six runs of all the requests.
+# The scenario runs up to six times for each of its requests, so the time grows with their square.
 MAX_REQUESTS = 200
 
 _WORDS = {
@@ -46,11 +48,16 @@ class Report:
     reordered: list[str] = field(default_factory=list)
     # Faults whose request did not come again, because the function varies from run to run.
     missed: list[str] = field(default_factory=list)
+    # Writes by others after which a message failed, because it had made a call that has no undo.
+    stuck: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
 class Aim:
-    """The `nth` request of its kind. Threads race, so its kind includes the items it names."""
+    """Which request meets a fault: the `nth` of its kind.
+
+    Threads make requests in no fixed order, so a request's kind includes the items that it names.
+    """
 
     fault: str
     kind: tuple[str, ...]
@@ -62,12 +69,15 @@ class Aim:
 
 @dataclass(frozen=True)
 class Trial:
+    """What is different about one run of the scenario."""
+
     words: str = ""
-    aims: tuple[Aim, ...] = ()  # the first whose request comes is used
+    aims: tuple[Aim, ...] = ()  # tried in turn, until one of them meets its request
     crash_at: int | None = None  # the invocation that is never acknowledged
     copies: int = 1
     redrive: bool = False
-    order: Order | None = None
+    order: Order | None = None  # deliver the messages one at a time, in this order
+    rival: Rival | None = None
     delay: timedelta = timedelta()
 
 
@@ -93,23 +103,61 @@ class Sweep:
         expected = self._run(None)
         report = Report([request for request in self.stack.requests if request.function])
         trials = list(self._trials(report.requests))
-        # Later, so that a stored time shows itself now and is not blamed on a fault.
+        batches = list(self.stack.invocations)
+        # A handler may store the time. Run it an hour later first, so that no fault gets the blame.
         if unstable := self._run(Trial(delay=timedelta(seconds=3671))).differences(expected):
             advice = "If these are times or random values, name them in ignore=."
             raise self._failure("Two runs without any fault end differently:", unstable, advice)
+        self._compare_with_one_at_a_time(expected, batches)
         for trial in trials:
             found = self._run_aimed(trial)
             if found is None:
                 report.missed.append(trial.words)
                 continue
             if differences := found.differences(expected):
-                if not self._is_another_order(found):
+                if not self._is_another_order(found, self.stack.invocations):
                     raise self._failure(f"Not exactly once. When {trial.words}:", differences)
                 report.reordered.append(trial.words)
             report.survived.append(trial.words)
+        if any(map(rivals.attempted, batches)):
+            self._try_rivals(next(orders.candidates(batches)), report)
         if self._strays:
             raise self._failure("No fault changed this scenario's end state, but:", [])
         return report
+
+    def _compare_with_one_at_a_time(self, expected: EndState, batches: list[Invocation]) -> None:
+        __tracebackhide__ = True
+        # Only a consumer has results. Another kind of handler may well work on a batch as a whole.
+        shared = any(len(invocation.results) > 1 for invocation in batches)
+        if shared and not self._is_another_order(expected, batches):
+            raise self._failure(
+                "A batch does not end as its messages would one at a time. In a batch:",
+                expected.differences(self._legal[0]),
+                "A handler sees its batch-mates' effects only through `tx`. Does this one read "
+                "with boto3, or keep something in a global?",
+            )
+
+    def _try_rivals(self, order: Order, report: Report) -> None:
+        __tracebackhide__ = True
+        self._run(Trial(order=order))
+        for rival, calls in list(rivals.for_each_call(self.stack)):
+            invocation = self._meet(order, rival)
+            if invocation is None:
+                continue
+            words = f"{rival} between a call of {invocation.function} and its commit"
+            if any(result.error_type == "CallMismatch" for result in invocation.results):
+                report.stuck.append(words)
+            elif invocation.deleted and (calls := calls & rivals.made(self.stack, invocation)):
+                alone = self._meet(order, replace(rival, early=True, wrote=False))
+                if alone and calls - rivals.attempted(alone):
+                    problem = "the call was made, but the message commits as if it had not been"
+                    raise self._failure(f"Not exactly once. When {words}:", [problem])
+            report.survived.append(words)
+
+    def _meet(self, order: Order, rival: Rival) -> Invocation | None:
+        """The invocation that met the rival, or None if the rival found nothing to change."""
+        self._run(Trial(order=order, rival=rival))
+        return self.stack.invocations[rival.invocation] if rival.wrote else None
 
     def _trials(self, requests: list[Request]) -> Iterator[Trial]:
         if not self.stack.invocations:
@@ -150,7 +198,7 @@ class Sweep:
         return None
 
     def _run(self, trial: Trial | None, aim: Aim | None = None) -> EndState:
-        """With no trial, as an ordinary test: whatever goes wrong is raised."""
+        """With no trial, an error in the scenario is raised. In a trial it is part of the end."""
         __tracebackhide__ = True
         stack, observed, failure = self.stack, None, None
         stack.reset()
@@ -160,7 +208,8 @@ class Sweep:
         try:
             stack.clock.advance(trial.delay if trial else 0)
             self.scenario(stack)
-            allowed = None if stack.drained else 0  # its own drain has said what it expects
+            # A scenario that calls drain() has already said how many dead letters it expects.
+            allowed = None if stack.drained else 0
             stack.drain(dead_letters=allowed, parked=allowed)
             if trial and trial.redrive:
                 self._redrive()
@@ -189,14 +238,16 @@ class Sweep:
         self.stack.drain()
 
     def _note_strays(self) -> None:
+        """Remember each write that a consumer's own code made with boto3."""
         consumers = {each.function for each in self.stack.invocations if each.results}
         for request in self.stack.requests:
             if request.origin and request.writes and request.function in consumers:
                 stray = f"{request.function} calls {request.operation} at {request.origin}"
                 self._strays[stray] = None
 
-    def _is_another_order(self, found: EndState) -> bool:
-        for order in orders.candidates(self.stack.invocations):
+    def _is_another_order(self, found: EndState, invocations: list[Invocation]) -> bool:
+        """Whether some order of the messages, delivered one at a time, ends in the same way."""
+        for order in orders.candidates(invocations):
             if found in self._legal:
                 break
             if order not in self._replayed:

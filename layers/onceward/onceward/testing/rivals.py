@@ -1,0 +1,119 @@
+"""Another writer changes an item after a handler has made a call, and before its commit.
+
+The handler then runs again, and may no longer reach the call. To tell whether it did, the check
+plays the scenario once more with the same write before the message, and sees which calls that
+run makes.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import islice
+from typing import TYPE_CHECKING, Any
+
+from onceward._dynamodb import receipts, wire
+from onceward._dynamodb.call_records import CallState
+from onceward.local.faults import Send
+from onceward.local.invocation import Invocation
+from onceward.local.protocol import Request, Response
+from onceward.local.services import tables
+from onceward.local.services.moto_patches.dynamodb import backend, image
+from onceward.testing.orders import receipts_in
+
+if TYPE_CHECKING:
+    from onceward.testing.kit import KitStack
+
+MAX_ITEMS = 10  # of one commit. Each costs up to six runs of the scenario.
+_CALL = "#call#"  # the id of a call's record has this before its digest, a hash of its name
+_EXISTENCE, _NUMBERS, _TEXT = (
+    "deletes or creates",
+    "changes the numbers in",
+    "changes the text and flags in",
+)
+
+
+@dataclass
+class Rival:
+    invocation: int  # its place among the stack's invocations
+    table: str
+    key: dict[str, Any]
+    change: str
+    early: bool = False  # it writes before the invocation, not between the call and the commit
+    wrote: bool = False
+
+    def __str__(self) -> str:
+        parts = ", ".join(str(part) for value in self.key.values() for part in value.values())
+        return f"another writer {self.change} {self.table}[{parts}]"
+
+    def prepare(self, stack: KitStack) -> None:
+        """Called just before its invocation."""
+        if self.early:
+            self._write()
+        else:
+            stack.inject(self._forestall, when=lambda request: any(receipts_in(request)))
+
+    def _forestall(self, request: Request, send: Send) -> Response:
+        self._write()
+        return send()
+
+    def _write(self) -> None:
+        old = image(backend().get_item(self.table, self.key))
+        if self.change == _EXISTENCE:
+            new = None if old else self.key
+        else:
+            new = old and {name: self._changed(value) for name, value in old.items()} | self.key
+        self.wrote = new != old
+        if self.wrote:
+            write = backend().put_item if new else backend().delete_item
+            write(self.table, new or self.key)
+
+    def _changed(self, value: dict[str, Any]) -> dict[str, Any]:
+        if self.change == _NUMBERS and "N" in value:
+            return {"N": "0" if float(value["N"]) else "1"}
+        if self.change == _TEXT and "S" in value:
+            return {"S": "changed"}
+        if self.change == _TEXT and "BOOL" in value:
+            return {"BOOL": not value["BOOL"]}
+        return value
+
+
+def for_each_call(stack: KitStack) -> Iterator[tuple[Rival, set[str]]]:
+    """The rivals to try, each with the calls that it follows, given a run that met none."""
+    own = {stack.physical_id(table) for table in stack.idempotency_tables}
+    for index, invocation in enumerate(stack.invocations):
+        commits = [request for request in invocation.requests if any(receipts_in(request))]
+        if not (commits and len(invocation.results) == 1 and (calls := made(stack, invocation))):
+            continue
+        items = (pair for pair in tables.named_items(commits[-1]) if pair[0] not in own)
+        for table, item in islice(items, MAX_ITEMS):
+            key = {name: item[name] for name in backend().get_table(table).table_key_attrs}
+            for change in (_NUMBERS, _TEXT, _EXISTENCE):
+                yield Rival(index, table, key, change), calls
+
+
+def _written(invocation: Invocation) -> Iterator[tuple[str, str, dict[str, Any]]]:
+    """The table, the id and the attributes of each item that it writes."""
+    for request in invocation.requests:
+        if request.service == "dynamodb" and request.writes:
+            for table, item in tables.named_items(request):
+                yield table, item.get("id", {}).get("S", ""), item
+
+
+def attempted(invocation: Invocation) -> set[str]:
+    """The digest of each call that it claimed."""
+    return {name.rpartition(_CALL)[2] for _, name, _ in _written(invocation) if _CALL in name}
+
+
+def made(stack: KitStack, invocation: Invocation) -> set[str]:
+    """Those of its calls that have a result, and were not undone."""
+    own = {stack.physical_id(table) for table in stack.idempotency_tables}
+    completed, undone = set(), set()
+    for table, name, item in _written(invocation):
+        if table not in own:
+            continue
+        if _CALL in name and receipts.is_completed(stack.item(table, name)):
+            completed.add(name.rpartition(_CALL)[2])
+        listed = wire.from_wire(item).get("calls", {})
+        undone |= {digest for digest, state in listed.items() if state == CallState.UNDOING}
+    return completed - undone

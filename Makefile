@@ -6,7 +6,7 @@ SAM := SAM_CLI_TELEMETRY=0 .tools/sam/bin/sam
 # Puts Lambda's Python first, so that the layer is built with bytecode.
 WITH_RUNTIME := PATH="$(CURDIR)/.tools/runtime/bin:$$PATH"
 
-.PHONY: help install demo test lint format build build-here test-built test-wheel bench soak mutants e2e pins
+.PHONY: help install demo test lint format build build-here test-built test-wheel bench simulate soak mutants e2e pins
 
 help:  ## List the targets
 	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / { printf "make %-11s %s\n", $$1, $$2 }' Makefile
@@ -47,6 +47,10 @@ test-wheel: .tools/sam/installed  ## Install a wheel elsewhere and start a proje
 bench: .tools/bench .tools/ministack/installed .tools/sam/installed  ## Run the benchmarks
 	-$(MAKE) .tools/runtime/installed
 	$(WITH_RUNTIME) $(BIN)/python -m benchmarks $(ARGS)
+
+simulate: install  ## Play many more random scenarios than the tests do: make simulate SEED=7 SCALE=100
+	SIMULATION_SEED=$(or $(SEED),1) SIMULATION_SCALE=$(or $(SCALE),20) \
+		$(BIN)/pytest --numprocesses auto --maxprocesses 4 tests/simulation $(ARGS)
 
 soak: .tools/ministack/installed  ## Send 100,000 messages through processes that get killed
 	$(BIN)/python -m benchmarks.soak $(ARGS)

@@ -17,40 +17,44 @@ class Run:
     ending: str  # "committed", "discarded", "poison" or "failed"
     state: dict
     published: list = field(default_factory=list)
-    calls: list = field(default_factory=list)
+    calls: list = field(default_factory=list)  # each one's name and argument
     declined: bool = False
+    refused: frozenset = frozenset()
 
 
-def run(message, state, unseen=frozenset()):
+def run(message, state, unseen=frozenset(), refused=frozenset()):
     """`state` maps the name of each item that exists to its attributes.
 
-    `unseen` holds (item, attribute) pairs that someone else added after the handler's read. As
+    `unseen` holds (item, attribute) pairs that someone else added just before the commit. As
     documented, iterating does not show those, and a put after a get leaves them in place.
+    `refused` names the calls that the provider does not answer.
     """
-    tx = Alone(state, unseen)
+    tx, calls = Alone(state, unseen), []
+
+    def call(name, argument=None):
+        calls.append((name, argument))
+        if name in refused:
+            raise programs.Refused
+        return programs.answer(message.key, name, argument)
+
     try:
-        programs.run(message.key, message.code, tx, _NAMES, None)
+        programs.run(message.code, tx, _NAMES | {"call": call})
     except Discard:
-        return Run("discarded", state, calls=tx.calls)
+        return Run("discarded", state, calls=calls, refused=refused)
     except Poison:
-        return Run("poison", state, calls=tx.calls)
-    except (ConditionFailed, Retry, ValueError):
-        return Run("failed", state, calls=tx.calls)
+        return Run("poison", state, calls=calls)
+    except (ConditionFailed, Retry, ValueError, programs.Declined, programs.Refused):
+        return Run("failed", state, calls=calls)
     if tx.ambiguous:
-        return Run("failed", state, calls=tx.calls)
-    return Run("committed", tx.state, tx.published, tx.calls, tx.declined)
+        return Run("failed", state, calls=calls)
+    return Run("committed", tx.state, tx.published, calls, tx.declined, refused)
 
 
 def _die():
     raise Poison("it ends its process")
 
 
-_NAMES = {"A": "A", "B": "B", "C": "C", "die": _die}
-
-
-def answer(key, name):
-    """What the remote service answers to a call."""
-    return f"{name} of {key}"
+_NAMES = {"A": "A", "B": "B", "C": "C", "die": _die, "busy": bool, "work": float}
 
 
 class Alone:
@@ -58,7 +62,7 @@ class Alone:
 
     def __init__(self, state, unseen):
         self.state, self.unseen = deepcopy(state), set(unseen)
-        self.published, self.calls, self.read = [], [], set()
+        self.published, self.read = [], set()
         self.staged = [False]  # whether there are effects, at each level of savepoints
         self.ambiguous = self.declined = False
 
@@ -100,10 +104,6 @@ class Alone:
     def publish(self, destination, body):
         self.published.append(body)
         self.staged[-1] = True
-
-    def call(self, name, function, *args):
-        self.calls.append(name)
-        return answer(*args)
 
     @contextmanager
     def savepoint(self):

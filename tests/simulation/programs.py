@@ -6,10 +6,12 @@ from textwrap import indent
 
 from boto3.dynamodb.conditions import Attr
 
-from onceward import ConditionFailed, Discard, Poison, Queue, Retry
+from onceward import ConditionFailed, Discard, Pause, Poison, Queue, Retry
 
 OUT = Queue("https://sqs.us-east-1.amazonaws.com/123456789012/out")
 NAMES = ["n", "m", "s"]  # two counters and a label
+LINES = list("pqrtuvwz")  # no item starts with these, so writing one adds an attribute
+DECLINED = 3  # the argument that the provider declines
 # Few and small, so that bounds are often met exactly and conditions go both ways.
 NUMBERS = [1, 0, 2, 3, 5]
 LABELS = ["x", "y", 1]
@@ -18,17 +20,34 @@ PLAIN = ["add", "get", "put", "update", "rewrite", "delete", "check", "publish",
 _CATCH = "except ConditionFailed as error:"
 
 
-def run(key, code, tx, names, remote):
-    """Runs against the real transaction and the model's alike, and publishes all that it saw."""
+class Declined(Exception):
+    """The provider will never accept this call."""
+
+
+class Refused(Exception):
+    """The provider cannot take calls just now, and did nothing."""
+
+
+def answer(key, name, argument):
+    """What the provider answers when all is well."""
+    if argument == DECLINED:
+        raise Declined
+    return f"{name} of {key} for {argument}"
+
+
+def run(code, tx, names):
+    """Runs against the real transaction and the model's alike, and publishes all that it saw.
+
+    `names` has the items, and the functions `call`, `die`, `busy` and `work`.
+    """
     seen = []
     helpers = {
         "see": seen.append,
         "look": lambda item, name: None if item is None else item.get(name),
         "count": _count,
         "whole": _whole,
-        "call": lambda name: tx.call(name, remote, key, name),
     }
-    public = (Attr, ConditionFailed, Discard, Poison, Retry)
+    public = (Attr, ConditionFailed, Discard, Pause, Poison, Retry, Declined, Refused)
     exec(code, {"tx": tx, "OUT": OUT, **names, **helpers, **{c.__name__: c for c in public}})
     if seen:
         tx.publish(OUT, json.dumps(seen, default=int, sort_keys=True))
@@ -36,18 +55,18 @@ def run(key, code, tx, names, remote):
 
 def _count(item, name):
     value = None if item is None else item.get(name)
-    return value if isinstance(value, int | Decimal) else 0
+    return int(value) if isinstance(value, int | Decimal) else 0
 
 
 def _whole(item):
-    return None if item is None else {name: v for name, v in item.items() if name in NAMES}
+    return None if item is None else {n: v for n, v in item.items() if n in NAMES + LINES}
 
 
 class Writer:
     """Writes handlers over these items, from these kinds of step."""
 
-    def __init__(self, random, items, kinds):
-        self.random, self.items, self.kinds = random, items, kinds
+    def __init__(self, random, items, kinds, lengths=(1, 2, 2, 3)):
+        self.random, self.items, self.kinds, self.lengths = random, items, kinds, lengths
         self.calls = 0
 
     def pick(self, *options):
@@ -67,7 +86,7 @@ class Writer:
 
     def block(self, depth=0):
         kinds = [kind for kind in self.kinds if depth < 2 or kind not in NESTING] or ["add"]
-        steps = range(self.pick(1, 2, 2, 3) if depth == 0 else self.pick(1, 1, 2))
+        steps = range(self.pick(*self.lengths) if depth == 0 else self.pick(1, 1, 2))
         return "\n".join(getattr(self, self.pick(*kinds))(depth) for _ in steps)
 
     def inner(self, depth):
@@ -137,7 +156,45 @@ class Writer:
 
     def call(self, _):
         self.calls += 1
-        return f"see(call('call{self.calls}'))"
+        argument = self.pick("", "", f", count(tx.get({self.item()}), 'n')")
+        call = f"see(call('call{self.calls}'{argument}))"
+        passing = "except (Refused, TimeoutError):"
+        again = f"try:\n    {call}\n    break\n{passing}\n    if last:\n        raise"
+        return self.pick(
+            call,
+            f"try:\n    {call}\nexcept Declined:\n    see('no')",
+            f"try:\n    {call}\nexcept (Declined, Refused, TimeoutError):\n    see('no')",
+            f"try:\n    {call}\n{passing}\n    raise Retry(after=1)",
+            f"for last in (False, True):\n{indent(again, '    ')}",
+        )
+
+    def sell(self, depth):
+        """A call that is made only while there is stock."""
+        item, call = self.item(), self.call(depth)
+        take = f"tx.add({item}, 'n', -1, floor=0)"
+        return self.pick(
+            f"{take}\n{call}",
+            f"{call}\n{take}",
+            f"if count(tx.get({item}), 'n') > 0:\n{indent(call, '    ')}\n    {take}",
+        )
+
+    def line(self, _):
+        item, name = self.item(), self.pick(*LINES)
+        return self.pick(
+            f"tx.add({item}, {name!r}, 1, create=True)",
+            f"tx.update({item}, {{{name!r}: 2}}, create=True)",
+        )
+
+    def move(self, _):
+        """Reads an item whole, as a checkout reads a cart."""
+        source, target = self.item(), self.item()
+        then = self.pick(f"tx.delete({source})", f"tx.put({source}, {{}})", "see(lines)")
+        return f"lines = whole(tx.get({source})) or {{}}\ntx.put({target}, lines)\n{then}"
+
+    def patient(self, message):
+        """The message's handler, after a wait for something that is busy. Twins stay alike."""
+        error = ("Retry(after=1)", "Retry(after=1)", "Retry()", "ValueError")[len(message.code) % 4]
+        return f"if busy():\n    raise {error}\n{message.code}"
 
     def give_up(self, _):
         error = self.pick(*["Discard('no')"] * 3, "Poison('no')", "Retry(after=5)", "ValueError()")

@@ -1,7 +1,4 @@
-"""Hypothesis with a fixed seed. To look further:
-
-SIMULATION_SEED=7 SIMULATION_SCALE=10 pytest tests/simulation --hypothesis-show-statistics
-"""
+"""The seed and the size of every random test here. `make simulate` sets them, to look further."""
 
 import os
 

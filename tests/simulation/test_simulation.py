@@ -1,29 +1,46 @@
 """Random handlers, rivals and faults, audited by a model that runs one message at a time."""
 
 import pytest
-from hypothesis import event, given
-from hypothesis import strategies as st
 
+from tests.simulation import audit_calls, audit_effects, audit_receives
 from tests.simulation.audit import Audit
+from tests.simulation.clockwork import START
 from tests.simulation.scenarios import Message, Scenario, Upset, generate, smaller
-from tests.simulation.seeding import SEED, seeded
+from tests.simulation.seeding import SCALE, SEED
 from tests.simulation.world import World
 
+CHECKS = [*audit_effects.CHECKS, *audit_calls.CHECKS, *audit_receives.CHECKS]
 
-# Hypothesis draws only a seed. Given the whole scenario to draw, it spends most runs on near
-# copies of the one before and takes minutes to shrink, and these runs are too dear for that.
-@seeded(examples=150, shrink=False)
-@given(st.tuples(*[st.booleans()] * 32))  # its integers vary with the modules that are loaded
-def test_any_run_equals_its_messages_one_at_a_time(bits):
-    seed = f"{SEED}/{sum(bit << place for place, bit in enumerate(bits))}"
-    try:
-        reached = simulate(generate(seed))
-    except AssertionError as error:
-        smallest = shrunk(generate(seed), error)
-        smallest.add_note(f"Shrunk from this one: simulate(generate({seed!r}))")
-        raise smallest from None
-    for path in reached:
-        event(path)
+
+SCENARIOS, PARTS = round(120 * SCALE), 4
+# Each part of the default run must reach these, or the generator has lost its way.
+USUAL_PATHS = {"shared transaction", "guard fails at commit", "call: made", "dead letter"}
+
+
+# Plain seeds, not Hypothesis: it spends most runs on near copies of the one before, and takes
+# minutes to shrink. These runs are too dear for that.
+@pytest.mark.parametrize("part", range(PARTS))
+def test_any_run_equals_its_messages_one_at_a_time(part):
+    reached = set()
+    for number in range(part, SCENARIOS, PARTS):
+        seed = f"{SEED}/{number + 1}"
+        try:
+            reached |= simulate(generate(seed))
+        except AssertionError as error:
+            smallest = shrunk(generate(seed), error)
+            smallest.add_note(f"Shrunk from this one: simulate(generate({seed!r}))")
+            raise smallest from None
+    assert reached >= USUAL_PATHS or SCALE < 1
+
+
+def test_a_seed_repeats_exactly_and_another_interleaves_differently():
+    messages = [Message(f"k{n}", "tx.add(A, 'n', 1)\nsee(call('call1'))") for n in range(4)]
+
+    def told(seed):
+        scenario = Scenario({"A": {"n": 0}}, messages, concurrency=4, interleaving=seed)
+        return list(story(World(scenario).play()))
+
+    assert told(1) == told(1) != told(2)
 
 
 def test_a_zombie_cannot_lift_the_verdict_on_a_poison_head():
@@ -51,7 +68,8 @@ def simulate(scenario):
     world = World(scenario).play()
     audit = Audit(world)
     try:
-        audit.check()
+        for check in CHECKS:
+            check(audit)
     except AssertionError as error:
         error.add_note("\n".join(["", str(scenario), "", *story(world), ""]))
         raise
@@ -82,7 +100,16 @@ def story(world):
     for receive, name in names.items():
         invocation = receive.invocation
         ending = invocation.error or ", ".join(invocation.outcomes)
-        yield f"{name.capitalize()} of {list(receive.counts)} meets {receive.upsets}: {ending}"
+        yield (
+            f"{name.capitalize()} at {receive.time - START} s has the receives {receive.counts} "
+            f"and meets {receive.upsets}: {ending}; back in {receive.delays}"
+        )
+    for number, verdict in world.verdicts.items():
+        yield f"Message {number} is given up by {names[verdict.by]}"
+    calls = world.calls + world.undos
+    for call in [call for call in calls if call.token or len(calls) < 40]:
+        ending = f"{call.ending} under {call.token}" if call.token else "not sent"
+        yield f"In {names[call.by]}, {call.name}({call.argument}) of {call.key}: {ending}"
 
 
 def paths(world):
@@ -97,8 +124,6 @@ def paths(world):
         yield from (f"upset: {kind}" for kind in receive.upsets)
         yield from (f"outcome: {outcome}" for outcome in receive.invocation.outcomes)
         yield from (f"error: {r.error_type}" for r in receive.invocation.results if r.error_type)
-        if receive.calls:
-            yield "call"
         if any(
             b"ConditionalCheckFailed" in r.response.body
             for r in receive.invocation.requests
@@ -107,5 +132,8 @@ def paths(world):
             yield "guard fails at commit"
         if any(step.by not in (None, receive) for step in world.steps[receive.start : receive.end]):
             yield "another invocation commits meanwhile"
+    yield from (f"call: {call.ending}" for call in world.calls if call.ending)
+    if world.undos:
+        yield "undo"
     if world.dead:
         yield "dead letter"

@@ -1,7 +1,6 @@
 """Plays a scenario with the real consumer on the local stack, and writes down what happens.
 
-Requests are served one at a time and time moves only when it is told to, so a run repeats exactly.
-Another invocation or writer gets its turn just before one of the requests.
+Another invocation or writer gets its turn just before a request, during a call, or as a run ends.
 """
 
 import json
@@ -9,83 +8,44 @@ import logging
 import random
 import time
 from collections import Counter
-from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass, field
 from unittest.mock import patch
 
-import time_machine
 from botocore.exceptions import ClientError, ReadTimeoutError
 
-from onceward import Consumer, Table
-from onceward._aws import sdk, threads
+from onceward._aws import sdk
 from onceward._dynamodb import packing, registry, wire
 from onceward._engine import loop
 from onceward.local import LocalStack, Response, faults
 from onceward.local.services import tables
-from tests.simulation import model, programs
-from tests.simulation.scenarios import MAX_RECEIVES, RIVALS
+from onceward.local.services.cloud import caller
+from tests.simulation import application, programs
+from tests.simulation.application import ITEMS, PARTS, THINGS
+from tests.simulation.clockwork import Clockwork
+from tests.simulation.history import Receipt, Receive, Step, Verdict
+from tests.simulation.scenarios import TIMEOUT
+from tests.simulation.spells import Spells
 from tests.support import unrecorded
 
-THINGS, PARTS = Table("things", key="pk"), Table("parts", key="pk", sort_key="sk")
-ITEMS = {"A": THINGS["a"], "B": THINGS["b"], "C": PARTS["a", "c"]}
-RECEIPTS = "idempotency"
-START, TIMEOUT = 1_800_000_000, 30
+RECEIPTS, VERDICT = "idempotency", "onceward:verdict#"
 MAX_REQUESTS = 400  # of one invocation: beyond this it is going round in circles
-
-
-@dataclass(eq=False)
-class Receive:
-    """One invocation. `start` and `end` are positions in the list of steps."""
-
-    counts: dict  # each message's number, and how often it has been received
-    start: int
-    invocation: object
-    end: int | None = None
-    acknowledged: dict = field(default_factory=dict)  # each number, and the position at the time
-    calls: list = field(default_factory=list)  # (key, name, idempotency key)
-    upsets: list = field(default_factory=list)
-    burst: tuple = (None, None, 0)  # a fault, its operation, and how many more times it strikes
-
-    @property
-    def mishaps(self):
-        return [kind for kind in self.upsets if kind not in RIVALS]
-
-
-@dataclass
-class Receipt:
-    number: int
-    discarded: bool
-    published: list
-
-
-@dataclass
-class Step:
-    """An atomic write. `by` is None for a writer outside Onceward."""
-
-    by: Receive | None
-    state: dict  # afterwards
-    receipts: list = field(default_factory=list)
-    late: bool = False
-
-
-class _Inline:
-    def submit(self, function, *args):
-        future = Future()
-        try:
-            future.set_result(function(*args))
-        except BaseException as error:
-            future.set_exception(error)
-        return future
+HOT_SECONDS = 0.5  # between two writes to a hot item
+_NAMES = {json.dumps(wire.key_of(item), sort_keys=True): name for name, item in ITEMS.items()}
 
 
 class World:
     def __init__(self, scenario):
         self.scenario = scenario
-        self.steps, self.receives = [], []
-        self.dead, self.published = [], []
-        self._numbers, self._running, self._late = {}, [], []
-        self._counts, self._monotonic, self._direct = Counter(), 0.0, False
+        self.clock, self.spells = Clockwork(scenario.interleaving), Spells(scenario.spells)
+        self.steps, self.receives, self.calls, self.undos = [], [], [], []
+        self.dead, self.published, self.verdicts = [], [], {}
+        self.numbers = {}  # for each message id, the message's place in the scenario
+        self._late, self._counts, self._direct, self._hot_at = [], Counter(), False, 0
+
+    @property
+    def receive(self):
+        """The invocation whose code is running."""
+        return next(each for each in reversed(self.receives) if each.invocation is caller.get())
 
     def play(self):
         with self._opened() as self.stack:
@@ -94,14 +54,15 @@ class World:
             self.steps.append(Step(None, self._state()))
             for number, message in enumerate(self.scenario.messages):
                 body = {"key": message.key, "code": message.code}
-                self._numbers[self.stack.send(body, group=message.group)[0]] = number
+                self.numbers[self.stack.send(body, group=message.group)[0]] = number
             self.stack.inject(
                 self._meet, function="sim", times=None, when=lambda _: not self._direct
             )
             self.stack.drain()
+            self.clock.finish()
             self._land(float("inf"))
             self.stack.drain()
-            self.dead = [self._numbers[letter.id] for letter in self.stack.dead_letters()]
+            self.dead = [self.numbers[letter.id] for letter in self.stack.dead_letters()]
             self.published = [message.body for message in self.stack.published()]
         return self
 
@@ -109,109 +70,120 @@ class World:
     def _opened(self):
         with ExitStack() as undo:
             undo.enter_context(patch.dict("os.environ", IDEMPOTENCY_TABLE=RECEIPTS))
-            undo.enter_context(patch.object(sdk, "_pool", _Inline()))
             # Upsets aim at requests by number, so the cold start's check must make none.
             undo.enter_context(patch.object(registry, "update", unrecorded))
-            undo.enter_context(patch.object(threads, "start", lambda job: job()))
             if self.scenario.cramped:
                 undo.enter_context(patch.object(packing, "MAX_ACTIONS", 4))
                 undo.enter_context(patch.object(loop, "WINDOW", 6))
             undo.enter_context(patch.object(random, "random", random.Random(0).random))
-            undo.enter_context(patch.object(time, "monotonic", self._tick))
             logging.disable()  # pytest would print every run's logs under a failure
             undo.callback(logging.disable, logging.NOTSET)
-            wall = undo.enter_context(time_machine.travel(START, tick=False))
+            undo.enter_context(self.clock.installed())
             stack = LocalStack.around(
                 self._function(),
                 *(THINGS, PARTS, programs.OUT),
                 fifo=self.scenario.fifo,
                 batch_size=self.scenario.batch_size,
-                max_receives=MAX_RECEIVES,
+                max_receives=self.scenario.max_receives,
                 timeout=TIMEOUT,
             )
-            # In exact binary fractions: rounding can make a message due and not due, for ever.
-            stack.clock.advance = lambda seconds: wall.shift((int(max(seconds, 0) * 8) + 1) / 8)
+            self.clock.drive(stack.clock)
             yield undo.enter_context(stack)
 
-    def _tick(self):
-        self._monotonic += 1e-5  # so that even a loop that makes no request meets its deadline
-        return self._monotonic
-
     def _function(self):
-        consumer = Consumer("sim")
-
-        def remote(key: str, name: str, idempotency_key: str) -> str:
-            self._running[-1].calls.append((key, name, idempotency_key))
-            return model.answer(key, name)
-
-        def die():
-            self._running[-1].upsets.append("killer")
-            raise faults.Killed
-
-        @consumer.handler(key="key")
-        def handle(message: dict, tx):
-            programs.run(message["key"], message["code"], tx, ITEMS | {"die": die}, remote)
+        consumer = application.consumer(self)
 
         def function(event, context):
             counts = {
-                self._numbers[each["messageId"]]: int(each["attributes"]["ApproximateReceiveCount"])
+                self.numbers[each["messageId"]]: int(each["attributes"]["ApproximateReceiveCount"])
                 for each in event["Records"]
             }
-            receive = Receive(counts, len(self.steps), self.stack.invocations[-1])
+            receive = Receive(counts, len(self.steps), time.time(), caller.get(), set())
             self.receives.append(receive)
-            self._running.append(receive)
+            for number in counts:
+                if self.spells.meets(
+                    receive, "bad deploy", self.scenario.messages[number].key.__eq__
+                ):
+                    receive.rejected.add(number)
             try:
                 response = consumer(event, context)
                 failed = {failure["itemIdentifier"] for failure in response["batchItemFailures"]}
-                self._acknowledge(receive, lambda record: record["messageId"] not in failed)
+                for record in event["Records"]:
+                    if record["messageId"] not in failed:
+                        self._acknowledge(receive, self.numbers[record["messageId"]])
                 return response
             finally:
-                self._running.pop().end = len(self.steps)
-                self.stack.clock.advance(0)
+                receive.end = len(self.steps)
+                self.clock.skip()
 
         function.name = "sim"
         return function
 
-    def _acknowledge(self, receive, chosen):
-        for record in filter(chosen, receive.invocation.event["Records"]):
-            receive.acknowledged.setdefault(self._numbers[record["messageId"]], len(self.steps))
+    def _acknowledge(self, receive, number):
+        receive.acknowledged.setdefault(number, len(self.steps))
+
+    def reach(self, *points, request=None):
+        """Lets the upsets happen that are due here. Returns the one that decides the answer."""
+        receive, decisive = self.receive, None
+        self._counts.update(points)
+        now = {(point, self._counts[point]) for point in points}
+        for upset in self.scenario.upsets:
+            if (upset.at, upset.nth) not in now or not faults.can_meet(request, upset.kind):
+                continue
+            # Time passes for every invocation that is under way.
+            everyone = [each for each in self.receives if each.end is None]
+            for each in everyone if upset.kind in ("stall", "successor") else [receive]:
+                each.upsets.append(upset.kind)
+            if upset.kind in faults.FAULTS:
+                receive.burst = faults.FAULTS[upset.kind], request.operation, upset.detail
+            elif hasattr(self, upset.kind):
+                decisive = getattr(self, upset.kind)(request, upset.detail) or decisive
+            else:
+                decisive = upset.kind
+        return decisive
 
     def _meet(self, request, send):
         """Every request of the consumer comes through here."""
-        receive = self._running[-1]
+        receive, items = self.receive, _items(request)
         if len(receive.invocation.requests) > MAX_REQUESTS:
             raise faults.Killed
-        self._monotonic += 0.01
-        self._counts["request"] += 1
-        now = {("request", self._counts["request"])}
-        if request.operation == "TransactWriteItems":
-            self._counts["commit"] += 1
-            now.add(("commit", self._counts["commit"]))
-        self._land(self._counts["request"])
+        looked = self._looked(receive)
+        self.clock.wait(self.clock.random.choice([0.005, 0.01, 0.015]))
+        self._land(self._counts["request"] + 1)
+        self._heat()
 
         def serve():
             response = send()
-            if request.operation == "DeleteMessageBatch":
-                handles = {entry["ReceiptHandle"] for entry in request.params["Entries"]}
-                self._acknowledge(receive, lambda record: record["receiptHandle"] in handles)
-            elif request.service == "dynamodb" and request.writes:
-                self._note(receive, request.params if response.status == 200 else {})
+            if request.service == "sqs":
+                self._note_queue(receive, request)
+            elif not request.writes:
+                receive.read_at.update(dict.fromkeys(items, len(self.steps)))
+            elif response.status == 200:
+                self._note_write(receive, request, looked, late=sdk.time_left() <= 0)
             return response
 
-        reply = None
-        for upset in self.scenario.upsets:
-            if (upset.at, upset.nth) in now and faults.can_meet(request, upset.kind):
-                # Time passes for every invocation that is under way.
-                for each in self._running if upset.kind in ("stall", "successor") else [receive]:
-                    each.upsets.append(upset.kind)
-                if upset.kind in faults.FAULTS:
-                    receive.burst = faults.FAULTS[upset.kind], request.operation, upset.detail
-                else:
-                    reply = getattr(self, upset.kind)(request, upset.detail) or reply
+        commits = request.operation == "TransactWriteItems"
+        reply = self.reach("request", *["commit"] * commits, request=request)
+        if answer := self.spells.reply(receive, request, items):
+            # An answer that is slow in coming also makes the simulation cheaper.
+            self.clock.pause(1.5)
+            return answer
         fault, operation, times = receive.burst
         if times and operation == request.operation:
             receive.burst, reply = (fault, operation, times - 1), fault
         return reply(request, serve) if reply else serve()
+
+    def _looked(self, receive):
+        """An item that a run read whole must be read again after the run, before its commit."""
+        return {
+            number: {item: max(receive.read_at.get(item, 0), ran_at) for item in ITEMS}
+            for number, ran_at in receive.ran_at.items()
+        }
+
+    def _heat(self):
+        if (item := self.scenario.hot) and time.time() >= self._hot_at:
+            self._hot_at = time.time() + HOT_SECONDS
+            self.outside_write(None, (item, "set", {"m": len(self.steps) + 10}))
 
     def outside_write(self, request, detail):
         name, change, values = detail
@@ -222,17 +194,17 @@ class World:
 
     def rival(self, request=None, detail=None):
         """Another invocation takes the next batch."""
-        self.stack.clock.advance(0)
-        self.stack.deliver("sim")
+        self.clock.skip()
+        with self.clock.aside():
+            self.stack.deliver("sim")
 
     def successor(self, request, detail):
         """The batch is delivered again, and this invocation goes on afterwards as a zombie."""
-        self.stack.clock.advance(6 * TIMEOUT + 1)
+        self.clock.skip(6 * TIMEOUT + 1)
         self.rival()
 
     def stall(self, request, seconds):
-        self._monotonic += seconds
-        self.stack.clock.advance(seconds)
+        self.clock.spend(seconds)
 
     def late_request(self, request, overtaken_by):
         """The caller gives up on a commit that is still on its way."""
@@ -240,7 +212,7 @@ class World:
         def time_out(request, serve):
             if request.operation == "TransactWriteItems":
                 due = self._counts["request"] + overtaken_by
-                self._late.append((due, self._running[-1], request.params))
+                self._late.append((due, self.receive, request, self._looked(self.receive)))
             raise ReadTimeoutError(endpoint_url=request.url)
 
         return time_out
@@ -262,22 +234,36 @@ class World:
     def _land(self, now):
         for entry in [entry for entry in self._late if entry[0] <= now]:
             self._late.remove(entry)
-            _, receive, params = entry
+            _, receive, request, looked = entry
             self._direct = True
             with suppress(ClientError):
-                self.stack.client("dynamodb").transact_write_items(**params)
-                self._note(receive, params, late=True)
+                self.stack.client("dynamodb").transact_write_items(**request.params)
+                self._note_write(receive, request, looked, late=True)
             self._direct = False
 
-    def _note(self, receive, params, late=False):
-        puts = [action["Put"] for action in params.get("TransactItems", ()) if "Put" in action]
+    def _note_queue(self, receive, request):
+        records = receive.invocation.event["Records"]
+        numbers = {each["receiptHandle"]: self.numbers[each["messageId"]] for each in records}
+        for entry in request.params.get("Entries", ()):
+            if request.operation == "DeleteMessageBatch":
+                self._acknowledge(receive, numbers[entry["ReceiptHandle"]])
+            else:
+                receive.delays[numbers[entry["ReceiptHandle"]]] = entry["VisibilityTimeout"]
+
+    def _note_write(self, receive, request, looked, late=False):
         receipts = []
-        for put in puts:
-            if put["TableName"] == RECEIPTS:
-                stored = self.stack.item(RECEIPTS, put["Item"]["id"]["S"])
+        for table, item in tables.named_items(request):
+            if table != RECEIPTS:
+                continue
+            name = item["id"]["S"]
+            if name.startswith(VERDICT):
+                verdict = Verdict(receive, len(self.steps), time.time())
+                self.verdicts.setdefault(self.numbers[name.removeprefix(VERDICT)], verdict)
+            elif item.get("status") == {"S": "COMPLETED"} and "message_id" in item:
+                stored = self.stack.item(RECEIPTS, name)
                 outbox = json.loads(stored.get("outbox", "{}")).get("messages", ())
-                number, bodies = self._numbers[stored["message_id"]], [m["body"] for m in outbox]
-                receipts.append(Receipt(number, "discarded" in stored, bodies))
+                number, bodies = self.numbers[stored["message_id"]], [m["body"] for m in outbox]
+                receipts.append(Receipt(number, "discarded" in stored, bodies, looked[number]))
         state = self._state()
         if receipts or state != self.steps[-1].state:
             self.steps.append(Step(receive, state, receipts, late))
@@ -295,3 +281,15 @@ class World:
             tables.backend().delete_item(item.table.name, wire.key_of(item))
         else:
             self.stack.seed(item.table, item.key | attributes)
+
+
+def _items(request):
+    """Our name for each item that a request reads or writes, or None for any other item."""
+    if request.service != "dynamodb":
+        return []
+    if request.operation == "BatchGetItem":
+        keys = [key for each in request.params["RequestItems"].values() for key in each["Keys"]]
+    else:
+        keys = [item for _, item in tables.named_items(request)]
+    parts = ({name: key[name] for name in ("pk", "sk") if name in key} for key in keys)
+    return [_NAMES.get(json.dumps(part, sort_keys=True)) for part in parts]

@@ -1,0 +1,68 @@
+"""Audits what the provider saw. It comes after the audit of effects, which finds `stored_runs`."""
+
+from collections import Counter
+
+from tests.simulation.programs import DECLINED
+
+
+def no_call_is_forgotten(audit):
+    """The calls that stand for a key, from any receive, are those of the run that committed."""
+    undone = {undo.key for undo in audit.world.undos if undo.stands}
+    for key, runs in audit.stored_runs.items():
+        calls = (call for call in audit.world.calls if call.key == key and call.stands)
+        standing = {(call.name, call.argument) for call in calls if call.token not in undone}
+        assert any(_answered(run) <= standing <= set(run.calls) for run in runs), (
+            f"the calls {standing} stand for {key}, but the run that committed made {runs[0].calls}"
+        )
+
+
+def _answered(run):
+    return {call for call in run.calls if call[0] not in run.refused and call[1] != DECLINED}
+
+
+def calls_are_made_once(audit):
+    """A fault can repeat a call or an undo, but only under its token and with its arguments."""
+    calls = [call for call in audit.world.calls + audit.world.undos if call.stands]
+    made = Counter((call.key, call.name, call.argument, call.token) for call in calls)
+    assert len(made) == len({call.token for call in calls}), f"a token has two uses: {made}"
+    undone = {undo.key for undo in audit.world.undos if undo.stands}
+    named = Counter((key, name) for key, name, _, token in made if token not in undone)
+    assert max(named.values(), default=1) == 1, f"a call stands under two tokens: {made}"
+    assert max(made.values(), default=0) <= 1 + len(audit.troubles()), f"a call is repeated: {made}"
+    assert not any(call.overdue for call in calls), "a call begins after its invocation has ended"
+
+
+def calls_are_due(audit):
+    """With no other writer about, only a message that would reach a call makes it."""
+    for call in audit.world.calls:
+        if call.token and audit.is_alone(call.by):
+            numbers = (n for n in call.by.counts if audit.messages[n].key == call.key)
+            runs = (run for number in numbers for run in audit.runs(number, call.by))
+            assert any((call.name, call.argument) in run.calls for run in runs), (
+                f"{call.name} of {call.key} for {call.argument} was not due"
+            )
+
+
+def mismatches_are_real_and_name_their_call(audit):
+    for receive in audit.world.receives:
+        for number, result in receive.results.items():
+            if result.error_type != "CallMismatch":
+                continue
+            calls = audit.contradicted_calls(number, receive)
+            assert any(call.name in result.reason for call in calls), (
+                f"message {number} ends as {result}, but its runs contradict only {calls}"
+            )
+            # One at a time, nothing could have come between its call and its commit.
+            twins = [n for n in receive.counts if audit.messages[n].key == calls[0].key]
+            calm = audit.is_alone(receive) and not receive.troubles and twins == [number]
+            assert not calm or any(call.by is not receive for call in calls), (
+                f"a batch-mate came between message {number}'s call and its commit"
+            )
+
+
+CHECKS = [
+    no_call_is_forgotten,
+    calls_are_made_once,
+    calls_are_due,
+    mismatches_are_real_and_name_their_call,
+]

@@ -1,0 +1,107 @@
+"""Audits what was stored, published and acknowledged."""
+
+from collections import Counter
+
+from tests.simulation import model
+from tests.simulation.audit import subsets
+
+
+def each_key_commits_once(audit):
+    keys = Counter(audit.messages[r.number].key for step in audit.steps for r in step.receipts)
+    assert all(count == 1 for count in keys.values()), f"a key commits again: {keys}"
+
+
+def transactions_equal_one_at_a_time(audit):
+    """This also holds every floor and ceiling at every step, as the model checks each."""
+    for position, step in enumerate(audit.steps):
+        if not step.by:
+            continue
+        before = audit.steps[position - 1].state
+        states = [before]
+        for receipt in step.receipts:
+            stored = "discarded" if receipt.discarded else "committed", receipt.published
+            message = audit.messages[receipt.number]
+            runs = [
+                model.run(message, state, unseen, refused)
+                for state in states
+                for unseen in subsets(_maybe_unseen(audit, receipt, position))
+                for refused in audit.refusals(receipt.number, step.by)
+            ]
+            matching = [run for run in runs if (run.ending, run.published) == stored]
+            assert matching, (
+                f"step {position}: message {receipt.number} is stored as {stored}, "
+                f"but alone on {states[0]} it gives {runs[0].ending, runs[0].published}"
+            )
+            audit.stored_runs[message.key] = matching
+            states = list({repr(run.state): run.state for run in matching}.values())
+            audit.paths |= {"stored decline" for run in matching if run.declined}
+        assert step.state in states, (
+            f"step {position} turns {before} into {step.state}, "
+            f"but its messages one at a time give {states[0]}"
+        )
+
+
+def _maybe_unseen(audit, receipt, position):
+    """The attributes that others added between the last read of their item and the commit."""
+    steps = audit.steps
+    return {
+        (item, name)
+        for item, since in receipt.looked.items()
+        for at in range(since, position)
+        if steps[at].by is not steps[position].by or steps[at].late or steps[position].late
+        for name in steps[at].state.get(item, {}).keys() - steps[at - 1].state.get(item, {}).keys()
+    }
+
+
+def groups_keep_their_order(audit):
+    order = [(at, r.number) for at, step in enumerate(audit.steps) for r in step.receipts]
+    for index, (position, number) in enumerate(order):
+        done = {audit.identity(earlier) for _, earlier in order[:index]}
+        for head in audit.ahead_of(number):
+            if audit.identity(head) in done:
+                continue
+            assert _is_doomed(audit, head, position), f"message {number} overtook message {head}"
+            audit.paths.add("follower passes a doomed head")
+            for step in (audit.steps[at] for at, later in order[index:] if later == head):
+                # Nothing can call back a commit that was sent before the head was doomed.
+                zombie = step.late or "successor" in step.by.upsets
+                assert zombie, f"message {head} commits after its follower {number}"
+                audit.paths.add("zombie commits a doomed head")
+
+
+def _is_doomed(audit, number, position):
+    """Whether it has a verdict or no receive left. `audit_receives` asks whether that was fair."""
+    verdict = audit.world.verdicts.get(number)
+    return (verdict and verdict.position <= position) or any(
+        receive.counts[number] >= audit.scenario.max_receives and receive.start <= position
+        for receive in audit.receives_of(number)
+    )
+
+
+def acknowledged_have_receipts(audit):
+    for receive in audit.world.receives:
+        for number, position in receive.acknowledged.items():
+            assert audit.receipt_says(number, position) == "duplicate", (
+                f"message {number} is acknowledged with no receipt of its own"
+            )
+
+
+def nothing_is_lost(audit):
+    for number in range(len(audit.messages)):
+        acknowledged = any(number in each.acknowledged for each in audit.receives_of(number))
+        assert acknowledged or number in audit.world.dead, f"message {number} is lost"
+
+
+def published_if_and_only_if_committed(audit):
+    stored = [body for step in audit.steps for r in step.receipts for body in r.published]
+    assert Counter(audit.world.published) == Counter(stored)
+
+
+CHECKS = [
+    each_key_commits_once,
+    transactions_equal_one_at_a_time,
+    groups_keep_their_order,
+    acknowledged_have_receipts,
+    nothing_is_lost,
+    published_if_and_only_if_committed,
+]

@@ -2,18 +2,24 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import Enum
 
 from benchmarks.model import Item
 
+# A transfer that is meant to be declined is for this much more, so that its requests stand out.
+OVERDRAFT = 10**15
+_OVERDRAWS = re.compile(rb'"N": ?"-?\d{16}')
+
 
 class Trust(Enum):
     """Which of a workload's transactions are sure to pass their conditions."""
 
     NONE = "none"
-    UNTOUCHED = "untouched"  # those on items that the batch has not written yet
+    # Those that meet no earlier write of their batch, put no item again and hold no overdraft.
+    FRESH = "fresh"
     ALL = "all"
 
 
@@ -22,18 +28,23 @@ class Write:
     target: str
     body: bytes
     items: frozenset[Item]
+    put: frozenset[Item] = frozenset()
 
 
 class Backlog:
     def __init__(self) -> None:
         self._writes: list[Write] = []
-        self._touched: set[Item] = set()
+        self._touched: set[Item] = set()  # since the emulator last caught up
+        self._put: set[Item] = set()
 
     def admit(self, write: Write, trust: Trust) -> bool:
         """Keep the write for later, if its answer is known now."""
-        untouched = self._touched.isdisjoint(write.items)
+        new = self._touched.isdisjoint(write.items) and self._put.isdisjoint(write.put)
         self._touched |= write.items
-        if trust is Trust.ALL or (trust is Trust.UNTOUCHED and untouched):
+        self._put |= write.put
+        if trust is Trust.ALL or (
+            trust is Trust.FRESH and new and not _OVERDRAWS.search(write.body)
+        ):
             self._writes.append(write)
             return True
         return False
@@ -52,6 +63,9 @@ class Backlog:
                 needed |= write.items
         self._writes = kept[::-1]
         return taken[::-1]
+
+    def forget(self, table: str) -> None:
+        self._put = {item for item in self._put if item[0] != table}
 
     def take_all(self) -> list[Write]:
         taken, self._writes, self._touched = self._writes, [], set()

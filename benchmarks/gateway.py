@@ -78,10 +78,11 @@ class Gateway(Server):
         operation, request = target.partition(".")[2], json.loads(body)
         demand = model.demand(operation, request, self._keys)
         due = arrived + model.seconds(operation, demand.size, self.per_item)
-        write = Write(target, body, frozenset(demand.written))
+        write = Write(target, body, frozenset(demand.written), frozenset(demand.put))
         with self._model_lock:
             held = self.contend(operation, demand, arrived, due)
-            later = not any(held) and self._defer(operation, write)
+            trust = self.trust if operation in _SUCCESS else Trust.NONE
+            later = not any(held) and self._backlog.admit(write, trust)
         if any(held):
             reply = 400, json.dumps(model.conflict(operation, held)).encode()
         elif later:
@@ -107,11 +108,6 @@ class Gateway(Server):
             usage.late_seconds += late
             usage.latest_seconds = max(usage.latest_seconds, late)
         return reply
-
-    def _defer(self, operation: str, write: Write) -> bool:
-        if self.trust is Trust.NONE or operation not in _SUCCESS:
-            return False
-        return self._backlog.admit(write, self.trust)
 
     def catch_up(self) -> None:
         """Between timed batches, apply the writes that were answered without the emulator."""
@@ -150,6 +146,7 @@ class Gateway(Server):
     def create_table(self, name: str, key: str, items: Iterable[Json] = ()) -> None:
         if name in self._keys:
             self.call(DYNAMODB + "DeleteTable", TableName=name)
+            self._backlog.forget(name)
         self._keys[name] = key
         self.call(
             DYNAMODB + "CreateTable",

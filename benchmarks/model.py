@@ -32,6 +32,7 @@ class Demand:
     read: Sequence[Item] = ()
     write_units: int = 0
     read_units: float = 0
+    put: Sequence[Item] = ()  # those of the written that are written whole
 
     @property
     def size(self) -> int:
@@ -61,14 +62,16 @@ def demand(operation: str, request: Json, keys: dict[str, str]) -> Demand:
 
 
 def _writes(actions: list[Json], keys: dict[str, str], units_per_kb: int) -> Demand:
-    written, kilobytes = [], 0
+    written, put, kilobytes = [], [], 0
     for action in actions:
         table, attributes = action["TableName"], action.get("Item") or action["Key"]
         written.append((table, attributes[keys[table]]["S"]))
+        if "Item" in action:
+            put.append(written[-1])
         # An update counts as 1 KB, which holds for every item that these workloads update.
         size = sum(len(name) + len(str(*value.values())) for name, value in attributes.items())
         kilobytes += math.ceil(size / 1024)
-    return Demand(written, write_units=kilobytes * units_per_kb)
+    return Demand(written, write_units=kilobytes * units_per_kb, put=put)
 
 
 def _reads(tables: Json, keys: dict[str, str]) -> Demand:

@@ -6,7 +6,7 @@ import random
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
-from benchmarks.backlog import Trust
+from benchmarks.backlog import OVERDRAFT, Trust
 from benchmarks.model import Json
 
 ACCOUNTS = 20_000
@@ -98,7 +98,7 @@ WORKLOADS = {
         _against(50, 2),
         duplicates=0.1,
         declines=0.05,
-        trust=Trust.NONE,
+        trust=Trust.FRESH,
         write_bound=1.35,
     ),
     "hot": Workload(
@@ -114,7 +114,7 @@ WORKLOADS = {
         "purchases",
         payment,
         _against(55, 2),
-        trust=Trust.UNTOUCHED,
+        trust=Trust.FRESH,
         write_bound=1.05,
     ),
     "fifo": Workload(
@@ -124,7 +124,7 @@ WORKLOADS = {
         _against(8.6, 8.4),
         batch=10,
         queue="messages.fifo",
-        trust=Trust.NONE,
+        trust=Trust.FRESH,
         write_bound=1.05,
     ),
     "calls": Workload(
@@ -154,7 +154,7 @@ def batches(workload: Workload, sizes: Iterable[int], seed: int = 1) -> list[lis
             for _ in range(size - len(repeats))
         ]
         for message in fresh[: round(size * workload.declines)]:
-            message["cents"] += 2 * OPENING
+            message["cents"] += OVERDRAFT
         earlier += fresh
         made.append(rng.sample(fresh + repeats, size))
     return made

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from benchmarks import goals, model, report
-from benchmarks.backlog import Backlog, Trust, Write
+from benchmarks.backlog import OVERDRAFT, Backlog, Trust, Write
 from benchmarks.soak.audit import EndState, audit, growth
 from benchmarks.soak.traffic import generate
 
@@ -73,12 +73,17 @@ def test_a_question_to_the_emulator_follows_the_writes_that_it_depends_on():
     assert backlog.take_all() == [write(other), write(A)]
 
 
-def test_a_second_write_to_an_item_may_fail_its_condition():
+def test_a_write_that_may_fail_its_condition_is_left_to_the_emulator():
     backlog = Backlog()
-    admitted = [backlog.admit(each, Trust.UNTOUCHED) for each in (write(A), write(A, B), write(B))]
+    admitted = [backlog.admit(each, Trust.FRESH) for each in (write(A), write(A, B), write(B))]
     assert admitted == [True, False, False]
-    assert backlog.take_all() == [write(A)]
-    assert backlog.admit(write(A), Trust.UNTOUCHED)
+    receipt = Write("target", b"", frozenset([C]), put=frozenset([C]))
+    assert backlog.admit(receipt, Trust.FRESH)
+    assert backlog.take_all() == [write(A), receipt]
+    assert backlog.admit(write(A), Trust.FRESH)
+    assert not backlog.admit(receipt, Trust.FRESH)
+    overdraft = Write("target", json.dumps({"N": str(-OVERDRAFT)}).encode(), frozenset([B]))
+    assert not backlog.admit(overdraft, Trust.FRESH)
 
 
 def test_the_peer_counts_at_its_best_thread_count():

@@ -13,7 +13,13 @@ from multiprocessing.connection import Connection
 from types import SimpleNamespace
 from typing import Any
 
-from ministack.services import dynamodb, sqs
+from ministack.services import dynamodb, dynamodb_streams, sqs
+
+SERVICES = {
+    "AmazonSQS": sqs,
+    "DynamoDB_20120810": dynamodb,
+    "DynamoDBStreams_20120810": dynamodb_streams,
+}
 
 
 def copy_json(value: Any) -> Any:
@@ -41,7 +47,7 @@ async def serve(pipe: Connection) -> None:
             target, body = pipe.recv()
         except EOFError:
             return
-        service = sqs if target.startswith("AmazonSQS.") else dynamodb
+        service = SERVICES[target.partition(".")[0]]
         status, _, reply = await service.handle_request(
             "POST", "/", {"x-amz-target": target}, body, {}
         )

@@ -20,7 +20,7 @@ from benchmarks.backlog import Backlog, Trust, Write
 from benchmarks.loopback import Headers, Reply, Server
 from benchmarks.model import Json
 
-DYNAMODB, SQS = "DynamoDB_20120810.", "AmazonSQS."
+DYNAMODB, STREAMS, SQS = "DynamoDB_20120810.", "DynamoDBStreams_20120810.", "AmazonSQS."
 LATE = 0.001  # a reply counts as late from here; anything less is a sleeping thread waking
 # The writes whose answer can be given before the emulator has seen them.
 _SUCCESS = {model.TRANSACTION: b"{}", "BatchWriteItem": b'{"UnprocessedItems":{}}'}
@@ -158,6 +158,16 @@ class Gateway(Server):
         puts = ({"PutRequest": {"Item": _to_wire(item)}} for item in items)
         while chunk := list(islice(puts, 25)):
             self.call(DYNAMODB + "BatchWriteItem", RequestItems={name: chunk})
+
+    def start_stream(self, table: str) -> str:
+        """Give the table a stream. Returns the iterator at its start."""
+        settings = {"StreamEnabled": True, "StreamViewType": "NEW_IMAGE"}
+        made = self.call(DYNAMODB + "UpdateTable", TableName=table, StreamSpecification=settings)
+        arn = made["TableDescription"]["LatestStreamArn"]
+        start = self.call(
+            STREAMS + "GetShardIterator", StreamArn=arn, ShardIteratorType="TRIM_HORIZON"
+        )
+        return str(start["ShardIterator"])
 
     def scan(self, table: str) -> dict[str, Json]:
         """Every item by its key, with whole numbers as `int`."""

@@ -111,6 +111,7 @@ def test_rewriting_the_page_leaves_the_prose_and_the_other_tables():
 
 def right_ending(traffic):
     balances, rows = traffic.seeded | traffic.opened, {}
+    charges = {"undone": {"payment": "t0", "cents": 1}, "refund": {"refunds": "undone"}}
     events = [{"type": "opened", "account_id": account} for account in traffic.opened]
     for key, sent in traffic.transfers.items():
         posted = sent["target"] in balances and balances[sent["source"]] >= sent["cents"]
@@ -119,17 +120,29 @@ def right_ending(traffic):
             balances[sent["target"]] += sent["cents"]
         rows[key] = sent | {"status": "posted" if posted else "declined"}
         events.append({"type": rows[key]["status"], "transfer_id": key})
+        if posted and key in traffic.checkouts:
+            rows[key]["charge"] = f"ch_{key}"
+            charges[f"ch_{key}"] = {"payment": key, "cents": sent["cents"]}
+    published = [(str(n), json.dumps(event)) for n, event in enumerate(events)]
     receipts = {
         str(n): {"outbox": json.dumps({"messages": [{"body": json.dumps(event)}]})}
         for n, event in enumerate(events)
     }
     accounts = {name: {"balance": cents} for name, cents in balances.items()}
-    return EndState(accounts, rows, receipts, list(traffic.poison))
+    return EndState(accounts, rows, receipts, list(traffic.poison), charges, 2 * published)
 
 
 def repeat_a_transfer(end):
     end.accounts["rich1"]["balance"] -= 5
     end.accounts["rich2"]["balance"] += 5
+
+
+def charge_again(end):
+    end.charges["another key"] = list(end.charges.values())[-1]
+
+
+CHARGED = "Each posted checkout has its one charge, and every other is refunded once"
+PUBLISHED = "Each event is published under one id of its own, and no other event"
 
 
 @pytest.mark.parametrize(
@@ -141,6 +154,12 @@ def repeat_a_transfer(end):
         (lambda end: end.idempotency.popitem(), "Each has one receipt, holding its one event"),
         (lambda end: end.dead_letters.append("{}"), "No healthy message is dead-lettered"),
         (lambda end: end.dead_letters.pop(), "Every poison message is"),
+        (charge_again, CHARGED),
+        (lambda end: end.charges.popitem(), CHARGED),
+        (lambda end: end.charges.pop("refund"), CHARGED),
+        (lambda end: end.charges.update(again={"refunds": "undone"}), CHARGED),
+        (lambda end: end.published.clear(), PUBLISHED),
+        (lambda end: end.published.append(("another id", end.published[0][1])), PUBLISHED),
     ],
 )
 def test_the_soaks_audit_notices(damage, broken):
@@ -149,6 +168,16 @@ def test_the_soaks_audit_notices(damage, broken):
     assert not any(audit(traffic, end).values())
     damage(end)
     assert audit(traffic, end)[broken]
+
+
+def test_a_checkout_is_rightly_dead_lettered_only_if_its_charge_is_reported_as_doubtful():
+    traffic = generate(3_000, seed=2)
+    end = right_ending(traffic)
+    key = min(traffic.checkouts - set(traffic.statuses))
+    end.dead_letters.append(json.dumps({"transfer_id": key}))
+    assert audit(traffic, end)["No healthy message is dead-lettered"]
+    end.idempotency["failure"] = {"reason": "tx.call('charge') may have been made"}
+    assert not any(audit(traffic, end).values())
 
 
 def test_memory_growth_overlooks_the_warm_up_and_sees_a_leak():

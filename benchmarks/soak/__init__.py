@@ -1,1 +1,1 @@
-"""The transfers function on a real queue, in processes that get killed, and an audit after."""
+"""The ledger and the relay in processes that get killed, and an audit afterwards."""

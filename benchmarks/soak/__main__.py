@@ -1,4 +1,4 @@
-"""Send transfers through a real queue to workers that get killed, then audit the ledger."""
+"""Send transfers and checkouts to workers that get killed, then audit all their effects."""
 
 from __future__ import annotations
 
@@ -12,18 +12,20 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from benchmarks import report, runtime
-from benchmarks.gateway import SQS, Gateway
+from benchmarks.gateway import SQS, STREAMS, Gateway
 from benchmarks.loopback import serving
 from benchmarks.model import Json
+from benchmarks.provider import Provider
 from benchmarks.soak import audit
-from benchmarks.soak.faults import FaultyGateway
-from benchmarks.soak.pollers import Poller
+from benchmarks.soak.faults import FaultyGateway, FaultyProvider
+from benchmarks.soak.pollers import TIMEOUT, Poller, QueuePoller, StreamPoller
 from benchmarks.soak.traffic import Traffic, generate
 
 LOG = runtime.RESULTS / "soak.log"
 QUEUE = "transfers"
 RECEIVES = 10  # the template's
-VISIBILITY = 8  # far below the template's, so that a killed batch soon comes back
+VISIBILITY = TIMEOUT + 1
+CALL_SECONDS = 0.02
 BACKLOG = 400  # MiniStack walks the whole queue for each request, so it is fed as it drains
 SURVIVORS = 2  # workers that are never killed, so that a leak has time to show
 TABLES = {"idempotency": "id", "accounts": "account_id", "transfers": "transfer_id"}
@@ -32,7 +34,8 @@ TABLES = {"idempotency": "id", "accounts": "account_id", "transfers": "transfer_
 @dataclass
 class Soak:
     gateway: Gateway
-    pollers: list[Poller]
+    pollers: list[Poller]  # the survivors first
+    relay: StreamPoller
     rng: random.Random
     deadline: float
     kills: int = 0
@@ -43,7 +46,7 @@ class Soak:
         url, sent, shown = self.gateway.queue_url(QUEUE), 0, time.monotonic()
         while time.monotonic() < self.deadline:
             visible, in_flight = self._depth(url)
-            if sent == len(bodies) and not visible + in_flight:
+            if sent == len(bodies) and not visible + in_flight and self._relayed():
                 return True
             # Kills fall due early, and the feed waits for them, so that all are dealt in time.
             owed = min(kills, int(1.1 * kills * sent / len(bodies))) - self.kills
@@ -67,6 +70,10 @@ class Soak:
         name = "ApproximateNumberOfMessages"
         return int(counts[name]), int(counts[name + "NotVisible"])
 
+    def _relayed(self) -> bool:
+        page = self.gateway.call(STREAMS + "GetRecords", ShardIterator=self.relay.iterator, Limit=1)
+        return not page["Records"]
+
     def _watch(self, sample: bool) -> None:
         if not all(poller.process.is_alive() for poller in self.pollers):
             sys.exit("FAILED: a worker ended without being killed.")
@@ -84,40 +91,48 @@ class Soak:
             victim.start()
 
 
-def prepare(gateway: Gateway, traffic: Traffic) -> str:
+def prepare(gateway: Gateway, provider: Provider, traffic: Traffic) -> str:
     """Make the tables and queues, and give this process, and so its workers, their environment."""
     accounts = [{"account_id": name, "balance": cents} for name, cents in traffic.seeded.items()]
     for table, key in TABLES.items():
         gateway.create_table(table, key, accounts if table == "accounts" else ())
     names = {f"{table.upper()}_TABLE": table for table in TABLES}
+    names |= {"LEDGER_TOPIC_ARN": runtime.TOPIC, "PROVIDER_URL": provider.url}
     os.environ.clear()
-    os.environ.update(runtime.environment(gateway.url, LEDGER_TOPIC_ARN=runtime.TOPIC, **names))
+    os.environ.update(runtime.environment(gateway.url, **names))
     return gateway.create_queue(QUEUE, visibility=VISIBILITY, receives=RECEIVES)
 
 
-def end_state(gateway: Gateway) -> audit.EndState:
+def end_state(gateway: FaultyGateway, provider: Provider) -> audit.EndState:
     request = {"QueueUrl": gateway.queue_url(f"dead-{QUEUE}"), "MaxNumberOfMessages": 10}
     dead: list[str] = []
     while messages := gateway.call(SQS + "ReceiveMessage", VisibilityTimeout=3600, **request).get(
         "Messages"
     ):
         dead += [message["Body"] for message in messages]
-    return audit.EndState(dead_letters=dead, **{table: gateway.scan(table) for table in TABLES})
+    tables = {table: gateway.scan(table) for table in TABLES}
+    return audit.EndState(
+        dead_letters=dead, charges=provider.charges, published=gateway.published, **tables
+    )
 
 
 def run(options: argparse.Namespace) -> Json:
     traffic, started = generate(options.messages, options.seed), time.monotonic()
     LOG.write_bytes(b"")
-    with serving(FaultyGateway(runtime.MINISTACK, options.seed)) as gateway:
-        url, rng = prepare(gateway, traffic), random.Random(options.seed)
-        pollers = [Poller(url, LOG, rng.getrandbits(32)) for _ in range(options.workers)]
-        soak = Soak(gateway, pollers, rng, started + 60 * options.minutes)
+    with (
+        serving(FaultyGateway(runtime.MINISTACK, options.seed)) as gateway,
+        serving(FaultyProvider(CALL_SECONDS)) as provider,
+    ):
+        url, rng = prepare(gateway, provider, traffic), random.Random(options.seed)
+        relay = StreamPoller(LOG, gateway.start_stream("idempotency"))
+        pollers = [QueuePoller(LOG, url, place) for place in range(options.workers)]
+        soak = Soak(gateway, [*pollers, relay], relay, rng, started + 60 * options.minutes)
         try:
             drained = soak.drain(traffic.openings, 0) and soak.drain(traffic.bodies, options.kills)
         finally:
-            for poller in pollers:
+            for poller in soak.pollers:
                 poller.kill()
-        end = end_state(gateway)
+        end = end_state(gateway, provider)
     growth = max(audit.growth(samples or [0]) for samples in soak.memory)
     checks = audit.audit(traffic, end) | {
         "Memory is flat": [f"{growth:+.1f} MB"] if growth > audit.MAX_GROWTH_MB else [],
@@ -134,12 +149,23 @@ def run(options: argparse.Namespace) -> Json:
         **gateway.injected,
         "all conflicts": gateway.usage.conflicts,
         **Counter(f"transfers {row['status']}" for row in end.transfers.values()),
+        "calls to the provider": provider.requests.total(),
+        **Counter("refunds" if "refunds" in each else "charges" for each in end.charges.values()),
+        "events published": len(set(end.published)),
+        "events published again": len(end.published) - len(set(end.published)),
         "dead letters": len(end.dead_letters),
         **{f"deliveries that ended as {outcome}": n for outcome, n in outcomes.items()},
         "peak MB of a worker that was never killed": round(max(max([0, *s]) for s in soak.memory)),
         "its growth in MB": round(growth, 1),
     }
     return {"figures": figures, "checks": checks}
+
+
+def summarize(figures: Json) -> str:
+    shown = ["messages", "kills inside an invocation", "lost replies", "charges", "refunds"]
+    shown += ["events published", "seconds"]
+    cells = [f"{figures.get(name, 0):,}" for name in shown]
+    return report.table(" | ".join(name.capitalize() for name in shown), [cells])
 
 
 def main() -> None:
@@ -160,16 +186,17 @@ def main() -> None:
     result = run(options)
     (runtime.RESULTS / "soak.json").write_text(json.dumps(result, indent=1))
     rows = [[name[0].upper() + name[1:], f"{n:,}"] for name, n in result["figures"].items()]
-    table = report.table("Soak | Figure", rows)
-    print(table, end="\n\n")
+    print(report.table("Soak | Figure", rows), end="\n\n")
     for promise, faults in result["checks"].items():
         print(
             f"FAILED  {promise} ({len(faults)}): {faults[:3]}" if faults else f"ok      {promise}"
         )
     if any(result["checks"].values()):
         sys.exit(f"The soak failed with seed {options.seed}. The functions' log is {LOG}.")
+    summary = summarize(result["figures"])
+    print(f"\n{summary}")
     if options.write_docs:
-        runtime.PAGE.write_text(report.rewrite(runtime.PAGE.read_text(), {"soak": table}))
+        runtime.PAGE.write_text(report.rewrite(runtime.PAGE.read_text(), {"soak": summary}))
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""What the tables and the dead letters must show after a soak. It uses none of Onceward's code."""
+"""What a soak must leave behind, wherever it leaves it. The audit uses none of Onceward's code."""
 
 from __future__ import annotations
 
@@ -20,6 +20,8 @@ class EndState:
     transfers: dict[str, Json]
     idempotency: dict[str, Json]
     dead_letters: list[str]
+    charges: dict[str, Json]  # and refunds, by their references
+    published: list[tuple[str, str]]  # stable id and body, repeats included
 
 
 def audit(traffic: Traffic, end: EndState) -> dict[str, list[str]]:
@@ -34,10 +36,12 @@ def audit(traffic: Traffic, end: EndState) -> dict[str, list[str]]:
             owed[sent["target"]] += sent["cents"]
     surplus = sum(balances.values()) - sum(opening.values())
     dead, poison = Counter(end.dead_letters), Counter(traffic.poison)
+    reported = _reported(traffic, end)
+    unsettled = {json.loads(body)["transfer_id"] for body in reported} - set(end.transfers)
     return {
         "Every transfer is recorded as sent, and no other": [
             key
-            for key in traffic.transfers | end.transfers
+            for key in (traffic.transfers | end.transfers).keys() - unsettled
             if key not in traffic.transfers
             or not traffic.transfers[key].items() <= end.transfers.get(key, {}).items()
         ],
@@ -53,19 +57,56 @@ def audit(traffic: Traffic, end: EndState) -> dict[str, list[str]]:
         ],
         "Money is conserved": [f"{surplus:+} cents"] if surplus else [],
         "No account is overdrawn": [name for name, cents in balances.items() if cents < 0],
-        "Each has one receipt, holding its one event": _events_amiss(traffic, end),
-        "No healthy message is dead-lettered": list(dead - poison),
+        "Each has one receipt, holding its one event": _events_amiss(traffic, end, _stored(end)),
+        "Each event is published under one id of its own, and no other event": [
+            *_events_amiss(traffic, end, [body for _, body in set(end.published)]),
+            *(key for key, n in Counter(key for key, _ in set(end.published)).items() if n > 1),
+        ],
+        "Each posted checkout has its one charge, and every other is refunded once": (
+            _charges_amiss(traffic, end, unsettled)
+        ),
+        "No healthy message is dead-lettered": list(dead - poison - reported),
         "Every poison message is": list(poison - dead),
     }
 
 
-def _events_amiss(traffic: Traffic, end: EndState) -> list[str]:
-    events = [
-        json.loads(message["body"])
-        for item in end.idempotency.values()
-        if "outbox" in item
-        for message in json.loads(item["outbox"])["messages"]
-    ]
+def _reported(traffic: Traffic, end: EndState) -> Counter[str]:
+    """Dead letters that rightly wait for a person, as their failure records say.
+
+    If a charge is cut off, and the account then runs dry, nobody knows whether to refund it.
+    """
+    doubtful = traffic.checkouts - set(traffic.statuses)
+    letters = [body for body in end.dead_letters if json.loads(body).get("transfer_id") in doubtful]
+    records = sum("may have been made" in str(item) for item in end.idempotency.values())
+    return Counter(letters[:records])
+
+
+def _charges_amiss(traffic: Traffic, end: EndState, unsettled: set[str]) -> list[str]:
+    standing = Counter(
+        (reference, charge["payment"], charge["cents"])
+        for reference, charge in end.charges.items()
+        if "payment" in charge and charge["payment"] not in unsettled
+    )
+    for refund in end.charges.values():
+        if "refunds" in refund:
+            charge = end.charges.get(refund["refunds"], {})
+            if charge.get("payment") not in unsettled:
+                standing[refund["refunds"], charge.get("payment"), charge.get("cents")] -= 1
+    standing.subtract(
+        (row.get("charge", ""), key, row["cents"])
+        for key, row in end.transfers.items()
+        if key in traffic.checkouts and row["status"] == "posted"
+    )
+    return [f"{charge}: {surplus:+}" for charge, surplus in standing.items() if surplus]
+
+
+def _stored(end: EndState) -> list[str]:
+    outboxes = (json.loads(item["outbox"]) for item in end.idempotency.values() if "outbox" in item)
+    return [message["body"] for outbox in outboxes for message in outbox["messages"]]
+
+
+def _events_amiss(traffic: Traffic, end: EndState, bodies: list[str]) -> list[str]:
+    events = map(json.loads, bodies)
     found = Counter(f"{e['type']} {e.get('transfer_id') or e['account_id']}" for e in events)
     due = Counter(f"{row['status']} {key}" for key, row in end.transfers.items())
     due.update(f"opened {account}" for account in traffic.opened)

@@ -1,4 +1,4 @@
-"""Worker processes that poll as Lambda does: receive a batch, invoke, delete what succeeded."""
+"""Worker processes that poll as Lambda does: take a batch, invoke, acknowledge what succeeded."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import os
 import random
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,7 @@ from benchmarks import runtime
 from benchmarks.model import Json
 from onceward.outcomes import Outcome, Result, watcher
 
-TIMEOUT = 30  # the template's
+TIMEOUT = 8  # far below the template's, so that a killed batch and its claims are soon free
 BATCH_SIZES = (1, 10, 10, 30, 100)  # a batching window closes on batches of every size
 LOST_DELETES = 0.01
 
@@ -26,16 +26,14 @@ _FORKS.set_forkserver_preload(["benchmarks.soak.function", __name__])
 class Poller:
     """A place for one worker. Its counters are in shared memory, so they outlive a kill."""
 
-    def __init__(self, url: str, log: Path, seed: int) -> None:
-        self._url, self._log, self._rng = url, log, random.Random(seed)
+    def __init__(self, log: Path, poll: Callable[..., None], *arguments: Any) -> None:
         self._receives = _FORKS.RawValue("i", 0)
-        self._outcomes = _FORKS.RawArray("q", len(Outcome))
+        self._arguments = (log, poll, self._receives, *arguments)
         self.start()
 
     def start(self) -> None:
         self._receives.value = 0
-        arguments = (self._url, self._log, self._rng.random(), self._receives, self._outcomes)
-        self.process = _FORKS.Process(target=_poll, args=arguments, daemon=True)
+        self.process = _FORKS.Process(target=_run, args=self._arguments, daemon=True)
         self.process.start()
 
     def kill(self) -> bool:
@@ -49,23 +47,65 @@ class Poller:
         """The highest receive count in the batch that is running, or 0 between invocations."""
         return int(self._receives.value)
 
+
+class QueuePoller(Poller):
+    def __init__(self, log: Path, url: str, place: int) -> None:
+        self._outcomes = _FORKS.RawArray("q", len(Outcome))
+        super().__init__(log, _poll_queue, url, place, self._outcomes)
+
     @property
     def outcomes(self) -> Counter[str]:
         return Counter(dict(zip(Outcome, self._outcomes, strict=True)))
 
 
-def _poll(url: str, log: Path, seed: float, receives: Any, outcomes: Any) -> None:
+class StreamPoller(Poller):
+    def __init__(self, log: Path, iterator: str) -> None:
+        self._checkpoint: Any = _FORKS.RawArray("c", 2048)
+        self._checkpoint.value = iterator.encode()
+        super().__init__(log, _poll_stream, self._checkpoint)
+
+    @property
+    def iterator(self) -> str:
+        """Of the first record that the relay has not finished."""
+        return str(self._checkpoint.value.decode())
+
+
+def _run(log: Path, poll: Callable[..., None], *arguments: Any) -> None:
+    runtime.enter(dict(os.environ), log)
+    poll(*arguments)
+
+
+def _poll_stream(receives: Any, checkpoint: Any) -> None:
     import boto3
 
-    from benchmarks.soak.function import consumer
+    from benchmarks.soak.function import relay
+
+    streams = boto3.client("dynamodbstreams")
+    while True:
+        page = streams.get_records(ShardIterator=checkpoint.value.decode(), Limit=100)
+        records = [r for r in page["Records"] if "outbox" in r["dynamodb"].get("NewImage", {})]
+        if records:
+            receives.value = 1
+            response = relay({"Records": records}, runtime.Context(TIMEOUT))
+            receives.value = 0
+            if runtime.failed_ids(response):
+                continue
+        checkpoint.value = page["NextShardIterator"].encode()
+        if len(page["Records"]) < 100:
+            time.sleep(0.1)
+
+
+def _poll_queue(receives: Any, url: str, place: int, outcomes: Any) -> None:
+    import boto3
+
+    from benchmarks.soak.function import CONSUMERS
 
     def count(results: Sequence[Result]) -> None:
         for result in results:
             outcomes[list(Outcome).index(result.outcome)] += 1
 
-    runtime.enter(dict(os.environ), log)
     watcher.set(count)
-    rng, sqs = random.Random(seed), boto3.client("sqs")
+    consumer, rng, sqs = CONSUMERS[place % len(CONSUMERS)], random.Random(), boto3.client("sqs")
     while True:
         records = _receive(sqs, url, rng.choice(BATCH_SIZES))
         if not records:

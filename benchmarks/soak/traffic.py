@@ -21,6 +21,8 @@ KINDS = {
     "to nobody": 1,
     "poison": 0.1,
 }
+# The share of transfers that charge a card too. Those from a tight account may need a refund.
+CHECKOUTS, TIGHT_CHECKOUTS = 0.1, 0.5
 
 
 @dataclass
@@ -31,6 +33,7 @@ class Traffic:
     bodies: list[str] = field(default_factory=list)
     transfers: dict[str, Json] = field(default_factory=dict)
     statuses: dict[str, str] = field(default_factory=dict)  # where no order could change it
+    checkouts: set[str] = field(default_factory=set)
     poison: list[str] = field(default_factory=list)
 
 
@@ -51,13 +54,18 @@ def generate(messages: int, seed: int) -> Traffic:
             continue
         key = f"t{number}"
         transfer, status = _transfer(rng, kind)
-        body = json.dumps({"type": "transfer", "transfer_id": key, **transfer})
+        charges = rng.random() < (TIGHT_CHECKOUTS if kind == "from tight" else CHECKOUTS)
+        body = json.dumps(
+            {"type": "checkout" if charges else "transfer", "transfer_id": key, **transfer}
+        )
         traffic.bodies.append(body)
         if kind == "poison":
             traffic.poison.append(body)
             continue
         healthy.append(body)
         traffic.transfers[key] = transfer
+        if charges:
+            traffic.checkouts.add(key)
         if status:
             traffic.statuses[key] = status
     return traffic

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import textwrap
 from collections.abc import Callable, Iterable, Sequence
 
 from benchmarks.model import Json
@@ -47,6 +48,10 @@ def table(headers: str, rows: Iterable[Sequence[object]]) -> str:
     names = headers.split(" | ")
     lines = [names, ["---", *["---:"] * (len(names) - 1)], *rows]
     return "\n".join(f"| {' | '.join(map(str, line))} |" for line in lines)
+
+
+def wrapped(prose: str) -> str:
+    return textwrap.fill(prose, 100, break_on_hyphens=False)
 
 
 def each(row: Json, field: str) -> float:
@@ -126,18 +131,8 @@ def _shapes(rows: list[Json]) -> str:
     return table(_SHAPE, map(_shape, rows))
 
 
-def _largest(rows: list[Json]) -> str:
-    return table(
-        "Batch | Messages | CPU ms a message | Peak memory",
-        (
-            [cells[0], cells[1], cells[3], cells[-1]]
-            for cells in {row["title"]: _shape(row) for row in rows}.values()
-        ),
-    )
-
-
 def _tools(rows: list[Json]) -> str:
-    return table("Task | Time", ([r["title"], f"{1000 * r['seconds']:,.0f} ms"] for r in rows))
+    return " ".join(f"{row['title']} in {1000 * row['seconds']:,.0f} ms." for row in rows)
 
 
 # A table's name, the section of the results that it shows, and how.
@@ -148,7 +143,6 @@ TABLES: list[tuple[str, str, Callable[[list[Json]], str]]] = [
     ("doubled", "doubled", _speed),
     ("first", "first", _first),
     ("cold", "cold", _cold),
-    ("largest", "scale", _largest),
     ("scale", "scale", _shapes),
     ("envelopes", "envelopes", _shapes),
     ("failures", "failures", _shapes),
@@ -158,7 +152,8 @@ TABLES: list[tuple[str, str, Callable[[list[Json]], str]]] = [
 
 def tables(results: Json) -> dict[str, str]:
     drawn = {name: draw(results[section]) for name, section, draw in TABLES if section in results}
-    return {"machine": results["machine"], **drawn}
+    blocks = {"machine": results["machine"], **drawn}
+    return {name: text if text[:1] == "|" else wrapped(text) for name, text in blocks.items()}
 
 
 def rewrite(page: str, blocks: dict[str, str]) -> str:
@@ -166,6 +161,6 @@ def rewrite(page: str, blocks: dict[str, str]) -> str:
 
     def fill(found: re.Match[str]) -> str:
         name = found[1]
-        return f"<!-- {name} -->\n\n{blocks[name]}\n\n<!-- end -->" if name in blocks else found[0]
+        return f"<!-- {name} -->\n{blocks[name]}\n<!-- end -->" if name in blocks else found[0]
 
     return re.sub(r"<!-- (\w+) -->.*?<!-- end -->", fill, page, flags=re.DOTALL)

@@ -44,11 +44,11 @@ def _relay(bench: Bench) -> dict[str, float]:
     gateway, seconds = bench.gateway, {}
     url, tables = gateway.create_queue("published"), Books(gateway, "relay", "relay", []).tables
     with closing(Worker(bench, "functions.relay.app:relay", tables)) as worker:
-        for size in (10, 1_000):
+        for subject, size in (("The relay", 10), ("It", 1_000)):
             worker.load([[_stream_record(url, n) for n in range(size)]] * 4, receives=1)
             worker.start()
             _, *timings = worker.finish()
-            title = f"The relay sends {size:,} messages to a queue"
+            title = f"{subject} sends {size:,} messages to a queue"
             seconds[title] = statistics.median(timing.seconds for timing in timings)
     counts = gateway.call(SQS + "GetQueueAttributes", QueueUrl=url)["Attributes"]
     if (sent := int(counts["ApproximateNumberOfMessages"])) != 4 * 1_010:
@@ -67,9 +67,9 @@ def _kit(bench: Bench) -> dict[str, float]:
     command = [sys.executable, "-c", KIT, str(app)]
     output = runtime.run_on(bench.core, command, bench.environment())
     titles = [
-        "The test kit's imports and first test",
-        "A later test of one transfer",
-        "A test of 300 transfers",
+        "The test kit loads and runs its first test",
+        "A later test of one transfer runs",
+        "One of 300 transfers runs",
     ]
     return dict(zip(titles, json.loads(output.splitlines()[-1]), strict=True))
 
@@ -80,4 +80,4 @@ def _command_line(bench: Bench) -> dict[str, float]:
         start = time.monotonic()
         runtime.run_on(bench.core, command, bench.environment())
         samples.append(time.monotonic() - start)
-    return {"`onceward --help`": statistics.median(samples)}
+    return {"`onceward --help` answers": statistics.median(samples)}

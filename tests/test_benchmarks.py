@@ -106,7 +106,7 @@ def test_dollars_are_for_a_million_messages():
 
 def test_rewriting_the_page_leaves_the_prose_and_the_other_tables():
     page = "a\n<!-- x -->\nold\n<!-- end -->\nb\n<!-- y -->\nkept\n<!-- end -->\n"
-    assert report.rewrite(page, {"x": "new"}) == page.replace("old", "\nnew\n")
+    assert report.rewrite(page, {"x": "new"}) == page.replace("old", "new")
 
 
 def right_ending(traffic):

@@ -162,10 +162,11 @@ def run(options: argparse.Namespace) -> Json:
 
 
 def summarize(figures: Json) -> str:
-    shown = ["messages", "kills inside an invocation", "lost replies", "charges", "refunds"]
-    shown += ["events published", "seconds"]
-    cells = [f"{figures.get(name, 0):,}" for name in shown]
-    return report.table(" | ".join(name.capitalize() for name in shown), [cells])
+    return report.wrapped(
+        f"A run of {figures['messages']:,} messages, with {figures['kills inside an invocation']} "
+        f"kills, {figures['charges']:,} charges and {figures.get('refunds', 0)} refunds, "
+        f"passed in {figures['seconds']} s."
+    )
 
 
 def main() -> None:

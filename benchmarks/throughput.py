@@ -6,7 +6,7 @@ import json
 import statistics
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from itertools import chain, islice
 from pathlib import Path
 
@@ -16,7 +16,15 @@ from benchmarks.books import Books
 from benchmarks.gateway import Usage, WrongResult
 from benchmarks.model import Json
 from benchmarks.worker import Bench, Timing, Worker
-from benchmarks.workloads import HANDLERS, OURS, THREADED, WORKLOADS, batches, hot_transfer
+from benchmarks.workloads import (
+    HANDLERS,
+    OURS,
+    THREADED,
+    WORKLOADS,
+    batches,
+    hot_transfer,
+    transfer,
+)
 
 STARTS = 3
 
@@ -46,10 +54,13 @@ class Entrant:
         turns, self._length, self._size = schedule(name, contender)
         self.turns = 1 if bench.quick else turns
         slots = workload.invocations
-        # Enough to open every pooled connection; for the quick ones, to settle on a strategy too.
-        self._warm_up = [self._size] * 2 if self._length > 1 else [2]
-        sizes = self._warm_up * slots + [self._size] * (self.turns * self._length * slots)
-        planned = batches(workload, sizes)
+        # Enough to open every pooled connection, and for ours to settle on a strategy too.
+        self._warm_up = [2] if contender == "usual" else [self._size] * min(self._length, 2)
+        timed = [self._size] * (self.turns * self._length * slots)
+        planned = batches(workload, self._warm_up * slots + timed)
+        if workload.make is hot_transfer and contender in THREADED:
+            # A batch on one account takes this peer seconds, so it warms up on many accounts.
+            planned[:slots] = batches(replace(workload, make=transfer), self._warm_up * slots, 2)
         self._messages, self._waiting = list(chain(*planned)), iter(planned)
         self._books = Books(bench.gateway, contender, workload.job, self._messages)
         handler = "benchmarks.contenders." + HANDLERS[contender].format(workload.job)

@@ -1,7 +1,5 @@
 """Onceward with 100 handlers in flight, plain and async."""
 
-# mypy: ignore-errors
-
 from benchmarks.contenders import ours
 from benchmarks.contenders.business import Transfer
 from benchmarks.contenders.ours import accounts, entries

@@ -5,7 +5,7 @@ at a time, some run them on threads, and some run async ones.
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import boto3
 
@@ -16,6 +16,11 @@ from functions.transfers.app import Opening, Transfer
 from onceward import AsyncTransaction, ConditionFailed, Consumer, Transaction
 
 __all__ = ["CONSUMERS", "relay"]
+
+
+def staging(tx: AsyncTransaction) -> Transaction:
+    """The ledger's functions only stage writes, which both kinds of transaction do alike."""
+    return cast(Transaction, tx)
 
 
 def reserve(transfer: Transfer, tx: Transaction | AsyncTransaction) -> bool:
@@ -40,17 +45,17 @@ def check_out(transfer: Transfer, tx: Transaction) -> None:
 async def check_out_async(transfer: Transfer, tx: AsyncTransaction) -> None:
     if reserve(transfer, tx):
         reference = await tx.call("charge", charge_async, transfer.transfer_id, transfer.cents)
-        app.record(transfer, tx, "posted", charge=reference)
+        app.record(transfer, staging(tx), "posted", charge=reference)
     else:
-        app.record(transfer, tx, "declined")
+        app.record(transfer, staging(tx), "declined")
 
 
 async def open_async(opening: Opening, tx: AsyncTransaction) -> None:
-    app.open_account(opening, tx)
+    app.open_account(opening, staging(tx))
 
 
 async def post_async(transfer: Transfer, tx: AsyncTransaction) -> None:
-    app.post(transfer, tx)
+    app.post(transfer, staging(tx))
 
 
 def ledger(concurrency: int, *handlers: Callable[..., Any]) -> Consumer:

@@ -1,8 +1,9 @@
 """A ledger: opens accounts and moves money between them, with no overdraft."""
 
 import os
+from typing import Annotated
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, BeforeValidator, Field
 
 from onceward import ConditionFailed, Consumer, Table, Topic, Transaction
 
@@ -16,16 +17,26 @@ ledger_events = Topic(os.environ["LEDGER_TOPIC_ARN"])
 consumer = Consumer("transfers", poison=(ConditionFailed,))
 
 
+def not_a_boolean(value: object) -> object:
+    if isinstance(value, bool):
+        raise ValueError("true and false are not amounts")
+    return value
+
+
+# Producers write a whole number as 100, 100.0 or "100". A fraction of a cent is refused.
+Cents = Annotated[int, Field(le=MAX_CENTS), BeforeValidator(not_a_boolean)]
+
+
 class Opening(BaseModel):
     account_id: str
-    cents: int = Field(default=0, ge=0, le=MAX_CENTS, strict=True)
+    cents: Cents = Field(default=0, ge=0)
 
 
 class Transfer(BaseModel):
     transfer_id: str
     source: str
     target: str
-    cents: int = Field(gt=0, le=MAX_CENTS, strict=True)
+    cents: Cents = Field(gt=0)
 
 
 @consumer.handler(type="open", key="account_id")

@@ -90,8 +90,15 @@ def test_a_repeat_that_outlives_its_receipt_is_poison(stack):
     assert balances(stack) == {"a": 70, "b": 30}
 
 
+def test_a_whole_amount_may_be_written_as_a_fraction_or_as_text(stack):
+    stack.send(transfer("t1", cents=10.0), transfer("t2", cents="10"), to="transfers")
+    stack.drain()
+
+    assert balances(stack) == {"a": 80, "b": 20}
+
+
 def test_an_amount_must_be_a_positive_whole_number(stack):
-    amounts = [0, -5, 1.5, "5", True, None, 10**40]
+    amounts = [0, -5, 1.5, "5.5", True, None, 10**40]
     bad = [transfer(f"bad{n}", cents=cents) for n, cents in enumerate(amounts)]
 
     stack.send(*bad, opening("c", -1), transfer(source=""), transfer("good"), to="transfers")

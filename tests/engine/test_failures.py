@@ -216,8 +216,8 @@ def test_a_field_of_the_model_is_named_too(consume):
         tx.put(items[price.id], price)
 
     stack = consume(handler)
-    stack.send({"id": "a", "ratio": 0.5})
-    assert stack.deliver().results[0].reason.startswith("ratio must be")
+    stack.send({"id": "a", "ratio": 1e300})
+    assert stack.deliver().results[0].reason.startswith("ratio is not a number")
 
 
 def test_a_failure_does_not_keep_its_run_in_memory(consume):

@@ -97,7 +97,7 @@ def test_forwarding_keeps_body_attributes_and_group(publishing):
     [
         (lambda tx: tx.publish(queue, ""), "empty"),
         (lambda tx: tx.publish(queue, "\x00"), "control character"),
-        (lambda tx: tx.publish(queue, {"thing": object()}), "cannot be written as JSON"),
+        (lambda tx: tx.publish(queue, {"thing": object()}), "a value of type object"),
         (lambda tx: tx.publish(queue, "x" * 360_000), "the limit is 358400"),
         (lambda tx: [tx.publish(queue, "x" * 200_000) for _ in "12"], "the limit is 358400"),
         (lambda tx: tx.publish(topic, "x" * 262_000), "a topic takes"),

@@ -107,15 +107,13 @@ def nested(levels):
 @pytest.mark.parametrize(
     ("steps", "reason"),
     [
-        (lambda tx: tx.put(A, {"price": 1.5}), "price must be an int or a Decimal"),
         (lambda tx: tx.add(A, "n", 0.5), "n must be an int or a Decimal"),
         (lambda tx: tx.add(A, "n", True), "not bool"),
         (lambda tx: tx.put(A, {"big": 10**38 + 1}), "big is not a number that DynamoDB holds"),
         (lambda tx: tx.put(A, {"nan": Decimal("NaN")}), "nan is not a number"),
-        (lambda tx: tx.put(A, {"tags": set()}), "tags must be a non-empty set"),
         (lambda tx: tx.put(A, {"text": "\ud800"}), "text holds text that is not valid"),
         (lambda tx: tx.put(A, {"deep": nested(33)}), "deep is nested deeper"),
-        (lambda tx: tx.put(A, {"thing": object()}), "thing is a object"),
+        (lambda tx: tx.put(A, {"thing": object()}), "thing holds a value of type object"),
         (lambda tx: tx.put(A, {"": 1}), "non-empty strings"),
         (lambda tx: tx.put(A, {"blob": "é" * 210_000}), "400 KB"),
         (lambda tx: [tx.put(items[str(i)], {"b": "x" * 400_000}) for i in range(11)], "4 MB"),

@@ -14,7 +14,7 @@ from decimal import Decimal
 from typing import Any
 
 from boto3.dynamodb.conditions import AttributeBase, ConditionBase
-from boto3.dynamodb.types import Binary, TypeSerializer
+from boto3.dynamodb.types import Binary
 
 from onceward._data import values
 from onceward._data.values import ABSENT, Attributes, same
@@ -128,6 +128,13 @@ def _size(value: Any) -> Any:
     return Decimal(len(value)) if isinstance(value, bytes | list | set | dict) else ABSENT
 
 
+def _type_of(value: Any) -> str:
+    if isinstance(value, set):
+        return _type_of(next(iter(value))) + "S"
+    return _TYPE_NAMES.get(type(value), "NULL")
+
+
+_TYPE_NAMES = {str: "S", Decimal: "N", Binary: "B", bool: "BOOL", list: "L", dict: "M"}
 _ORDERED = (str, Decimal, Binary)
 _at_most = _on(_ORDERED, operator.le)
 _OPERATORS: dict[str, Callable[..., Any]] = {
@@ -144,9 +151,7 @@ _OPERATORS: dict[str, Callable[..., Any]] = {
     "IN": lambda value, choices: any(_equal(value, choice) for choice in choices),
     "attribute_exists": lambda value: value is not ABSENT,
     "attribute_not_exists": lambda value: value is ABSENT,
-    "attribute_type": lambda value, kind: (
-        value is not ABSENT and kind in TypeSerializer().serialize(value)
-    ),
+    "attribute_type": lambda value, kind: value is not ABSENT and kind == _type_of(value),
     "begins_with": _on((str, Binary), lambda whole, start: whole.startswith(start)),
     "contains": _contains,
     "size": _size,

@@ -11,14 +11,17 @@ from typing import Any
 
 from pydantic_core import to_json
 
-from onceward._data import plain, values
+from onceward._data import model_json, plain, values
 from onceward.errors import InvalidMessage
 
 MAX_DEPTH = 64
 MAX_DIGITS = 400
+MAX_IMPLIED_DIGITS = 2_000_000  # in all of a body's numbers, such as the 400 zeros of 1e400
+_quoted = json.JSONEncoder(ensure_ascii=False).encode
 _PLAIN = {str, int, bool, type(None)}
 _TOO_DEEP = f"the body is nested deeper than {MAX_DEPTH} levels"
 _BAD_NUMBER = f"the body holds a number that is not finite or has over {MAX_DIGITS} digits"
+_TOO_MANY_DIGITS = f"the body's exponents stand for over {MAX_IMPLIED_DIGITS} digits in all"
 
 
 def _decimal(text: str) -> Decimal:
@@ -31,9 +34,25 @@ def _decimal(text: str) -> Decimal:
 _decoder = json.JSONDecoder(parse_float=_decimal, parse_constant=_decimal)
 
 
+def _counting_decoder() -> json.JSONDecoder:
+    """A fingerprint writes whole numbers out in full, which can make a body 70 times as large."""
+    implied = 0
+
+    def read(text: str) -> Decimal:
+        nonlocal implied
+        number = _decimal(text)
+        implied += max(0, number.adjusted() - len(text))
+        if implied > MAX_IMPLIED_DIGITS:
+            raise InvalidMessage(_TOO_MANY_DIGITS)
+        return number
+
+    return json.JSONDecoder(parse_float=read, parse_constant=_decimal)
+
+
 def decode(text: str) -> Any:
+    decoder = _decoder if len(text) * MAX_DIGITS < MAX_IMPLIED_DIGITS else _counting_decoder()
     try:
-        return _decoder.decode(text.removeprefix("\ufeff"))
+        return decoder.decode(text.removeprefix("\ufeff"))
     except json.JSONDecodeError as error:
         place = f"line {error.lineno}, column {error.colno}"
         raise InvalidMessage(f"the body is not JSON: {error.msg} ({place})") from None
@@ -45,16 +64,24 @@ def decode(text: str) -> Any:
 
 def encode(value: Any) -> str:
     """Models are written by Pydantic's rules. In plain data, a Decimal stays a number."""
-    if isinstance(value, str):  # unlike Pydantic's writer, this one takes any string
-        return json.dumps(value, ensure_ascii=False)
-    if isinstance(value, Decimal) and value.is_finite():
+    if type(value) not in plain.SCALARS:
+        if plain.is_record(value) or isinstance(value, Enum):
+            return model_json.write(value)
+        value = plain.as_json(value) if isinstance(value, date | time) else plain.opened(value)
+    kind = type(value)
+    if kind is str:  # unlike Pydantic's writer, this one takes any string
+        return _quoted(value)
+    if kind is int or (kind is Decimal and value.is_finite()):
         return str(value)
-    if isinstance(value, Mapping):
-        pairs = (f"{encode(str(key))}:{encode(member)}" for key, member in value.items())
-        return f"{{{','.join(pairs)}}}"
-    if isinstance(value, list | tuple):
-        return f"[{','.join(map(encode, value))}]"
-    return to_json(value, by_alias=True, inf_nan_mode="strings").decode()
+    if kind is dict:
+        pairs = plain.with_text_keys(value).items()
+        return f"{{{','.join([f'{_quoted(key)}:{encode(item)}' for key, item in pairs])}}}"
+    if kind is list or kind is set:
+        members = map(encode, value)
+        return f"[{','.join(members if kind is list else sorted(members))}]"
+    if kind is bytes:
+        return _quoted(plain.text_of(value))
+    return to_json(value, inf_nan_mode="strings").decode()
 
 
 def copy(value: Any) -> Any:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import os
 import sys
+import traceback
 from collections.abc import Iterator
 from enum import Enum
 from functools import lru_cache
@@ -37,6 +39,22 @@ def named_by(frame: FrameType) -> Iterator[Any]:
         if issubclass(type(value), ModuleType | type):
             members = vars(value)
             yield from (members[inner] for inner in names if inner in members)
+
+
+def spelt_along(error: BaseException) -> set[str]:
+    """What the code that the error passed through spells, or was set up with.
+
+    That includes the environment's values, and the names of module-level tables and destinations.
+    """
+    spelt = set(os.environ.values())
+    for frame, _ in traceback.walk_tb(error.__traceback__):
+        spelt |= constants(frame.f_code)
+        for value in named_by(frame):
+            if type(value) is str:
+                spelt.add(value)
+            elif type(value).__module__ in ("onceward.tables", "onceward.destinations"):
+                spelt |= words_of([getattr(value, part, None) for part in ("name", "url", "arn")])
+    return spelt
 
 
 def words_of(holder: Any) -> set[str]:

@@ -66,6 +66,7 @@ def is_secret(value: Any) -> bool:
 
 def dumped(record: Any) -> Any:
     """What a model or dataclass holds, after its serializers. Iterators in it are left unread."""
+    _look_at_items(record)
     if isinstance(record, BaseModel):
         return _dumped_model(record)
     if hasattr(record, "model_dump"):
@@ -76,6 +77,25 @@ def dumped(record: Any) -> Any:
         except TypeError:  # see _dumped_model
             pass
     return attributes_of(record)
+
+
+def _look_at_items(record: Any) -> None:
+    """Pydantic dumps a field of type dict without calling its methods. If that field holds an
+    item from tx.get, the read would go unguarded, so call one of them first."""
+    waiting, seen = [record], set()
+    while waiting:
+        value = waiting.pop()
+        if type(value) in SCALARS or id(value) in seen:
+            continue
+        seen.add(id(value))
+        if isinstance(value, dict):
+            waiting += value.values()
+        elif isinstance(value, list | tuple | deque):
+            waiting += value
+        elif dataclasses.is_dataclass(type(value)):
+            waiting += attributes_of(value).values()
+        elif isinstance(value, BaseModel):
+            waiting += vars(value).values()
 
 
 def attributes_of(instance: Any) -> dict[str, Any]:

@@ -7,6 +7,7 @@ import os
 import re
 import traceback
 from collections.abc import Callable, Set
+from contextlib import suppress
 from typing import Any, get_args
 
 from botocore.exceptions import ClientError
@@ -14,18 +15,26 @@ from pydantic_core import ValidationError
 from pydantic_core.core_schema import ErrorType
 
 from onceward._data.literals import is_literal as is_literal
+from onceward._data.literals import spelt_along
 from onceward._data.literals import words_of as words_of
-from onceward.errors import ConditionFailed, InvalidEffect, OncewardError
+from onceward.errors import ConditionFailed, InvalidEffect, OncewardError, SetupError
 
 MAX_LENGTH = 1000
+MAX_PROBLEMS = 1000  # Pydantic can only list them all, at about a kilobyte each
 _STANDARD_ERRORS = set(get_args(ErrorType))
 # What these hold comes from the model. Other parts of Pydantic's texts can come from the input.
 _FROM_MODEL = {"gt", "ge", "lt", "le", "min_length", "max_length", "pattern", "expected"}
 _NAMES = re.compile(r"`(.*)`", re.DOTALL)
-_QUOTED = re.compile(r"'.*'|\".*\"|\{.*\}|\[.*\]", re.DOTALL)
+_TABLE = re.compile(r"(?:(?<=\b(?:in|of) table )|(?<=of its item in )|(?<=^table ))[\w.:/-]*[\w.-]")
+_CONSTRUCTORS = ("Table ", "table ", "Queue ", "Topic ", "Bus ", "A source ", "a destination ")
+_GIVEN = re.compile(r"(, not|, unlike) .*", re.DOTALL)
+# From the first quote or bracket to the last, or to the end if the text was cut short.
+_QUOTED = re.compile(r"""['"{\[](?:.*['"}\]]|.*)|(?<=[Vv]alue: ).+|(?<=Table: )\S+""", re.DOTALL)
 
 
 def of_validation(error: ValidationError, words: set[str]) -> str:
+    if error.error_count() > MAX_PROBLEMS:
+        return f"body: {error.error_count()} fields are invalid or not allowed"
     problems = []
     for found in error.errors(include_url=False, include_input=False)[:5]:
         steps = (str(s) if isinstance(s, int) or s in words else "*" for s in found["loc"])
@@ -47,36 +56,46 @@ def of_dynamodb(text: str) -> str:
 
 
 def _without_data_names(error: BaseException, words: Set[str]) -> str:
-    """An attribute's name is shown if code or model spells it. Any other may be a message's."""
-    spelt = set(words)
-    for frame, _ in traceback.walk_tb(error.__traceback__):
-        spelt |= words_of(frame.f_code.co_consts)
+    """A name is shown if the code, its set-up or the model spells it. Any other may be content."""
+    spelt = spelt_along(error) | words
 
-    def shown(match: re.Match[str]) -> str:
-        return ", ".join(name if name in spelt else "*" for name in match[1].split("`, `"))
+    def shown(names: str) -> str:
+        return ", ".join(name if name in spelt else "*" for name in names.split("`, `"))
 
-    return _NAMES.sub(shown, str(error))
+    text = _NAMES.sub(lambda match: shown(match[1]), str(error))
+    return _TABLE.sub(lambda match: shown(match[0]), text)
 
 
 def of_error(error: BaseException, words: Set[str], with_content: bool) -> str:
+    """Never raises, though it runs the error's own code."""
+    try:
+        return _text(error, words, with_content)[:MAX_LENGTH].encode(errors="replace").decode()
+    except BaseException:
+        return "its text could not be read"
+
+
+def _text(error: BaseException, words: Set[str], with_content: bool) -> str:
     if with_content:
-        text = str(error.__cause__ if isinstance(error.__cause__, ValidationError) else error)
-    elif isinstance(error, ConditionFailed | InvalidEffect):
-        text = _without_data_names(error, words)
-    elif isinstance(error, OncewardError):
+        return str(error.__cause__ if isinstance(error.__cause__, ValidationError) else error)
+    if isinstance(error, ConditionFailed | InvalidEffect):
+        return _without_data_names(error, words)
+    if isinstance(error, SetupError):  # a handler may build a table or a queue from its message
         text = str(error)
-    elif isinstance(error, ClientError):
-        text = f"{error.operation_name} failed with {error_code(error)}"
-    else:
-        text = "its text is withheld (log_content=True would show it)"
-    return text[:MAX_LENGTH].encode(errors="replace").decode()
+        if text.startswith(_CONSTRUCTORS):
+            return _GIVEN.sub(r"\1 the one given", _without_data_names(error, words))
+    if isinstance(error, OncewardError):
+        return str(error)
+    if isinstance(error, ClientError):
+        return f"{error.operation_name} failed with {error_code(error)}"
+    return "its text is withheld (log_content=True would show it)"
 
 
 def where(error: BaseException, handler: Callable[..., Any]) -> str | None:
-    """The last line of the handler's own file that the error passed through."""
-    code = getattr(inspect.unwrap(handler), "__code__", None)
+    """The last line of the handler's own file that the error passed through. Never raises."""
     place = None
-    for frame, line in traceback.walk_tb(error.__traceback__):
-        if code and frame.f_code.co_filename == code.co_filename:
-            place = f"{os.path.basename(code.co_filename)}:{line} in {frame.f_code.co_name}"
-    return place
+    with suppress(BaseException):
+        file = inspect.unwrap(handler).__code__.co_filename
+        for frame, line in traceback.walk_tb(error.__traceback__):
+            if frame.f_code.co_filename == file:
+                place = f"{os.path.basename(file)}:{line} in {frame.f_code.co_name}"
+    return place and place.encode(errors="replace").decode()

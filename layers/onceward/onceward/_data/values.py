@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import dataclasses
-from collections.abc import Mapping, Set
-from datetime import date, time
+from collections.abc import Mapping
 from decimal import Context, Decimal
 from enum import Enum
 from typing import Any, Final
-from uuid import UUID
 
 from boto3.dynamodb.types import Binary
 
+from onceward._data import plain
 from onceward.errors import InvalidEffect
 
 Attributes = dict[str, Any]
@@ -31,12 +29,13 @@ ABSENT: Final = _Absent.ABSENT
 
 
 def number(value: Any, name: str) -> Decimal:
+    """A counter's change or bound. A float is refused, as its error would add up."""
     if isinstance(value, bool) or not isinstance(value, int | Decimal):
         raise InvalidEffect(f"`{name}` must be an int or a Decimal, not {type(value).__name__}")
     exact = Decimal(value)
     if type(value) is int and -(10**38) < value < 10**38:
         return exact
-    if exact.is_finite() and (not exact or -128 <= exact.adjusted() <= 125):
+    if exact.is_finite() and (not exact or -130 <= exact.adjusted() <= 125):
         if len(exact.as_tuple().digits) <= 38:
             return exact or ZERO
         if (short := Context(prec=38).plus(exact)) == exact:
@@ -45,52 +44,61 @@ def number(value: Any, name: str) -> Decimal:
 
 
 def fields(value: Any) -> Mapping[str, Any] | None:
-    """A mapping, a Pydantic model or a dataclass as a mapping; None for anything else."""
-    if isinstance(value, Mapping):
-        return value
-    if hasattr(value, "model_dump"):
-        return dict(value.model_dump())
-    if dataclasses.is_dataclass(value):
-        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-    return None
+    """A mapping, a Pydantic model or a dataclass by attribute name; None for anything else."""
+    if not (isinstance(value, Mapping) or plain.is_record(value)):
+        return None
+    try:
+        members = plain.opened(value)  # a RootModel may hold a list
+        return plain.with_text_keys(members) if type(members) is dict else None
+    except plain.Refused as error:
+        raise InvalidEffect(f"the attributes hold {error}") from None
 
 
-def stored(value: Any, name: str, depth: int = 0) -> Any:
+def stored(value: Any, name: str) -> Any:
     """A copy of the value as a later read would return it. `name` is for errors."""
-    if isinstance(value, Enum):
-        value = value.value
-    if value is None or isinstance(value, bool):
-        return value
-    if isinstance(value, str):
+    try:
+        return _stored(value, name, 0)
+    except plain.Refused as error:
+        raise InvalidEffect(f"`{name}` holds {error}") from None
+
+
+def _stored(value: Any, name: str, depth: int) -> Any:
+    value = plain.opened(value)
+    kind = type(value)
+    if kind is str:
         if not value.isascii() and value.encode(errors="replace").decode() != value:
-            raise InvalidEffect(f"`{name}` holds text that is not valid Unicode")
-        return str(value)
-    if isinstance(value, int | float | Decimal):
+            raise plain.Refused("text that is not valid Unicode")
+        return value
+    if kind is int or kind is Decimal:
         return number(value, name)
-    if isinstance(value, bytes | bytearray | Binary):
-        return Binary(bytes(value))
-    if isinstance(value, date | time):
-        return value.isoformat()
-    if isinstance(value, UUID):
-        return str(value)
+    if value is None or kind is bool:
+        return value
+    if kind is float:  # its shortest form, which reads back as the same float
+        return number(Decimal(repr(value)), name)
+    if kind is bytes:
+        return Binary(value)
     if depth >= MAX_DEPTH:
         raise InvalidEffect(f"`{name}` is nested deeper than DynamoDB's {MAX_DEPTH} levels")
-    if isinstance(value, list | tuple):
-        return [stored(member, name, depth + 1) for member in value]
-    if isinstance(value, Set):
-        members = [stored(member, name, depth + 1) for member in value]
-        if {type(member) for member in members} not in ({str}, {Decimal}, {Binary}):
-            raise InvalidEffect(f"`{name}` must be a non-empty set of strings, numbers or bytes")
-        return set(members)
-    if (mapping := fields(value)) is None:
-        raise InvalidEffect(f"`{name}` is a {type(value).__name__}, which DynamoDB cannot hold")
-    return {attribute_name(key): stored(item, name, depth + 1) for key, item in mapping.items()}
+    if kind is dict:
+        pairs = plain.with_text_keys(value).items()
+        return {attribute_name(key): _stored(item, name, depth + 1) for key, item in pairs}
+    members = [_stored(member, name, depth + 1) for member in value]
+    return members if kind is list else _as_set(members)
+
+
+def _as_set(members: list[Any]) -> set[Any] | list[Any]:
+    """DynamoDB has only non-empty sets of strings, of numbers or of bytes. Any other is a list."""
+    if {type(member) for member in members} not in ({str}, {Decimal}, {Binary}):
+        return sorted(members, key=repr)  # in one order, so that equal sets are stored alike
+    if len(unique := set(members)) < len(members):
+        raise plain.Refused("a set with two members that would be stored alike")
+    return unique
 
 
 def attribute_name(name: Any) -> str:
     if not isinstance(name, str) or not name:
         raise InvalidEffect("attribute names and map keys must be non-empty strings")
-    return str(stored(name, "name"))
+    return name if type(name) is str and name.isascii() else str(stored(name, "name"))
 
 
 def same(a: Any, b: Any) -> bool:

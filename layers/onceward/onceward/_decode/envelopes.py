@@ -12,6 +12,7 @@ from aws_lambda_powertools.utilities.data_classes.sns_event import SNSMessage
 
 from onceward._data import exact_json
 from onceward._outbox import outgoing
+from onceward._outbox.publishing import is_binary
 from onceward.errors import InvalidMessage
 
 MAX_BODY_CHARACTERS = 1024 * 1024  # SQS allows as many bytes
@@ -19,6 +20,12 @@ MAX_RECORDS = 1000
 MAX_ENVELOPES = 4
 _SNS_FIELDS = {"Type", "TopicArn", "MessageId", "Message"}
 _EVENTBRIDGE_FIELDS = {"id", "source", "detail-type", "detail"}
+# The extended clients put a large body in S3, and send one of these in its place.
+_POINTER_CLASSES = (
+    "software.amazon.payloadoffloading.PayloadS3Pointer",
+    "com.amazon.sqs.javamessaging.MessageS3Pointer",
+)
+_POINTER_ATTRIBUTES = {"ExtendedPayloadSize", "SQSLargePayloadSize"}
 
 
 @dataclass(slots=True)
@@ -32,6 +39,7 @@ class Payload:
     not_json: InvalidMessage | None = None
     event_id: str | None = None
     detail_type: str | None = None
+    size: int = 0  # roughly, in characters
 
     def read(self, text: str) -> None:
         self.text, self.value = text, None
@@ -45,17 +53,43 @@ def unwrap(record: Mapping[str, Any]) -> list[Payload]:
     """Usually one payload. S3 can send several, and its test event has none."""
     if len(record["body"]) > MAX_BODY_CHARACTERS:
         raise InvalidMessage("the body is larger than 1 MiB")
-    payload = Payload(record["messageId"])
+    payload = Payload(record["messageId"], size=len(record["body"]))
     for name, value in (record.get("messageAttributes") or {}).items():
-        binary = value.get("binaryValue")
-        payload.attributes[name] = base64.b64decode(binary) if binary else value.get("stringValue")
+        payload.attributes[name] = (
+            _decoded(value.get("binaryValue")) if is_binary(value) else value.get("stringValue")
+        )
     payload.read(record["body"])
     for _ in range(MAX_ENVELOPES):
         if not (_open_sns(payload) or _open_eventbridge(payload)):
             break
+    if _is_pointer(payload):
+        raise InvalidMessage(
+            "the body is an extended client's pointer to a payload in S3, which is not fetched"
+        )
     if isinstance(published := payload.attributes.get(outgoing.ID_ATTRIBUTE), str):
         payload.event_id = published
     return _open_s3(payload)
+
+
+def _decoded(text: Any) -> bytes:
+    try:
+        return base64.b64decode(text)
+    except (TypeError, ValueError):
+        raise InvalidMessage("a binary attribute is not Base64") from None
+
+
+def _is_pointer(payload: Payload) -> bool:
+    # The attribute alone proves nothing: a forwarder may have fetched the payload and kept it.
+    match payload.value:
+        case [str(name), {"s3BucketName": _, "s3Key": _}]:
+            return name in _POINTER_CLASSES or _is_marked(payload)
+        case {"s3BucketName": _, "s3Key": _}:
+            return _is_marked(payload)
+    return False
+
+
+def _is_marked(payload: Payload) -> bool:
+    return not _POINTER_ATTRIBUTES.isdisjoint(payload.attributes)
 
 
 def _has(payload: Payload, names: set[str]) -> bool:
@@ -70,7 +104,7 @@ def _open_sns(payload: Payload) -> bool:
         return False
     for name, value in (notification.get("MessageAttributes") or {}).items():
         binary = value["Type"] == "Binary"
-        payload.attributes[name] = base64.b64decode(value["Value"]) if binary else value["Value"]
+        payload.attributes[name] = _decoded(value["Value"]) if binary else value["Value"]
     payload.event_id = notification.message_id
     payload.read(notification.message)
     return True
@@ -103,11 +137,9 @@ def _open_s3(payload: Payload) -> list[Payload]:
     for index, record in enumerate(S3Event(body).records):
         suffix = f"#{index}" if index else ""  # each record needs a receipt of its own
         event_id = payload.event_id and payload.event_id + suffix
-        payloads.append(
-            Payload(
-                payload.message_id + suffix, payload.attributes, record.raw_event, event_id=event_id
-            )
-        )
+        part = Payload(payload.message_id + suffix, payload.attributes, record.raw_event)
+        part.event_id, part.size = event_id, payload.size // len(records)
+        payloads.append(part)
     return payloads
 
 

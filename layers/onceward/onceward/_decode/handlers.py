@@ -13,9 +13,11 @@ from typing import Any
 from pydantic import PydanticUserError, TypeAdapter, ValidationError
 
 from onceward._data import exact_json, reasons
-from onceward._decode import keys
+from onceward._decode import fail_fast, keys
 from onceward._decode.envelopes import Payload
 from onceward.errors import InvalidMessage, SetupError
+
+LARGE_BODY = 2048  # characters; a smaller one cannot hold enough faults to matter
 
 
 def annotation_of(function: Callable[..., Any], annotation: Any) -> Any:
@@ -89,18 +91,26 @@ class Handler:
     def validate(self, payload: Payload) -> Any:
         """A new object each time, as a run may have changed the last."""
         body = self._body(payload)
+        validator = self._fail_fast if payload.size > LARGE_BODY else self._adapter
         try:
             try:
-                return self._adapter.validate_python(exact_json.copy(body))
+                return validator.validate_python(exact_json.copy(body))
             except ValidationError:
                 # Strict fields take dates and floats only from JSON, where Pydantic reads
                 # fractions as floats. So that is second choice, and only if it loses no digit.
                 if not exact_json.fits_floats(body):
                     raise
-                return self._adapter.validate_json(exact_json.encode(body))
+                return validator.validate_json(exact_json.encode(body))
         except ValidationError as error:
             reason = reasons.of_validation(error, self.schema_words)
-            raise InvalidMessage(reason, unrecognised=True) from error
+            if error.error_count() <= reasons.MAX_PROBLEMS:
+                raise InvalidMessage(reason, unrecognised=True) from error
+        # Raised out here so that it does not keep that many problems until the batch ends.
+        raise InvalidMessage(reason, unrecognised=True)
+
+    @cached_property
+    def _fail_fast(self) -> Any:
+        return fail_fast.validator(self._adapter)
 
     @cached_property
     def schema_words(self) -> set[str]:
@@ -116,7 +126,7 @@ class Handler:
         body = self._body(payload)
         fingerprint = exact_json.canonical(body)  # first, as it refuses what is nested too deep
         message = self.validate(payload)
-        given = keys.given(message, body)
+        given = keys.given(self._key.narrowed(message), body)
         key = self._key.search(given, payload)
         if keys.is_incomplete(key):
             raise InvalidMessage(f"the message lacks its key or a part of it: {self._key.label}")

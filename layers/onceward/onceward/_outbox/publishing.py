@@ -9,7 +9,7 @@ import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from onceward._data import exact_json
+from onceward._data import exact_json, plain
 from onceward._outbox import outgoing
 from onceward._outbox.outgoing import Outgoing
 from onceward.destinations import Bus, Destination, Queue, Topic
@@ -61,7 +61,7 @@ def prepare(
             prepared = Outgoing(service="sns", target=arn, **common)
         case Bus(name, source):
             _require_object(body)
-            if hasattr(message, "model_dump") or dataclasses.is_dataclass(message):
+            if plain.is_record(message):
                 detail_type = detail_type or type(message).__name__
             source = source or origin.receipt_id.partition("#")[0]
             prepared = Outgoing(
@@ -71,7 +71,13 @@ def prepare(
             raise UsageError("a destination is a Queue(url), a Topic(arn) or a Bus(name)")
     if prepared.fifo and group is None:
         prepared = dataclasses.replace(prepared, group=origin.message.group)
-    prepared.check()
+    try:
+        prepared.check()
+    except InvalidEffect as error:
+        # A reply address comes from the message. Between backticks, a name is logged only if the
+        # program or its environment spells it.
+        text = str(error).replace(f" {prepared.target}:", f" `{prepared.target}`:", 1)
+        raise InvalidEffect(text) from None
     return _within_limits(outgoing.encode_one(prepared), origin.earlier)
 
 
@@ -92,14 +98,23 @@ def _body(message: Any) -> str:
         return message.body
     try:
         return message if isinstance(message, str) else exact_json.encode(message)
+    except plain.Refused as error:
+        raise InvalidEffect(f"the published message holds {error}") from None
     except (ValueError, RecursionError) as error:
         raise InvalidEffect(f"this {type(message).__name__} cannot be written as JSON") from error
+
+
+def is_binary(attribute: Mapping[str, Any]) -> bool:
+    """Its type decides: sample events put a placeholder in the value that does not apply."""
+    if data_type := attribute.get("dataType"):
+        return str(data_type).startswith("Binary")
+    return bool(attribute.get("binaryValue"))
 
 
 def _forwarded(message: Message) -> dict[str, dict[str, str]]:
     attributes = {}
     for name, value in (message.raw.get("messageAttributes") or {}).items():
-        kind = "Binary" if value.get("binaryValue") else "String"
+        kind = "Binary" if is_binary(value) else "String"
         attributes[name] = {
             "DataType": value["dataType"],
             f"{kind}Value": value[f"{kind.lower()}Value"],

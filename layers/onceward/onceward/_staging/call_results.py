@@ -3,17 +3,22 @@
 from __future__ import annotations
 
 import base64
+import dataclasses
 import inspect
 import json
-from collections.abc import Callable, Mapping
+from collections import deque
+from collections.abc import Callable, Mapping, Set
+from contextlib import suppress
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
+from functools import partial
 from typing import Any
 from uuid import UUID
 
-from pydantic import TypeAdapter
+from boto3.dynamodb.types import Binary
+from pydantic import BaseModel, RootModel, TypeAdapter
 
-from onceward._data import exact_json
+from onceward._data import exact_json, plain
 from onceward._decode.handlers import annotation_of
 
 MAX_BYTES = 350 * 1024
@@ -38,14 +43,13 @@ def dump(result: Any, function: Callable[..., Any]) -> dict[str, Any]:
         try:
             stored = {"value": _tagged(result, _refuse)}
         except TypeError:
-            plain = _adapter(function).dump_python(result, by_alias=True, warnings="error")
-            stored = {"typed": _tagged(plain, exact_json.canonical)}
+            stored = _typed(result, _returned_by(function))
         if len(json.dumps(stored)) > MAX_BYTES:
             return {"lost": f"its result is larger than {MAX_BYTES} bytes"}
     except Exception:
         return {
             "lost": f"its result, a {type(result).__name__}, cannot be kept: return plain data, "
-            "or annotate the function's return type with a Pydantic model or a dataclass"
+            "or annotate the function's return type with a model or dataclass that reads it back"
         }
     return stored
 
@@ -94,10 +98,46 @@ def _resolved(function: Callable[..., Any], annotation: Any) -> Any:
     return annotation_of(getattr(function, "func", function), annotation)
 
 
-def _adapter(function: Callable[..., Any]) -> TypeAdapter[Any]:
-    if (annotation := _returned_by(function)) is Any:
-        raise TypeError  # nothing says what to rebuild
-    return TypeAdapter(annotation)
+def _typed(result: Any, annotation: Any) -> dict[str, Any]:
+    """The first form that reads back as the result. Aliases and serializers can spoil one."""
+    if annotation is not Any:
+        write = partial(TypeAdapter(annotation).dump_python, round_trip=True, warnings="error")
+        for form in (partial(write, by_alias=True), partial(write, by_alias=False), _bare):
+            with suppress(Exception):
+                stored = {"typed": _tagged(form(result), exact_json.canonical)}
+                if _is_kept(result, load_as(stored, annotation)):
+                    return stored
+    raise TypeError
+
+
+def _bare(value: Any) -> Any:
+    """With no serializer applied and no field excluded."""
+    if isinstance(value, RootModel):
+        return _bare(value.root)
+    if (fields := _fields(value)) is not None:
+        return {name: _bare(member) for name, member in fields.items()}
+    return list(map(_bare, value)) if isinstance(value, list | tuple | Set | deque) else value
+
+
+def _fields(value: Any) -> Mapping[Any, Any] | None:
+    if isinstance(value, BaseModel):
+        declared = {name: getattr(value, name) for name in type(value).model_fields}
+        return declared | (value.model_extra or {})
+    if dataclasses.is_dataclass(value):
+        return plain.attributes_of(value)
+    return value if isinstance(value, Mapping) else None
+
+
+def _is_kept(result: Any, rebuilt: Any) -> bool:
+    """Equality that allows for NaN, and for a subclass that comes back as the annotated class."""
+    before, after = _fields(result), _fields(rebuilt)
+    if before is not None and after is not None:
+        fits = before.keys() == after.keys() if type(rebuilt) is dict else True
+        alike = isinstance(result, Mapping if type(rebuilt) is dict else type(rebuilt))
+        return fits and alike and all(_is_kept(before[name], after[name]) for name in after)
+    if isinstance(result, list | tuple) and isinstance(rebuilt, list | tuple):
+        return len(result) == len(rebuilt) and all(map(_is_kept, result, rebuilt))
+    return bool(result == rebuilt) or repr(result) == repr(rebuilt)
 
 
 def _refuse(value: Any) -> Any:
@@ -110,6 +150,8 @@ def _tagged(value: Any, otherwise: Callable[[Any], Any]) -> Any:
         return value
     if kind in _SCALARS:
         return {kind.__name__: _SCALARS[kind][0](value)}
+    if isinstance(value, bytearray | Binary):
+        return _tagged(bytes(value), otherwise)
     if isinstance(value, Mapping):
         return {"dict": [_tagged(list(pair), otherwise) for pair in value.items()]}
     if kind is list:

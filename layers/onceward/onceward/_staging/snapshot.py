@@ -1,61 +1,140 @@
-"""An item as a handler sees it. It notes what the handler looks at."""
+"""An item as a handler sees it: a dict that reports what the handler looks at.
+
+The commit is guarded only by what was reported, so every way to read a dict must report. Python's
+own C code calls the methods of a subclass that overrides `__iter__`. Other C code can read a dict
+without them, and each known way to do that counts as a look at the whole item.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, MutableMapping
-from copy import deepcopy
+import sys
+from collections.abc import Callable, Iterable
+from types import FrameType
 from typing import Any
+
+from boto3.dynamodb.types import Binary
 
 from onceward._data.values import Attributes
 
+Look = Callable[[Iterable[str] | None], None]  # given None, at everything
 
-class Snapshot(MutableMapping[str, Any]):
-    """Not a dict, since C code reads a dict without calling its methods.
+# These read a dict and leave no sign of it. So does Pydantic when a schema tells it to expect one.
+_SILENT_MODULES = frozenset({"orjson", "msgspec", "ujson", "rapidjson", "ormsgpack", "cbor2"})
+_SILENT_NAMES = _SILENT_MODULES | {"dump_json", "dump_python", "model_construct"}
 
-    Changing it changes only this copy.
-    """
 
-    def __init__(self, item: Attributes, look: Callable[[Iterable[str] | None], None]) -> None:
-        self._item = dict(item)
-        self._look = look  # given None, at everything
-        self._own: set[str] = set()
+class Bytes(bytes, Binary):  # type: ignore[misc]
+    """Real bytes, as models and codecs require, that also pass for boto3's Binary."""
 
-    def __getitem__(self, name: str) -> Any:
-        if name not in self._own:
-            if isinstance(name, str) and name:
-                self._look((name,))
-            if isinstance(self._item.get(name), list | dict | set):
-                self._item[name] = deepcopy(self._item[name])
-            self._own.add(name)
-        return self._item[name]
+    def __init__(self, _: bytes) -> None:
+        pass
+
+    @property
+    def value(self) -> bytes:
+        return self[:]
+
+    def __reduce__(self) -> tuple[type[bytes], tuple[bytes]]:
+        return bytes, (self[:],)
+
+
+def _reads_all(name: str) -> Any:
+    method = getattr(dict, name)
+
+    def read(self: Snapshot, *args: Any) -> Any:
+        for each in (self, *args):
+            if type(each) is Snapshot:
+                each._look(None)
+        return method(self, *args)
+
+    return read
+
+
+def _reads_one(name: str) -> Any:
+    method = getattr(dict, name)
+
+    def read(self: Snapshot, key: Any, /, *args: Any) -> Any:
+        if key not in self._known and isinstance(key, str) and key:
+            self._look((str.__str__(key),))
+            self._known.add(key)
+        return method(self, key, *args)
+
+    return read
+
+
+class Snapshot(dict[str, Any]):
+    """Changing it changes only this copy. A copy of it is a plain dict."""
+
+    __slots__ = ("_known", "_look")
+
+    def __new__(cls, item: Any = (), look: Look | None = None) -> Any:
+        # Code such as dataclasses.asdict builds a new mapping with type(mapping)(pairs).
+        return dict(item) if look is None else super().__new__(cls)
+
+    def __init__(self, item: Attributes, look: Look) -> None:
+        super().__init__(_copy(item))
+        self._look = look
+        self._known: set[str] = set()  # already reported, or set by the handler itself
+        if _may_be_read_silently():
+            look(None)
+
+    __getitem__ = _reads_one("__getitem__")
+    __delitem__ = _reads_one("__delitem__")  # whether it raises depends on the item
+    __contains__ = _reads_one("__contains__")
+    get = _reads_one("get")
+    pop = _reads_one("pop")
+    setdefault = _reads_one("setdefault")
+
+    __iter__ = _reads_all("__iter__")
+    __reversed__ = _reads_all("__reversed__")
+    __len__ = _reads_all("__len__")
+    __repr__ = _reads_all("__repr__")
+    __eq__ = _reads_all("__eq__")
+    __ne__ = _reads_all("__ne__")
+    __or__ = _reads_all("__or__")
+    __ror__ = _reads_all("__ror__")
+    keys = _reads_all("keys")
+    values = _reads_all("values")
+    items = _reads_all("items")
+    copy = _reads_all("copy")
+    popitem = _reads_all("popitem")
 
     def __setitem__(self, name: str, value: Any) -> None:
-        self._own.add(name)
-        self._item[name] = value
-
-    def __delitem__(self, name: str) -> None:
-        self[name]  # whether this raises depends on the item
-        del self._item[name]
-
-    def __iter__(self) -> Iterator[str]:
-        self._look(None)
-        return iter(self._item)
-
-    def __len__(self) -> int:
-        self._look(None)
-        return len(self._item)
+        self._known.add(name)
+        super().__setitem__(name, value)
 
     def __bool__(self) -> bool:
-        return True  # `if item:` asks whether it exists, and need not guard every attribute
+        return super().__len__() > 0  # `if item:` asks whether it exists, which is always guarded
 
-    def __repr__(self) -> str:
-        return repr(dict(self))
+    def __reduce_ex__(self, protocol: Any) -> tuple[type[Attributes], tuple[Attributes]]:
+        return dict, (self.copy(),)
 
-    def __reduce__(self) -> tuple[type[Attributes], tuple[Attributes]]:
-        return dict, (dict(self),)
+    def __getattr__(self, name: str) -> Any:
+        if name == "__pydantic_serializer__":  # Pydantic asks for this, then reads it all in C
+            self._look(None)
+        raise AttributeError(f"'dict' object has no attribute {name!r}", name=name)
 
-    def copy(self) -> Attributes:
-        return dict(self)
+    @property  # type: ignore[misc]
+    def __class__(self) -> type[Snapshot]:
+        # Pydantic asks for this before it fills a dataclass in C. A plain isinstance() asks too.
+        caller = sys._getframe(1).f_code
+        if caller.co_name != "__instancecheck__" and "isinstance" not in caller.co_names:
+            self._look(None)
+        return Snapshot
 
-    def __or__(self, other: Attributes) -> Attributes:
-        return {**self, **other}
+
+def _copy(value: Any) -> Any:
+    kind = type(value)
+    if kind is dict:
+        return {name: _copy(member) for name, member in value.items()}
+    if kind is list or kind is set:
+        return kind(map(_copy, value))
+    return Bytes(value.value) if kind is Binary else value
+
+
+def _may_be_read_silently() -> bool:
+    if not sys.modules.keys().isdisjoint(_SILENT_MODULES):
+        return True
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and _SILENT_NAMES.isdisjoint(frame.f_code.co_names):
+        frame = frame.f_back
+    return frame is not None

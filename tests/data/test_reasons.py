@@ -1,0 +1,79 @@
+"""Message content stays out of logs and failure records."""
+
+import warnings
+
+import pytest
+from pydantic import BaseModel
+
+from onceward import Bus, Poison, Queue, Table, Topic
+from onceward._data import exact_json, reasons, values
+from tests.support import items
+
+URL = "https://sqs.us-east-1.amazonaws.com/123456789012/"
+
+
+@pytest.mark.parametrize(
+    ("steps", "reason"),
+    [
+        (lambda tx, text: Queue(text), "Queue takes"),
+        (lambda tx, text: Topic(text), "Topic takes"),
+        (lambda tx, text: Bus(text + " "), "Bus takes"),
+        (lambda tx, text: Bus("bus", "aws." + text), "A source"),
+        (lambda tx, text: Table(text + "`, not '", key="pk"), "Table takes"),
+        (lambda tx, text: Table(text, key=""), "key="),
+        (lambda tx, text: Table(text, key="pk")[""], "must be a number"),
+        (lambda tx, text: tx.publish(Queue(URL + text), ""), "is empty"),
+        (lambda tx, text: tx.put(items["a"], {text: object()}), "not data"),
+        (lambda tx, text: tx.put(items["a"], {"a": {text: {1: 1, "1": 1}}}), "two keys"),
+    ],
+)
+def test_a_name_from_the_message_is_not_logged(consume, steps, reason):
+    def handler(message: dict, tx):
+        steps(tx, message["text"])
+
+    stack = consume(handler)
+    stack.send({"id": "a", "text": "SECRET"})
+    invocation = stack.deliver()
+    assert reason in invocation.results[0].reason
+    assert "SECRET" not in invocation.output + str(stack.items("idempotency"))
+
+
+def test_pydantic_does_not_warn_with_a_value():
+    class Order(BaseModel):
+        cents: int = 0
+
+    order = Order()
+    order.cents = "SECRET"
+    with warnings.catch_warnings(action="error"):
+        assert values.fields(order) == exact_json.canonical(order) == {"cents": "SECRET"}
+        assert exact_json.encode([order]) == '[{"cents":"SECRET"}]'
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "The parameter cannot be converted to a numeric value: SECRET",
+        "Input collection [a, SECRET] contains duplicates",
+        "It can't be used: {S: it's SECRET}",
+        "Value 'SECRET, cut short",
+        "Requested resource not found: Table: SECRET not found",
+    ],
+)
+def test_dynamodbs_text_loses_its_values(text):
+    assert "SECRET" not in reasons.of_dynamodb(text)
+    assert reasons.of_dynamodb(text).startswith(text[:5])
+
+
+@pytest.mark.parametrize("with_content", [False, True])
+def test_no_error_breaks_its_own_report(with_content):
+    class Broken(Poison):
+        def __str__(self):
+            raise SystemExit
+
+        @property
+        def __traceback__(self):
+            raise KeyboardInterrupt
+
+    for error in (Broken(""), BaseExceptionGroup("\ud800", [Broken(""), SystemExit()])):
+        assert reasons.of_error(error, set(), with_content).encode()
+        assert reasons.where(error, lambda: None) is None

@@ -12,17 +12,20 @@ RICH, RICH_BALANCE = 20_000, 10**9
 TIGHT, TIGHT_BALANCE = 30, 2_000
 # Out of a hundred messages. A tight account often runs dry, so its transfers depend on the order.
 KINDS = {
-    "plain": 80.9,
+    "plain": 77.9,
     "duplicate": 10,
     "overdraft": 3,
     "from tight": 2,
     "to tight": 2,
+    "race": 3,
     "to hot": 1,
     "to nobody": 1,
     "poison": 0.1,
 }
-# The share of transfers that charge a card too. Those from a tight account may need a refund.
-CHECKOUTS, TIGHT_CHECKOUTS = 0.1, 0.5
+CHECKOUTS = 0.1  # the share of transfers that charge a card too
+# The racing checkouts among this many messages want one account's whole balance. When two workers
+# charge for it at once, the loser must refund.
+RACE_LENGTH = 200
 
 
 @dataclass
@@ -54,7 +57,10 @@ def generate(messages: int, seed: int) -> Traffic:
             continue
         key = f"t{number}"
         transfer, status = _transfer(rng, kind)
-        charges = rng.random() < (TIGHT_CHECKOUTS if kind == "from tight" else CHECKOUTS)
+        if kind == "race":
+            transfer["source"] = f"raced{number // RACE_LENGTH}"
+            traffic.seeded[transfer["source"]] = transfer["cents"]
+        charges = kind == "race" or rng.random() < CHECKOUTS
         body = json.dumps(
             {"type": "checkout" if charges else "transfer", "transfer_id": key, **transfer}
         )
@@ -78,6 +84,7 @@ def _transfer(rng: random.Random, kind: str) -> tuple[Json, str | None]:
         "overdraft": ({"cents": 2 * RICH_BALANCE}, "declined"),
         "from tight": ({"source": tight, "cents": rng.randint(1, TIGHT_BALANCE)}, None),
         "to tight": ({"target": tight}, "posted"),
+        "race": ({"cents": TIGHT_BALANCE}, None),
         "to hot": ({"target": "rich0"}, "posted"),
         "to nobody": ({"target": "nobody"}, "declined"),
         "poison": ({"cents": "much"}, None),

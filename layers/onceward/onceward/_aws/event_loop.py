@@ -62,6 +62,7 @@ class Job(Generic[T]):
         self._cancelled = False
         self._end: threads.Mailbox[tuple[Any, BaseException | None]] = threads.Mailbox()
         self.task: asyncio.Task[None] | None = None
+        self.thread = 0
 
     def run(self) -> T:
         if scope := _scope.get():
@@ -78,6 +79,7 @@ class Job(Generic[T]):
         self._loop.call_soon_threadsafe(lambda: self.task and self.task.cancel())
 
     def _start(self) -> None:
+        self.thread = threading.get_ident()
         self.task = self._loop.create_task(self._await())
         # A task that is cancelled before its first step never runs the code that reports its end.
         self.task.add_done_callback(lambda _: self._end.put((None, asyncio.CancelledError())))

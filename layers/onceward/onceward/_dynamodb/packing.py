@@ -32,7 +32,7 @@ class Member(NamedTuple, Generic[T]):
     most: int = MAX_ACTIONS
     # It has met a conflict or throttling, so it is not packed with plans that do not need it.
     apart: bool = False
-    # What it read keeps changing. It starts a new pack, so that it cannot fail the plans before it.
+    # One of its items is busy. It starts a new pack, so that it cannot fail the plans before it.
     leads: bool = False
 
 

@@ -24,7 +24,8 @@ LONGEST_SLICE = 1.0
 # The longer a plan waits, the likelier it is that what it read has changed. When that happens,
 # plans wait only about as long as a commit takes, and then longer again with each success.
 SHORTEST_SLICE = 0.025
-STUCK_SETBACKS = 8
+# After this many setbacks a task lets unaffected ones go first, and after this many it may fail.
+YIELDING_SETBACKS, STUCK_SETBACKS = 3, 8
 
 Answers = list[tuple[Pack[Task], Answer]]
 
@@ -74,7 +75,7 @@ class Committer:
             task.move(COMMITTING, task.planned)
             tries, group = task.tries, task.message.group
             members.append(
-                Member(task, task.plan, group, tries.pack_limit, tries.setbacks > 0, tries.outdated)
+                Member(task, task.plan, group, tries.pack_limit, tries.setbacks > 0, tries.leads)
             )
             self._cache.in_flight.update(task.plan.changes)
         # While other messages are waiting, retry the whole transaction. Retrying one message at a
@@ -141,7 +142,7 @@ class Committer:
             if item in self._cache.known and item not in receipts:
                 self._volatile.add(item)
                 self._slice = SHORTEST_SLICE
-                next(m.owner for m in pack.members if item in m.plan.changes).tries.outdated = True
+                next(m.owner for m in pack.members if item in m.plan.changes).tries.leads = True
             self._cache.learn(item, found)
 
     def _set_back(self, pack: Pack[Task], answer: Answer) -> set[Trouble]:
@@ -149,6 +150,9 @@ class Committer:
         for setback in answer.setbacks:
             named = setback.item
             suspects = [m for m in pack.members if named is None or named in m.plan.changes]
+            if named is not None and suspects[0].owner.tries.setbacks >= YIELDING_SETBACKS:
+                suspects[0].owner.tries.leads = True
+                self._window.send_to_back(named)
             for task, plan, *_ in suspects:
                 tries = task.tries
                 if setback.trouble is not Trouble.REFUSAL:
@@ -170,9 +174,11 @@ class Committer:
     def _retry_later(self, tasks: list[Task], troubles: set[Trouble]) -> None:
         # A task on an item that stays busy must not use up the time of those that wait for it.
         stuck = [task for task in tasks if task.tries.setbacks >= STUCK_SETBACKS]
-        for task in stuck if stuck and self._is_hurried() else ():
-            assert task.tries.error is not None
-            task.move(FAILING, Failed(task.tries.error))
+        if stuck and self._is_hurried():
+            # A FIFO follower does not fail with its head. It is held, or it gets its own turn.
+            for task in self._window.heads().intersection(stuck):
+                assert task.tries.error is not None
+                task.move(FAILING, Failed(task.tries.error))
         tries = min((task.tries.setbacks for task in tasks if task.state is STAGED), default=None)
         if tries is not None and troubles & {Trouble.THROTTLE, Trouble.UNKNOWN}:
             self.retry_at += pauses.retry_pause(tries, random.random())

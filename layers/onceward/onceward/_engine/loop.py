@@ -63,7 +63,7 @@ class Loop:
         )
         self._scheduler: Scheduler = Scheduler(around, cache, window, crew, timer, history, settler)
         self._committer = Committer(cache, window, crew, settler, self._is_hurried)
-        self._server = Server(cache, window, settler, pace, lambda: bool(self._scheduler.gathered))
+        self._server = Server(cache, window, settler, pace)
         self.troubles = self._committer.troubles
 
     def process(self, messages: Sequence[Received], *, last: bool, patient: bool) -> None:

@@ -13,7 +13,7 @@ from decimal import Decimal
 
 from onceward._data.plans import ANY_NUMBER, Plan, Write
 from onceward._data.values import EXACT, ZERO, Attributes
-from onceward._engine.states import DONE, Task
+from onceward._engine.states import DONE, WAITING, Task
 from onceward.tables import Item
 
 Blockers = dict[Task, Item]  # each task that is in the way, and on which item
@@ -71,6 +71,8 @@ class Reservations:
                 found |= dict.fromkeys(self._on_item(task, plan, item, calling), item)
         # Two tasks that wait for each other would wait for ever. The one that asks last goes first.
         found = {other: item for other, item in found.items() if not self._reaches(other, task)}
+        if task in self.plans:  # nor does one caller give way to another that has to start again
+            found = {other: item for other, item in found.items() if other.state is not WAITING}
         self._waits_for[task] = found
         return found
 

@@ -41,7 +41,7 @@ class Scheduler:
         self._history = history
         self._settler = settler
         self._plain_runs = 0
-        self.gathered: list[Item] = []  # what runs were stopped to read together
+        self._gathered: list[Item] = []  # what runs were stopped to read together
 
     def advance(self, commit_is_due: Callable[[], bool]) -> bool:
         """Start every handler that may start. True if any is now running on another thread."""
@@ -49,7 +49,7 @@ class Scheduler:
         while True:
             version = self._cache.version
             started |= self._start_runs(commit_is_due)
-            wanted, self.gathered = self.gathered + self._worth_reading_ahead(), []
+            wanted, self._gathered = self._gathered + self._worth_reading_ahead(), []
             if self._cache.load(wanted):
                 self._settings.recent.quick.clear()  # each run now reads alone, and meets the error
             if version == self._cache.version:
@@ -81,11 +81,15 @@ class Scheduler:
         is_async = subject.parsed.handler.function in self._settings.async_handlers
         if not (self._has_room(task, is_async) and self._is_its_turn(task)):
             return False
+        # Runs that were stopped for a read come first. A slow one should not have to be repeated
+        # because of what they go on to stage.
+        quick = subject.parsed.handler in self._settings.recent.quick
+        if self._gathered and not quick:
+            return False
         suspect = _is_suspect(task)
         self._history.mark(message if suspect else None)
         if subject.receipt in self._cache.known:
             subject.calls.learn(self._cache.known[subject.receipt])
-        quick = subject.parsed.handler in self._settings.recent.quick
         gather = gather and quick and not suspect and task.tries.gathers < MAX_GATHERS
         task.move(RUNNING)
         self._plain_runs += not is_async
@@ -129,7 +133,7 @@ class Scheduler:
                 task.move(WAITING)
                 if ending.read_first is not None:
                     task.tries.gathers += 1
-                    self.gathered.append(ending.read_first)
+                    self._gathered.append(ending.read_first)
             case _:
                 assert_never(ending)
 

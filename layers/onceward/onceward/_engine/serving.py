@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-
 from onceward._dynamodb import receipts
 from onceward._dynamodb.cache import Errors, ItemCache
 from onceward._engine.asks import Ask, Permit, Read, Turn
@@ -22,13 +20,11 @@ class Server:
         window: Window,
         settler: Settler,
         pace: Pace,
-        is_gathering: Callable[[], bool],
     ) -> None:
         self._cache = cache
         self._window = window
         self._settler = settler
         self._pace = pace
-        self._is_gathering = is_gathering
 
     def serve(self, asks: list[Ask]) -> bool:
         """Answer those that can be answered now, with one shared read. True if there were any."""
@@ -71,7 +67,7 @@ class Server:
         }
         # A task that has to run again may need the very place that this run is taking up.
         needs_room = [other for other in (*ahead, *ask.behind) if other.state is WAITING]
-        if needs_room or self._settler.is_held(task) or self._is_gathering():
+        if needs_room or self._settler.is_held(task):
             task.tries.contested = next(iter(ask.behind.values()), None)
             ask.answer(Again())
             return False

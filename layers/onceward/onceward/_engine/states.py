@@ -69,7 +69,7 @@ class Tries:
     unanswered: int = 0  # those among them that may have gone through
     error: BaseException | None = None  # the latest setback or pause
     pack_limit: int = MAX_ACTIONS
-    outdated: bool = False  # a commit failed because something that it read had changed
+    leads: bool = False  # it has made a pack fail, so no plan should come before it in one
     contested: Item | None = None  # an item that it lost to another task of this batch
     read_ahead: bool = False  # its items have been read ahead, which is tried only once
 

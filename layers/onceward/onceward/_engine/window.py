@@ -68,6 +68,19 @@ class Window:
         self._checked_at = -1
         self._rebuild_forecast()
 
+    def send_to_back(self, busy: Item) -> None:
+        """Let the tasks that do not need a busy item go ahead of those that do."""
+        late = {task for task, plan in self.line.items() if busy in plan.changes}
+        groups: set[str | None] = set()
+        keys: set[Item] = set()
+        for task in self.tasks:
+            receipt = task.subject.receipt if task.subject else None
+            if task in late or task.message.group in groups or receipt in keys:
+                late.add(task)
+                groups |= {task.message.group} - {None}
+                keys.update([receipt] if receipt else [])
+        self.tasks = sorted(self.tasks, key=late.__contains__)
+
     def ready(self) -> list[Task]:
         return [task for task in self.line if task.state is STAGED]
 

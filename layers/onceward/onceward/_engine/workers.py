@@ -111,14 +111,13 @@ class Workers:
             for run in self.running.values()
             if now >= run_by or (now >= run.watch.limit and not run.watch.parked)
         ]
-        if not overdue or not (now >= run_by or others_wait()):
-            return
         victims = self._victims_of_a_blocked_loop() if any(r.is_async for r in overdue) else []
         for run in victims:
             self._stop(run, Again())
-        for run in overdue:
-            if run not in victims:
-                self._stop(run, run.watch.time_up(_stack(run)))
+        if overdue and (now >= run_by or others_wait()):
+            for run in overdue:
+                if run not in victims:
+                    self._stop(run, run.watch.time_up(_stack(run)))
 
     def stop_all(self) -> None:
         for run in list(self.running.values()):
@@ -132,7 +131,11 @@ class Workers:
             return []
         runs = [run for run in self.running.values() if run.is_async]
         others = [r for r in runs if all(job.task is not culprit for job in r.watch.gate.jobs)]
-        return others if len(others) < len(runs) else []
+        if len(others) == len(runs):  # a task that some handler started, and we cannot tell whose
+            for run in runs:
+                self._stop(run, run.watch.time_up(_stack(run)))
+            return []
+        return others
 
     def _stop(self, run: Run, ending: Ending) -> None:
         run.watch.gate.shut(ending)
@@ -149,6 +152,8 @@ def _stack(run: Run) -> list[FrameType]:
     frames = []
     for job in list(run.watch.gate.jobs):
         coroutine = job.task and job.task.get_coro()
+        if getattr(coroutine, "cr_running", False):  # it is blocking the loop
+            return stack_of(sys._current_frames().get(job.thread))
         while frame := getattr(coroutine, "cr_frame", None):
             frames.append(frame)
             coroutine = getattr(coroutine, "cr_await", None)

@@ -1,0 +1,94 @@
+"""`async def` handlers, on one event loop that lasts."""
+
+import asyncio
+import threading
+import time
+
+import pytest
+
+from onceward import Consumer
+from tests.support import count, ids, items, value
+
+
+def test_async_handlers_overlap_by_default_on_a_loop_that_lasts(consume):
+    loops, barrier = set(), asyncio.Barrier(5)
+
+    async def charge(cents, *, idempotency_key):
+        loops.add(asyncio.get_running_loop())
+        await asyncio.wait_for(barrier.wait(), 5)
+        return cents
+
+    async def handler(message: dict, tx):
+        assert await tx.get(items[str(message["id"])]) is None
+        both = tx.call("charge", charge, 2), tx.call("plain", lambda idempotency_key: 1)
+        tx.add(items["total"], "n", sum(await asyncio.gather(*both)), create=True)
+
+    stack = consume(handler, batch_size=5)
+    stack.send(*ids(*range(10)))
+    assert (len(stack.drain()), value(stack), len(loops)) == (2, 30, 1)
+
+
+@pytest.mark.filterwarnings("ignore:coroutine .* was never awaited")
+def test_a_forgotten_await_fails_the_message(consume):
+    async def handler(message: dict, tx):
+        tx.call("charge", lambda idempotency_key: None)
+        count(message, tx)
+
+    stack = consume(handler)
+    stack.send(*ids("a"))
+    assert "without awaiting tx.call('charge')" in stack.deliver().results[0].reason
+
+
+@pytest.mark.parametrize("blocks", [False, True])
+def test_an_async_handler_that_hangs_goes_alone(consume, blocks):
+    wake = threading.Event()
+
+    async def handler(message: dict, tx):
+        if message["id"] == "hang":
+            wake.wait(10) if blocks else await asyncio.Event().wait()
+        await asyncio.sleep(0.01)
+        count(message, tx)
+
+    stack = consume(handler, timeout=2)
+    stack.send(*ids("a", "hang", "b"))
+    invocation = stack.deliver()
+    wake.set()
+    assert invocation.outcomes == ["committed", "failed", "committed"]
+    assert invocation.results[1].where.endswith("in handler")
+
+
+def test_a_call_that_the_handler_times_out_is_cancelled_and_remembered(consume):
+    async def charge(*, idempotency_key):
+        started.set()
+        await asyncio.Event().wait()
+
+    async def handler(message: dict, tx):
+        if tx.message.receive_count == 1:
+            call = asyncio.ensure_future(tx.call("charge", charge))
+            await started.wait()
+            await asyncio.wait_for(call, 0.01)
+
+    stack, started = consume(handler), asyncio.Event()
+    stack.send(*ids("a"))
+    assert stack.drain(dead_letters=1)[0].results[0].error_type == "TimeoutError"
+    assert "may have been made" in stack.dead_letters()[0].reason
+
+
+def test_plain_handlers_beside_async_ones_still_run_one_at_a_time(onceward):
+    consumer, running, most = Consumer("test"), [], []
+
+    @consumer.handler(key="id", type="async")
+    async def one(message: dict, tx):
+        count(message, tx)
+
+    @consumer.handler(key="id", type="plain")
+    def other(message: dict, tx):
+        running.append(1)
+        time.sleep(0.005)
+        most.append(len(running))
+        running.pop()
+
+    stack = onceward(consumer, items)
+    stack.send(*({"id": n, "type": kind} for n in range(4) for kind in ("plain", "async")))
+    stack.drain()
+    assert (value(stack), most) == (4, [1] * 4)

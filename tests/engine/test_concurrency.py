@@ -1,0 +1,298 @@
+"""Several handlers in flight, plain and async, under the same rules."""
+
+import threading
+import time
+from collections import Counter
+
+import pytest
+from aws_lambda_powertools import Logger
+
+from onceward import ConditionFailed, Consumer, SetupError, Table
+from onceward._aws import sdk, sharing
+from onceward._engine import workers
+from onceward.errors import Interrupt
+from onceward.local.faults import Killed
+from tests.support import append, count, ids, items, operations, value
+
+MANY = {"concurrency": 10}
+
+
+class Remote:
+    """Notes each call. With `together`, no call returns until that many are under way."""
+
+    def __init__(self, together=1):
+        self.calls, self._barrier = [], threading.Barrier(together, timeout=5)
+
+    def __call__(self, name, *, idempotency_key):
+        self.calls.append(name)
+        self._barrier.wait()
+
+
+def test_no_more_than_the_limit_run_at_once(consume):
+    barrier, running, most = threading.Barrier(3, timeout=5), set(), []
+
+    def handler(message: dict, tx):
+        running.add(message["id"])
+        barrier.wait()
+        most.append(len(running))
+        running.discard(message["id"])
+        count(message, tx)
+
+    stack = consume(handler, options={"concurrency": 3})
+    stack.send(*ids(*range(9)))
+    stack.drain()
+    assert (value(stack), max(most)) == (9, 3)
+
+
+def test_by_default_plain_handlers_run_on_the_calling_thread(consume):
+    def handler(message: dict, tx):
+        tx.call("where", lambda idempotency_key: threads.add(threading.current_thread()))
+
+    stack, threads = consume(handler), set()
+    stack.send(*ids("a", "b"))
+    stack.drain()
+    assert threads == {threading.current_thread()}
+
+
+def test_callers_run_once_and_share_their_requests(consume, monkeypatch):
+    monkeypatch.setattr(workers, "LINGER_SECONDS", 0.2)
+    monkeypatch.setattr(workers, "MAX_LINGER_SECONDS", 1)
+    monkeypatch.setattr(sharing, "QUIET_SECONDS", 0.1)
+    remote, runs = Remote(together=10), Counter()
+
+    def handler(message: dict, tx):
+        runs[message["id"]] += 1
+        tx.get(items[f"customer {message['id']}"])
+        tx.add(items["total"], "n", 1)
+        tx.call("charge", remote, message["id"])
+
+    stack = consume(handler, options=MANY)
+    stack.seed(items, {"pk": "total", "n": 0})
+    stack.send(*ids(*range(10)))
+    (invocation,) = stack.drain()
+    assert (value(stack), set(runs.values())) == (10, {1})
+    assert len(operations(invocation)) < 10
+
+
+def reserve_then_call(tx, call):
+    try:
+        tx.add(items["stock"], "n", -1, floor=0)
+    except ConditionFailed:
+        return
+    call()
+
+
+def read_call_write(tx, call):
+    if (left := tx.get(items["stock"])["n"]) > 0:
+        call()
+        tx.update(items["stock"], {"n": left - 1})
+
+
+def take_a_token(tx, call):
+    for name in ("token 1", "token 2"):
+        if tx.get(items[name]):
+            call()
+            return tx.delete(items[name])
+    return None
+
+
+@pytest.mark.parametrize("buy", [reserve_then_call, read_call_write, take_a_token])
+def test_of_those_that_compete_for_the_last_units_only_the_winners_call(consume, buy):
+    calls = []
+
+    def charge(*, idempotency_key):
+        calls.append(idempotency_key)
+        time.sleep(0.01)
+
+    def handler(message: dict, tx):
+        buy(tx, lambda: tx.call("charge", charge))
+
+    stack = consume(handler, options=MANY)
+    stack.seed(items, {"pk": "stock", "n": 2}, {"pk": "token 1"}, {"pk": "token 2"})
+    stack.send(*ids(*range(8)))
+    assert (stack.deliver().outcomes, len(calls)) == (["committed"] * 8, 2)
+
+
+def test_debits_call_together_while_there_is_room_for_all(consume):
+    remote = Remote(together=5)
+
+    def handler(message: dict, tx):
+        reserve_then_call(tx, lambda: tx.call("charge", remote, message["id"]))
+
+    stack = consume(handler, options=MANY)
+    stack.seed(items, {"pk": "stock", "n": 5})
+    stack.send(*ids(*range(5)))
+    assert (stack.deliver().outcomes, value(stack, "stock")) == (["committed"] * 5, 0)
+
+
+def test_readers_of_a_read_only_table_call_together_and_cannot_write_it(consume):
+    remote, prices = Remote(together=3), Table("items", key="pk", read_only=True)
+
+    def handler(message: dict, tx):
+        tx.call("charge", remote, tx.get(prices["price"])["n"])
+        if message["id"] == "writer":
+            tx.delete(prices["price"])
+
+    stack = consume(handler, options=MANY)
+    stack.seed(items, {"pk": "price", "n": 5})
+    stack.send(*ids("a", "b", "writer"))
+    assert stack.deliver().outcomes == ["committed", "committed", "failed"]
+
+
+def test_a_message_that_makes_no_call_cannot_take_what_a_caller_has_reserved(consume):
+    calling, staged = threading.Event(), threading.Event()
+
+    def charge(*, idempotency_key):
+        calling.set()
+        staged.wait(5)
+        time.sleep(0.1)
+
+    def handler(message: dict, tx):
+        if message["id"] == "caller":
+            reserve_then_call(tx, lambda: tx.call("charge", charge))
+        else:
+            calling.wait(5)
+            reserve_then_call(tx, lambda: tx.put(items["stolen"], {}))
+            staged.set()
+
+    stack = consume(handler, options=MANY)
+    stack.seed(items, {"pk": "stock", "n": 1})
+    stack.send(*ids("thief", "caller"))
+    assert (stack.deliver().outcomes, stack.item(items, "stolen")) == (["committed"] * 2, None)
+
+
+def test_two_callers_that_wait_for_each_other_do_not_wait_for_ever(consume):
+    remote = Remote(together=2)
+
+    def handler(message: dict, tx):
+        tx.get(items[message["id"][0]])
+        tx.call("first", remote, 1)
+        tx.get(items[message["id"][1]])
+        tx.call("second", lambda idempotency_key: None)
+
+    stack = consume(handler, options=MANY, timeout=5)
+    stack.send(*ids("xy", "yx"))
+    assert stack.deliver().outcomes == ["committed"] * 2
+
+
+def test_read_modify_write_equals_one_at_a_time_without_endless_reruns(consume):
+    runs = []
+
+    def handler(message: dict, tx):
+        runs.append(1)
+        append(message, tx)
+
+    stack = consume(handler, options={"concurrency": 30}, batch_size=30)
+    stack.send(*ids(*range(30)))
+    assert len(stack.drain()) == 1
+    assert (sorted(value(stack, "log", "ids")), len(runs) <= 90) == (list(range(30)), True)
+
+
+def test_fifo_groups_overlap_and_each_keeps_its_calls_in_order(consume):
+    remote = Remote(together=2)
+
+    def handler(message: dict, tx):
+        tx.call("ship", remote, message["id"])
+
+    stack = consume(handler, options=MANY, fifo=True)
+    for group in "ab":
+        stack.send(*ids(*(f"{group}{n}" for n in range(4))), group=group)
+    assert stack.deliver().outcomes == ["committed"] * 8
+    for group in "ab":
+        assert [name[1] for name in remote.calls if name[0] == group] == list("0123")
+
+
+def test_a_follower_makes_no_call_if_its_head_fails_to_commit(consume):
+    remote = Remote()
+
+    def handler(message: dict, tx):
+        tx.call("ship", remote, message["id"])
+
+    stack = consume(handler, options=MANY, fifo=True)
+    stack.inject("server error", "TransactWriteItems", times=None)
+    stack.send(*ids("a", "b"))
+    assert (stack.deliver().outcomes, remote.calls) == (["unknown", "held"], ["a"])
+
+
+def test_two_copies_in_a_batch_make_one_call(consume):
+    remote = Remote()
+
+    def handler(message: dict, tx):
+        tx.call("charge", remote, message["id"])
+
+    stack = consume(handler, options=MANY)
+    stack.send(*ids("a", "a"))
+    assert (stack.deliver().outcomes, remote.calls) == (["committed", "duplicate"], ["a"])
+
+
+def test_a_handler_that_outlives_its_time_can_do_nothing_and_takes_no_place(consume):
+    wake, finished, remote, stopped = threading.Event(), threading.Semaphore(0), Remote(), []
+
+    def handler(message: dict, tx):
+        if message["id"].startswith("hang"):
+            wake.wait(10)
+            for step in (lambda: count(message, tx), lambda: tx.call("late", remote, "late")):
+                try:
+                    step()
+                except Interrupt:
+                    stopped.append(1)
+            finished.release()
+        else:
+            count(message, tx)
+
+    stack = consume(handler, options={"concurrency": 2}, timeout=1)
+    stack.send(*ids("hang 1", "hang 2", "a"))
+    first = stack.deliver()
+    assert first.outcomes == ["failed", "failed", "committed"]
+    assert first.results[0].where.endswith("in handler")
+    wake.set()
+    assert finished.acquire(timeout=5) and finished.acquire(timeout=5)
+    assert (len(stopped), remote.calls, value(stack)) == (4, [], 1)
+
+
+def test_a_process_killer_goes_alone(consume):
+    def handler(message: dict, tx):
+        count(message, tx)
+        if message["id"] == "killer":
+            raise Killed
+
+    stack = consume(handler, options=MANY)
+    stack.send(*ids("a", "b", "killer", "c", "d"))
+    stack.drain(dead_letters=1)
+    assert (stack.dead_letters()[0].record["error_type"], value(stack)) == ("ProcessDied", 4)
+
+
+def test_log_lines_carry_their_own_messages_id(consume):
+    barrier = threading.Barrier(3, timeout=5)
+
+    def handler(message: dict, tx):
+        barrier.wait()
+        Logger("mine").info(tx.message.id)
+
+    stack = consume(handler, options=MANY)
+    sent = stack.send(*ids(*"abc"))
+    lines = [line for line in stack.deliver().logs if line["service"] == "mine"]
+    assert sorted(line["message_id"] for line in lines) == sorted(sent)
+    assert all(line["message_id"] == line["message"] for line in lines)
+
+
+def test_a_slow_reader_is_not_run_twice_even_one_at_a_time(consume):
+    runs = []
+
+    def handler(message: dict, tx):
+        runs.append(message["id"])
+        tx.get(items[message["id"]])
+        sdk.pause(2)
+
+    stack = consume(handler)
+    stack.send(*ids(*"abc"))
+    stack.drain()
+    assert runs == list("abc")
+
+
+@pytest.mark.parametrize(
+    "options", [{"concurrency": n} for n in (0, 501, "4", True)] + [{"calls_per_second": 0}]
+)
+def test_a_bad_setting_is_named(onceward, options):
+    with pytest.raises(SetupError, match=next(iter(options))):
+        Consumer("test", **options)

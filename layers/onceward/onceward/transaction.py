@@ -153,11 +153,18 @@ class _Staging:
         group: str | None = None,
         attributes: Mapping[str, str] | None = None,
         detail_type: str | None = None,
+        after: timedelta | None = None,
+        at: datetime | None = None,
     ) -> None:
-        """Send a message if and only if this commits. `tx.message` forwards the one received."""
+        """Send a message if and only if this commits. `tx.message` forwards the one received.
+
+        `after` or `at` delays it, by up to a year. It never arrives early.
+        """
         origin = publishing.Origin(self._calls.receipt_id, self.message, self._draft.outbox)
         self._draft.publish(
-            publishing.prepare(origin, destination, message, group, attributes or {}, detail_type)
+            publishing.prepare(
+                origin, destination, message, group, attributes or {}, detail_type, after, at
+            )
         )
 
     @_step

@@ -7,6 +7,7 @@ import hashlib
 import os
 import re
 from collections.abc import Mapping
+from datetime import datetime, timedelta
 from typing import Any, NamedTuple
 
 from onceward._data import exact_json, plain
@@ -33,8 +34,12 @@ def prepare(
     group: str | None,
     attributes: Mapping[str, str],
     detail_type: str | None,
+    after: timedelta | None,
+    at: datetime | None,
 ) -> str:
     """The message as it is stored."""
+    if after is not None or at is not None:
+        raise InvalidEffect("this release cannot delay a message")
     if not all(isinstance(text, str) for text in (*attributes, *attributes.values())):
         raise InvalidEffect("a published message's attributes must be strings")
     if not isinstance(group, str | None) or not isinstance(detail_type, str | None):

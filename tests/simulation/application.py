@@ -1,17 +1,33 @@
 """The simulated function: a real consumer, its handler, and the provider that it calls."""
 
+import json
 import re
 from functools import partial
 
 from pydantic import BaseModel, field_validator
 
 from onceward import Consumer, Table
+from onceward._dynamodb import wire
 from onceward.local import faults
+from onceward.local.services import tables
 from tests.simulation import programs
 from tests.simulation.history import Call
 
 THINGS, PARTS = Table("things", key="pk"), Table("parts", key="pk", sort_key="sk")
 ITEMS = {"A": THINGS["a"], "B": THINGS["b"], "C": PARTS["a", "c"]}
+_NAMES = {json.dumps(wire.key_of(item), sort_keys=True): name for name, item in ITEMS.items()}
+
+
+def items_in(request):
+    """Our name for each item that a request reads or writes, or None for any other item."""
+    if request.service != "dynamodb":
+        return []
+    if request.operation == "BatchGetItem":
+        keys = [key for each in request.params["RequestItems"].values() for key in each["Keys"]]
+    else:
+        keys = [item for _, item in tables.named_items(request)]
+    parts = ({name: key[name] for name in ("pk", "sk") if name in key} for key in keys)
+    return [_NAMES.get(json.dumps(part, sort_keys=True)) for part in parts]
 
 
 def consumer(world):

@@ -1,5 +1,6 @@
 """Audits what the provider saw. It comes after the audit of effects, which finds `stored_runs`."""
 
+import re
 from collections import Counter
 
 from tests.simulation.programs import DECLINED
@@ -52,12 +53,35 @@ def mismatches_are_real_and_name_their_call(audit):
             assert any(call.name in result.reason for call in calls), (
                 f"message {number} ends as {result}, but its runs contradict only {calls}"
             )
-            # One at a time, nothing could have come between its call and its commit.
-            twins = [n for n in receive.counts if audit.messages[n].key == calls[0].key]
-            calm = audit.is_alone(receive) and not receive.troubles and twins == [number]
-            assert not calm or any(call.by is not receive for call in calls), (
-                f"a batch-mate came between message {number}'s call and its commit"
+
+
+def batch_mates_spoil_no_call(audit):
+    """One at a time, nothing would come between a call and its commit."""
+    undone = {(undo.key, undo.by) for undo in audit.world.undos}
+    for call in audit.world.calls:
+        if call.stands and (number := _undisturbed(audit, call)) is not None:
+            stuck = call.by.results[number].error_type == "CallMismatch"
+            earlier = any(other.by is not call.by for other in audit.calls_of(number))
+            assert earlier or not (stuck or (call.token, call.by) in undone), (
+                f"a batch-mate came between {call.name} of {call.key} and its commit"
             )
+
+
+def calling_costs_no_second_run(audit):
+    for call in audit.world.calls:
+        if (number := _undisturbed(audit, call)) is not None and call.token:
+            uses_items = re.search(r"\b[ABC]\b", audit.messages[number].code)
+            earlier = any(other.by is not call.by for other in audit.calls_of(number))
+            assert uses_items or earlier or call.by.runs[number] == 1, (
+                f"message {number} only calls, and runs {call.by.runs[number]} times"
+            )
+
+
+def _undisturbed(audit, call):
+    """The number of the call's message, if only other messages of its batch could disturb it."""
+    numbers = [n for n in call.by.counts if audit.messages[n].key == call.key]
+    calm = audit.is_alone(call.by) and not call.by.troubles
+    return numbers[0] if calm and len(numbers) == 1 else None
 
 
 CHECKS = [
@@ -65,4 +89,6 @@ CHECKS = [
     calls_are_made_once,
     calls_are_due,
     mismatches_are_real_and_name_their_call,
+    batch_mates_spoil_no_call,
+    calling_costs_no_second_run,
 ]

@@ -23,7 +23,10 @@ def failures_have_causes(audit):
                 endings.add("poison")
             spare = receive.counts[number] < audit.scenario.max_receives
             held = waiting & set(audit.ahead_of(number)) and spare
-            claimed = "in progress" in (result.reason or "") and audit.troubles()
+            callers = (call.by for call in audit.calls_of(number))
+            claimed = "in progress" in (result.reason or "") and any(
+                each.troubles or each in receive.beside for each in callers
+            )
             excused = receive.troubles or held or claimed or _is_overfull(audit, receive)
             waiting.add(number)
             problem = f"message {number} ends as {result}, but alone it gives {endings}"

@@ -14,7 +14,8 @@ class Receive:
     start: int
     time: float
     invocation: object
-    rejected: set  # the messages that this invocation's model does not accept
+    beside: list  # the invocations that were under way when it began
+    rejected: set = field(default_factory=set)  # the messages that its model does not accept
     end: int | None = None
     acknowledged: dict = field(default_factory=dict)  # each number, and the position at the time
     delays: dict = field(default_factory=dict)  # each number, and the visibility that it was given

@@ -30,7 +30,6 @@ from tests.support import unrecorded
 RECEIPTS, VERDICT = "idempotency", "onceward:verdict#"
 MAX_REQUESTS = 400  # of one invocation: beyond this it is going round in circles
 HOT_SECONDS = 0.5  # between two writes to a hot item
-_NAMES = {json.dumps(wire.key_of(item), sort_keys=True): name for name, item in ITEMS.items()}
 
 
 class World:
@@ -98,7 +97,7 @@ class World:
                 self.numbers[each["messageId"]]: int(each["attributes"]["ApproximateReceiveCount"])
                 for each in event["Records"]
             }
-            receive = Receive(counts, len(self.steps), time.time(), caller.get(), set())
+            receive = Receive(counts, len(self.steps), time.time(), caller.get(), self._under_way())
             self.receives.append(receive)
             for number in counts:
                 if self.spells.meets(
@@ -119,6 +118,9 @@ class World:
         function.name = "sim"
         return function
 
+    def _under_way(self):
+        return [each for each in self.receives if each.end is None]
+
     def _acknowledge(self, receive, number):
         receive.acknowledged.setdefault(number, len(self.steps))
 
@@ -131,8 +133,7 @@ class World:
             if (upset.at, upset.nth) not in now or not faults.can_meet(request, upset.kind):
                 continue
             # Time passes for every invocation that is under way.
-            everyone = [each for each in self.receives if each.end is None]
-            for each in everyone if upset.kind in ("stall", "successor") else [receive]:
+            for each in self._under_way() if upset.kind in ("stall", "successor") else [receive]:
                 each.upsets.append(upset.kind)
             if upset.kind in faults.FAULTS:
                 receive.burst = faults.FAULTS[upset.kind], request.operation, upset.detail
@@ -144,7 +145,7 @@ class World:
 
     def _meet(self, request, send):
         """Every request of the consumer comes through here."""
-        receive, items = self.receive, _items(request)
+        receive, items = self.receive, application.items_in(request)
         if len(receive.invocation.requests) > MAX_REQUESTS:
             raise faults.Killed
         looked = self._looked(receive)
@@ -281,15 +282,3 @@ class World:
             tables.backend().delete_item(item.table.name, wire.key_of(item))
         else:
             self.stack.seed(item.table, item.key | attributes)
-
-
-def _items(request):
-    """Our name for each item that a request reads or writes, or None for any other item."""
-    if request.service != "dynamodb":
-        return []
-    if request.operation == "BatchGetItem":
-        keys = [key for each in request.params["RequestItems"].values() for key in each["Keys"]]
-    else:
-        keys = [item for _, item in tables.named_items(request)]
-    parts = ({name: key[name] for name in ("pk", "sk") if name in key} for key in keys)
-    return [_NAMES.get(json.dumps(part, sort_keys=True)) for part in parts]

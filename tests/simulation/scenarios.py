@@ -89,10 +89,15 @@ def _with_options(scenario, random):
     if random.random() < 0.4:
         pause = f"Pause(after={random.choice([1, 1, 100, None])})"
         messages = [replace(m, code=m.code.replace("Retry(after=1)", pause)) for m in messages]
+    # Callers that race each other are audited most strictly when nothing else disturbs them.
+    concurrency = random.choice([1, 1, 1, 2, 4, 16])
+    if sum("call(" in each.code for each in messages) > 2 and random.random() < 0.4:
+        scarce = {name: {"n": random.choice([1, 2])} for name in "ABC"}
+        scenario, concurrency = replace(scenario, items=scarce, upsets=[]), random.choice([4, 16])
     return replace(
         scenario,
         messages=messages,
-        concurrency=random.choice([1, 1, 1, 2, 4, 16]),
+        concurrency=concurrency,
         undo=random.random() < 0.5,
         interleaving=random.randrange(1000),
     )

@@ -63,6 +63,16 @@ def test_nothing_rests_on_what_a_duplicate_only_seemed_to_remove(code):
     assert {"outcome: duplicate", "guard fails at commit"} <= reached
 
 
+def test_two_callers_that_must_both_run_again_do_not_wait_for_each_other():
+    """Too rare for the default run."""
+    first = Message("k0", "see(call('call1', count(tx.get(A), 'n')))")
+    second = Message("k1", "if count(tx.get(A), 'n') > 0:\n    call('call2')\ncall('call3')")
+    write = Upset("outside_write", "commit", 2, ("A", "set", {"n": 0}))
+    upsets = [Upset("server error", "commit", 1, 1), write]
+    reached = simulate(Scenario({"A": {"n": 2}}, [first, second], upsets=upsets))
+    assert "error: CallMismatch" in reached
+
+
 def simulate(scenario):
     """Returns the paths that the run reached."""
     world = World(scenario).play()

@@ -3,6 +3,7 @@
 import re
 from pathlib import Path
 
+import httpx
 import pytest
 
 from onceward.testing import load
@@ -51,6 +52,30 @@ def test_effects(onceward, example):
     stack.drain()
     assert stack.item(app.refunds, "r")["reference"].startswith("re_")
     assert [each.json for each in stack.published()] == [{"refunded": "r"}]
+
+
+def test_calls(onceward, example):
+    app = example("docs/calls.md")
+    stack = onceward(app)
+    stack.seed(app.stock, {"sku": "s", "available": 1})
+    stack.send(*({"order_id": name, "sku": "s", "cents": 5} for name in "ab"))
+    stack.drain()
+    assert sorted(each["status"] for each in stack.items(app.orders)) == ["paid", "sold out"]
+
+
+def test_concurrency(onceward, example):
+    replies = [
+        httpx.Response(200, json={"id": "m"}),
+        httpx.Response(429, headers={"Retry-After": "2"}),
+    ]
+    app = example("docs/concurrency.md")
+    transport = httpx.MockTransport(lambda request: replies.pop())
+    app.http = httpx.AsyncClient(base_url="http://127.0.0.1", transport=transport)
+    stack = onceward(app)
+    stack.seed(app.users, {"user_id": "u", "address": "u@example.com"})
+    stack.send({"user_id": "u"})
+    assert [each.outcomes for each in stack.drain()] == [["committed"]]
+    assert stack.item(app.users, "u")["welcome_mail"] == "m"
 
 
 def test_migrating(example):

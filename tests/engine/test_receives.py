@@ -7,14 +7,13 @@ from collections import Counter
 from decimal import Decimal
 
 import pytest
-from boto3.dynamodb.conditions import Attr
 from pydantic import BaseModel, field_validator
 
 from onceward import Pause, Retry
 from onceward._aws import sdk
 from onceward._engine import backoff
 from onceward.local import faults
-from tests.support import append, count, delays, ids, items, value
+from tests.support import append, count, delays, ids, items, record, remember, value
 
 PROMISES = {5: 20 * 60, 10: 95 * 60}
 
@@ -56,29 +55,22 @@ def test_the_shortest_waits_still_add_up_to_the_promise(limit):
     assert promise <= elapsed <= promise + limit
 
 
-def test_messages_stuck_behind_a_throttled_item_do_not_race_through_their_receives(consume):
+def test_deferral_does_not_race_through_a_messages_receives(consume):
+    """Each batch commits one fresh message first, and then has no time for the old one."""
+
     def handler(message: dict, tx):
-        for line in range(50):  # no two share a transaction
-            tx.check(items[f"{message['id']}-{line}"], Attr("n").not_exists())
-        count(message, tx)
+        sdk.pause(sdk.time_left() - 0.5)
 
-    def throttle(request, send):
-        hot = ["'hot'" in str(action) for action in request.params["TransactItems"]]
-        if not any(hot) or time.time() > end:
-            return send()
-        sdk.pause(5)
-        return faults.cancelled(["ThrottlingError" if named else "None" for named in hot])
-
-    stack = consume(handler)
-    end = time.time() + 15 * 60
-    stack.inject(throttle, "TransactWriteItems", times=None)
-    stack.send(*({"id": n, "to": "hot"} for n in range(4)))
-    for number in range(8):
-        stack.send({"id": f"healthy {number}"})
-        stack.deliver("test")
-        stack.clock.advance(1)
-    stack.drain()
-    assert value(stack, "hot") == 4
+    stack = consume(handler, max_receives=10)
+    start = time.time()
+    for receive in range(1, 10):
+        old = record(stack, "old", receive)
+        old["attributes"]["ApproximateFirstReceiveTimestamp"] = str(int(start * 1000))
+        remember(stack, "old", receive - 1, overruns=1)
+        invocation = stack.invoke("test", {"Records": [record(stack, str(receive), 1), old]})
+        assert invocation.outcomes == ["committed", "deferred"]
+        stack.clock.advance(*delays(invocation))
+    assert time.time() - start > PROMISES[10]
 
 
 def test_slow_readers_of_a_busy_item_all_commit(consume):
@@ -106,11 +98,16 @@ def test_a_reader_of_an_item_that_always_changes_does_not_hold_back_those_before
     def handler(message: dict, tx):
         count(message, tx)
         if message["id"] == "reader":
-            stack.seed(items, {"pk": "hot", "n": tx.get(items["hot"])["n"] + 1})
-            sdk.pause(0.5)
+            tx.get(items["hot"])["n"]
+
+    def rival(request, send):
+        stack.seed(items, {"pk": "hot", "n": value(stack, "hot") + 1})
+        sdk.pause(1)
+        return send()
 
     stack = consume(handler, fifo=True)
     stack.seed(items, {"pk": "hot", "n": 0})
+    stack.inject(rival, "TransactWriteItems", times=None)
     stack.send(*ids("a", "b", "reader"))
     assert stack.deliver().outcomes[:2] == ["committed"] * 2
 

@@ -1,6 +1,8 @@
 """An order's life on a FIFO queue, with the order's id as the message group.
 
-placed -> paid -> shipped, or placed -> cancelled. An order with too little stock is rejected.
+placed -> paid -> shipped, or placed -> cancelled. An order that comes with a card is paid at once.
+One with no card, or a declined one, keeps its stock and stays `placed`. One with too little stock
+is rejected.
 """
 
 import json
@@ -13,7 +15,7 @@ from urllib.request import Request, urlopen
 from aws_lambda_powertools import Logger
 from pydantic import BaseModel, Field, PositiveInt
 
-from onceward import ConditionFailed, Consumer, Discard, Poison, Table, Transaction
+from onceward import ConditionFailed, Consumer, Discard, Pause, Poison, Table, Transaction
 
 PAYMENT_API_URL = os.environ.get("PAYMENT_API_URL", "")
 PAYMENT_TIMEOUT_SECONDS = 5
@@ -23,7 +25,7 @@ stock = Table(os.environ["STOCK_TABLE"], key="sku")
 logger = Logger()
 
 # An uncaught ConditionFailed here means that an id is already taken, which no retry will change.
-consumer = Consumer("orders", poison=(ConditionFailed,))
+consumer = Consumer("orders", concurrency=10, poison=(ConditionFailed,))
 
 
 class Delivery(BaseModel):
@@ -39,6 +41,7 @@ class Step(BaseModel):
 class Order(Step):
     quantities: dict[str, PositiveInt] = Field(min_length=1)  # by SKU
     cents: int = Field(gt=0, strict=True)
+    card_token: str | None = Field(None, exclude=True)  # never stored
 
 
 class Payment(Step):
@@ -52,29 +55,32 @@ def restock(delivery: Delivery, tx: Transaction) -> None:
 
 
 @consumer.handler(type="placed", key="order_id")
-def place(order: Order, tx: Transaction) -> None:
-    status = "placed"
+def checkout(order: Order, tx: Transaction) -> None:
+    state = {"status": "placed"}
     try:
         with tx.savepoint():  # every line or none
             for sku, quantity in order.quantities.items():
                 tx.add(stock[sku], "available", -quantity, floor=0)
     except ConditionFailed:
-        status = "rejected"
-    tx.put(orders[order.order_id], {"status": status, **order.model_dump()}, if_absent=True)
+        state = {"status": "rejected"}
+    else:
+        if order.card_token:
+            state |= take_payment(tx, order.card_token, order.cents)
+    tx.put(orders[order.order_id], order.model_dump() | state, if_absent=True)
+
+
+# Another invocation can take the last of the stock while the card is being charged. The checkout
+# then runs again and rejects the order. That run makes no charge, so Onceward calls this, once.
+@consumer.undo("charge")
+def refund(charge_id: str | None, *, idempotency_key: str) -> None:
+    if charge_id:
+        post(f"{PAYMENT_API_URL}/{charge_id}/refund", {}, idempotency_key)
 
 
 @consumer.handler(type="paid", key="payment_id")
 def pay(payment: Payment, tx: Transaction) -> None:
-    # A charge cannot be rolled back, so the step that can be refused (the stock) came earlier.
     order = expect(tx, payment, "placed")
-    if not PAYMENT_API_URL:
-        logger.warning("Skipped a charge: PAYMENT_API_URL is not set")
-        changes = {"status": "paid", "charge": "skipped"}
-    elif charge_id := tx.call("charge", charge, payment.card_token, int(order["cents"])):
-        changes = {"status": "paid", "charge": charge_id}
-    else:
-        changes = {"charge": "declined"}
-    tx.update(orders[payment.order_id], changes)
+    tx.update(orders[payment.order_id], take_payment(tx, payment.card_token, int(order["cents"])))
 
 
 @consumer.handler(type="shipped", key="order_id")
@@ -103,18 +109,36 @@ def expect(tx: Transaction, step: Step, status: str) -> Mapping[str, Any]:
     return order
 
 
+def take_payment(tx: Transaction, card_token: str, cents: int) -> dict[str, str]:
+    """Charge the card. Returns what changes in the order."""
+    if not PAYMENT_API_URL:
+        logger.warning("Skipped a charge: PAYMENT_API_URL is not set")
+        return {"status": "paid", "charge": "skipped"}
+    charge_id = tx.call("charge", charge, card_token, cents)
+    return {"status": "paid", "charge": charge_id} if charge_id else {"charge": "declined"}
+
+
 def charge(card_token: str, cents: int, *, idempotency_key: str) -> str | None:
-    """The charge's id, or None for a declined card. An outage raises, so it is tried again."""
-    request = Request(
-        PAYMENT_API_URL,
-        data=json.dumps({"card_token": card_token, "cents": cents}).encode(),
-        headers={"Content-Type": "application/json", "Idempotency-Key": idempotency_key},
-    )
+    """The charge's id, or None for a declined card."""
+    try:
+        reply = post(PAYMENT_API_URL, {"card_token": card_token, "cents": cents}, idempotency_key)
+    except HTTPError as error:
+        if error.code == 402:
+            return None
+        raise
+    return str(reply["charge_id"])
+
+
+def post(url: str, body: dict[str, Any], idempotency_key: str) -> Any:
+    """An outage raises, so the message is tried again. A rate limit pauses the whole batch."""
+    headers = {"Content-Type": "application/json", "Idempotency-Key": idempotency_key}
+    request = Request(url, json.dumps(body).encode(), headers)
     try:
         with urlopen(request, timeout=PAYMENT_TIMEOUT_SECONDS) as response:
-            return str(json.load(response)["charge_id"])
+            return json.load(response)
     except HTTPError as error:
-        with error:
-            if error.code == 402:
-                return None
-            raise
+        error.close()
+        if error.code == 429:
+            wait = error.headers.get("Retry-After", "")  # it may also be a date
+            raise Pause("payments are limited", after=wait if wait.isdecimal() else None) from error
+        raise

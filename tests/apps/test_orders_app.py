@@ -6,6 +6,7 @@ from demo.payments import DECLINED_CARD, PaymentServer
 from onceward.testing import load
 
 PLACED = {"type": "placed", "order_id": "o1", "quantities": {"cup": 2, "pot": 1}, "cents": 900}
+CHECKOUT = PLACED | {"card_token": "tok_visa"}
 PAID = {"type": "paid", "order_id": "o1", "payment_id": "p1", "card_token": "tok_visa"}
 SHIPPED = {"type": "shipped", "order_id": "o1"}
 CANCELLED = {"type": "cancelled", "order_id": "o1"}
@@ -52,6 +53,54 @@ def test_an_order_is_placed_paid_and_shipped(stack, payments):
     assert available(stack) == [3, 0]
     assert charged(payments) == [900]
     assert len(payments.requests) == 1
+
+
+def test_a_checkout_reserves_and_charges_once(stack, payments):
+    send(stack, CHECKOUT, CHECKOUT)
+
+    assert (state(stack), available(stack), charged(payments)) == (("paid", "ch_1"), [3, 0], [900])
+    assert "tok_visa" not in str(stack.snapshot())
+
+
+def test_a_declined_checkout_keeps_its_stock_and_stays_unpaid(stack):
+    send(stack, CHECKOUT | {"card_token": DECLINED_CARD})
+
+    assert (state(stack), available(stack)) == (("placed", "declined"), [3, 0])
+
+
+def test_of_several_checkouts_for_the_last_unit_only_one_is_charged(stack, payments):
+    for name in "abc":
+        stack.send(CHECKOUT | {"order_id": name}, to="orders", group=name)
+    stack.drain()
+
+    statuses = sorted(order["status"] for order in stack.items("orders"))
+    assert (statuses, len(payments.requests)) == (["paid", "rejected", "rejected"], 1)
+
+
+@pytest.mark.parametrize(("card", "refunds"), [("tok_visa", ["ch_1"]), (DECLINED_CARD, [])])
+@pytest.mark.parametrize("limited", [0, 1])
+def test_stock_that_goes_during_the_charge_gives_a_refund(stack, payments, card, refunds, limited):
+    def sell_the_last_pot(request, send):
+        stack.seed("stock", {"sku": "pot", "available": 0})
+        payments.limited, payments.retry_after = limited, "0"
+        return send()
+
+    stack.inject(sell_the_last_pot, "BatchWriteItem", when=lambda _: payments.requests)
+    send(stack, CHECKOUT | {"card_token": card})
+
+    assert (state(stack), available(stack)) == (("rejected", None), [5, 0])
+    assert list(payments.refunds) == list(payments.charges) == refunds
+
+
+@pytest.mark.parametrize("retry_after", ["0", "120", "Fri, 01 Jan 2100 00:00:00 GMT"])
+def test_a_rate_limit_pauses_and_loses_nothing(stack, payments, retry_after):
+    payments.limited, payments.retry_after = 1, retry_after
+
+    first, *_ = send(stack, CHECKOUT)
+
+    assert first.results[0].error_type == ("Pause" if retry_after == "120" else None)
+    assert (state(stack), charged(payments)) == (("paid", "ch_1"), [900])
+    assert (len(payments.requests), len(set(payments.requests))) == (2, 1)
 
 
 def test_cancelling_returns_the_stock_once(stack):

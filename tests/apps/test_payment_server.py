@@ -34,3 +34,15 @@ def test_bad_requests_charge_nothing(server):
     assert post(server, "") == (400, None)
     assert post(server, "new", cents=-1) == (400, None)
     assert len(server.charges) == 1
+
+
+def test_a_charge_is_refunded_once(server):
+    def refund(charge_id, key):
+        url = f"{server.url}/{charge_id}/refund"
+        return urllib3.request("POST", url, headers={"Idempotency-Key": key}).status
+
+    post(server, "k")
+
+    assert [refund("ch_2", "r"), refund("ch_1", "k")] == [404, 409]
+    assert [refund("ch_1", key) for key in ("r", "r", "other")] == [201, 201, 409]
+    assert urllib3.request("GET", server.url).json()["ch_1"]["refunded"] is True

@@ -59,6 +59,7 @@ def live_through_everything(stack, payments):
     stack.seed("transfers", {"transfer_id": "old"})
     stack.send("not json", to="statements")
     wave(["not json", transfer("t1", 11), transfer("old", 1)], [{"type": "x"}, payment("o9")])
+    wave([], [order("c1") | {"card_token": "tok"}, order("c2") | {"card_token": "tok"}])
     # A call that fails, and is made again.
     payments.down = True
     stack.send(payment("o3"), to="orders", group="o3")

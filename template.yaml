@@ -17,7 +17,7 @@ Parameters:
     Type: String
     Default: "false"
     AllowedValues: ["true", "false"]
-    Description: Trace the functions and their AWS requests with X-Ray.
+    Description: Have Lambda trace the functions with X-Ray.
 
 Conditions:
   HasAlarmEmail: !Not [!Equals [!Ref AlarmEmail, ""]]
@@ -595,6 +595,78 @@ Resources:
       TreatMissingData: notBreaching
       AlarmActions: [!Ref AlarmTopic]
 
+  # Stuck counts a message at most once in 10 minutes, so one bad message cannot raise this.
+  TransfersFailingAlarm:
+    Type: AWS::CloudWatch::Alarm
+    Properties:
+      AlarmDescription: More transfers messages keep failing than commit. The function's log says why.
+      Metrics:
+        - Id: result
+          Expression: IF(stuck > 1 AND stuck > FILL(committed, 0), 1, 0)
+        - Id: stuck
+          ReturnData: false
+          MetricStat:
+            Metric:
+              Namespace: Onceward
+              MetricName: Stuck
+              Dimensions: [{Name: FunctionName, Value: !Ref TransfersFunction}]
+            Stat: Sum
+            Period: 600
+        - Id: committed
+          ReturnData: false
+          MetricStat:
+            Metric:
+              Namespace: Onceward
+              MetricName: Committed
+              Dimensions: [{Name: FunctionName, Value: !Ref TransfersFunction}]
+            Stat: Sum
+            Period: 600
+      EvaluationPeriods: 1
+      ComparisonOperator: GreaterThanThreshold
+      Threshold: 0
+      TreatMissingData: notBreaching
+      AlarmActions: [!Ref AlarmTopic]
+
+  TransfersNotInvokedAlarm:
+    Type: AWS::CloudWatch::Alarm
+    Properties:
+      AlarmDescription: Messages are waiting, and the transfers function is not being invoked.
+      Metrics:
+        - Id: result
+          Expression: IF(FILL(waiting, 0) + FILL(throttled, 0) > 0 AND FILL(invoked, 0) == 0, 1, 0)
+        - Id: waiting
+          ReturnData: false
+          MetricStat:
+            Metric:
+              Namespace: AWS/SQS
+              MetricName: ApproximateNumberOfMessagesVisible
+              Dimensions: [{Name: QueueName, Value: !GetAtt TransfersQueue.QueueName}]
+            Stat: Minimum
+            Period: 300
+        - Id: throttled
+          ReturnData: false
+          MetricStat:
+            Metric:
+              Namespace: AWS/Lambda
+              MetricName: Throttles
+              Dimensions: [{Name: FunctionName, Value: !Ref TransfersFunction}]
+            Stat: Sum
+            Period: 300
+        - Id: invoked
+          ReturnData: false
+          MetricStat:
+            Metric:
+              Namespace: AWS/Lambda
+              MetricName: Invocations
+              Dimensions: [{Name: FunctionName, Value: !Ref TransfersFunction}]
+            Stat: Sum
+            Period: 300
+      EvaluationPeriods: 2
+      ComparisonOperator: GreaterThanThreshold
+      Threshold: 0
+      TreatMissingData: notBreaching
+      AlarmActions: [!Ref AlarmTopic]
+
   TransfersOldestMessageAlarm:
     Type: AWS::CloudWatch::Alarm
     Properties:
@@ -635,6 +707,77 @@ Resources:
       Statistic: Maximum
       Period: 300
       EvaluationPeriods: 1
+      ComparisonOperator: GreaterThanThreshold
+      Threshold: 0
+      TreatMissingData: notBreaching
+      AlarmActions: [!Ref AlarmTopic]
+
+  StatementsFailingAlarm:
+    Type: AWS::CloudWatch::Alarm
+    Properties:
+      AlarmDescription: More statements messages keep failing than commit. The function's log says why.
+      Metrics:
+        - Id: result
+          Expression: IF(stuck > 1 AND stuck > FILL(committed, 0), 1, 0)
+        - Id: stuck
+          ReturnData: false
+          MetricStat:
+            Metric:
+              Namespace: Onceward
+              MetricName: Stuck
+              Dimensions: [{Name: FunctionName, Value: !Ref StatementsFunction}]
+            Stat: Sum
+            Period: 600
+        - Id: committed
+          ReturnData: false
+          MetricStat:
+            Metric:
+              Namespace: Onceward
+              MetricName: Committed
+              Dimensions: [{Name: FunctionName, Value: !Ref StatementsFunction}]
+            Stat: Sum
+            Period: 600
+      EvaluationPeriods: 1
+      ComparisonOperator: GreaterThanThreshold
+      Threshold: 0
+      TreatMissingData: notBreaching
+      AlarmActions: [!Ref AlarmTopic]
+
+  StatementsNotInvokedAlarm:
+    Type: AWS::CloudWatch::Alarm
+    Properties:
+      AlarmDescription: Messages are waiting, and the statements function is not being invoked.
+      Metrics:
+        - Id: result
+          Expression: IF(FILL(waiting, 0) + FILL(throttled, 0) > 0 AND FILL(invoked, 0) == 0, 1, 0)
+        - Id: waiting
+          ReturnData: false
+          MetricStat:
+            Metric:
+              Namespace: AWS/SQS
+              MetricName: ApproximateNumberOfMessagesVisible
+              Dimensions: [{Name: QueueName, Value: !GetAtt StatementsQueue.QueueName}]
+            Stat: Minimum
+            Period: 300
+        - Id: throttled
+          ReturnData: false
+          MetricStat:
+            Metric:
+              Namespace: AWS/Lambda
+              MetricName: Throttles
+              Dimensions: [{Name: FunctionName, Value: !Ref StatementsFunction}]
+            Stat: Sum
+            Period: 300
+        - Id: invoked
+          ReturnData: false
+          MetricStat:
+            Metric:
+              Namespace: AWS/Lambda
+              MetricName: Invocations
+              Dimensions: [{Name: FunctionName, Value: !Ref StatementsFunction}]
+            Stat: Sum
+            Period: 300
+      EvaluationPeriods: 2
       ComparisonOperator: GreaterThanThreshold
       Threshold: 0
       TreatMissingData: notBreaching
@@ -685,15 +828,103 @@ Resources:
       TreatMissingData: notBreaching
       AlarmActions: [!Ref AlarmTopic]
 
+  OrdersFailingAlarm:
+    Type: AWS::CloudWatch::Alarm
+    Properties:
+      AlarmDescription: More orders messages keep failing than commit. The function's log says why.
+      Metrics:
+        - Id: result
+          Expression: IF(stuck > 1 AND stuck > FILL(committed, 0), 1, 0)
+        - Id: stuck
+          ReturnData: false
+          MetricStat:
+            Metric:
+              Namespace: Onceward
+              MetricName: Stuck
+              Dimensions: [{Name: FunctionName, Value: !Ref OrdersFunction}]
+            Stat: Sum
+            Period: 600
+        - Id: committed
+          ReturnData: false
+          MetricStat:
+            Metric:
+              Namespace: Onceward
+              MetricName: Committed
+              Dimensions: [{Name: FunctionName, Value: !Ref OrdersFunction}]
+            Stat: Sum
+            Period: 600
+      EvaluationPeriods: 1
+      ComparisonOperator: GreaterThanThreshold
+      Threshold: 0
+      TreatMissingData: notBreaching
+      AlarmActions: [!Ref AlarmTopic]
+
+  OrdersNotInvokedAlarm:
+    Type: AWS::CloudWatch::Alarm
+    Properties:
+      AlarmDescription: Messages are waiting, and the orders function is not being invoked.
+      Metrics:
+        - Id: result
+          Expression: IF(FILL(waiting, 0) + FILL(throttled, 0) > 0 AND FILL(invoked, 0) == 0, 1, 0)
+        - Id: waiting
+          ReturnData: false
+          MetricStat:
+            Metric:
+              Namespace: AWS/SQS
+              MetricName: ApproximateNumberOfMessagesVisible
+              Dimensions: [{Name: QueueName, Value: !GetAtt OrdersQueue.QueueName}]
+            Stat: Minimum
+            Period: 300
+        - Id: throttled
+          ReturnData: false
+          MetricStat:
+            Metric:
+              Namespace: AWS/Lambda
+              MetricName: Throttles
+              Dimensions: [{Name: FunctionName, Value: !Ref OrdersFunction}]
+            Stat: Sum
+            Period: 300
+        - Id: invoked
+          ReturnData: false
+          MetricStat:
+            Metric:
+              Namespace: AWS/Lambda
+              MetricName: Invocations
+              Dimensions: [{Name: FunctionName, Value: !Ref OrdersFunction}]
+            Stat: Sum
+            Period: 300
+      EvaluationPeriods: 2
+      ComparisonOperator: GreaterThanThreshold
+      Threshold: 0
+      TreatMissingData: notBreaching
+      AlarmActions: [!Ref AlarmTopic]
+
+  # A FIFO queue's age includes a message that is only backing off, so others must be waiting too.
   OrdersOldestMessageAlarm:
     Type: AWS::CloudWatch::Alarm
     Properties:
-      AlarmDescription: A message has been in the orders queue for over 15 minutes.
-      Namespace: AWS/SQS
-      MetricName: ApproximateAgeOfOldestMessage
-      Dimensions: [{Name: QueueName, Value: !GetAtt OrdersQueue.QueueName}]
-      Statistic: Maximum
-      Period: 300
+      AlarmDescription: A message has been in the orders queue for over 15 minutes, and others wait.
+      Metrics:
+        - Id: result
+          Expression: IF(waiting > 0, age, 0)
+        - Id: age
+          ReturnData: false
+          MetricStat:
+            Metric:
+              Namespace: AWS/SQS
+              MetricName: ApproximateAgeOfOldestMessage
+              Dimensions: [{Name: QueueName, Value: !GetAtt OrdersQueue.QueueName}]
+            Stat: Maximum
+            Period: 300
+        - Id: waiting
+          ReturnData: false
+          MetricStat:
+            Metric:
+              Namespace: AWS/SQS
+              MetricName: ApproximateNumberOfMessagesVisible
+              Dimensions: [{Name: QueueName, Value: !GetAtt OrdersQueue.QueueName}]
+            Stat: Minimum
+            Period: 300
       EvaluationPeriods: 1
       ComparisonOperator: GreaterThanThreshold
       Threshold: 900
@@ -730,6 +961,59 @@ Resources:
       TreatMissingData: notBreaching
       AlarmActions: [!Ref AlarmTopic]
 
+  # A relay that is never invoked has no errors and no lag. A minute counts as 0 if the relay ran,
+  # as 1 if a consumer published, and otherwise as the minute before. List every consumer here.
+  RelayNotInvokedAlarm:
+    Type: AWS::CloudWatch::Alarm
+    Properties:
+      AlarmDescription: Messages were published, and the relay has not been invoked since.
+      Metrics:
+        - Id: result
+          Expression: >-
+            FILL(IF(FILL(invoked, 0) > 0, 0,
+            IF(FILL(transfers, 0) + FILL(statements, 0) + FILL(orders, 0) > 0, 1)), REPEAT)
+        - Id: invoked
+          ReturnData: false
+          MetricStat:
+            Metric:
+              Namespace: AWS/Lambda
+              MetricName: Invocations
+              Dimensions: [{Name: FunctionName, Value: !Ref RelayFunction}]
+            Stat: Sum
+            Period: 60
+        - Id: transfers
+          ReturnData: false
+          MetricStat:
+            Metric:
+              Namespace: Onceward
+              MetricName: Publishing
+              Dimensions: [{Name: FunctionName, Value: !Ref TransfersFunction}]
+            Stat: Sum
+            Period: 60
+        - Id: statements
+          ReturnData: false
+          MetricStat:
+            Metric:
+              Namespace: Onceward
+              MetricName: Publishing
+              Dimensions: [{Name: FunctionName, Value: !Ref StatementsFunction}]
+            Stat: Sum
+            Period: 60
+        - Id: orders
+          ReturnData: false
+          MetricStat:
+            Metric:
+              Namespace: Onceward
+              MetricName: Publishing
+              Dimensions: [{Name: FunctionName, Value: !Ref OrdersFunction}]
+            Stat: Sum
+            Period: 60
+      EvaluationPeriods: 10
+      ComparisonOperator: GreaterThanThreshold
+      Threshold: 0
+      TreatMissingData: notBreaching
+      AlarmActions: [!Ref AlarmTopic]
+
   RelayLagAlarm:
     Type: AWS::CloudWatch::Alarm
     Properties:
@@ -751,7 +1035,7 @@ Resources:
       AlarmDescription: The relay parked messages. Fix the destination, then `onceward outbox replay`.
       Namespace: Onceward
       MetricName: Parked
-      Dimensions: [{Name: service, Value: !Ref AWS::StackName}]
+      Dimensions: [{Name: FunctionName, Value: !Ref RelayFunction}]
       Statistic: Sum
       Period: 300
       EvaluationPeriods: 1
@@ -766,7 +1050,7 @@ Resources:
       AlarmDescription: The relay keeps meeting messages that it can neither send nor park.
       Namespace: Onceward
       MetricName: Unsent
-      Dimensions: [{Name: service, Value: !Ref AWS::StackName}]
+      Dimensions: [{Name: FunctionName, Value: !Ref RelayFunction}]
       Statistic: Sum
       Period: 300
       EvaluationPeriods: 2
@@ -782,10 +1066,10 @@ Resources:
         {"widgets": [
           {"type": "metric", "width": 12, "height": 6, "properties": {
             "title": "Outcomes", "region": "${AWS::Region}", "stat": "Sum", "period": 60, "metrics": [
-              [{"id": "found", "expression": "SEARCH('{Onceward,consumer,service} service=\"${AWS::StackName}\" (MetricName=\"Committed\" OR MetricName=\"Duplicate\" OR MetricName=\"Discarded\" OR MetricName=\"Ignored\")', 'Sum', 60)"}]]}},
+              [{"id": "found", "expression": "SEARCH('{Onceward,FunctionName} (FunctionName=\"${TransfersFunction}\" OR FunctionName=\"${StatementsFunction}\" OR FunctionName=\"${OrdersFunction}\") (MetricName=\"Committed\" OR MetricName=\"Duplicate\" OR MetricName=\"Discarded\" OR MetricName=\"Ignored\")', 'Sum', 60)"}]]}},
           {"type": "metric", "width": 12, "height": 6, "properties": {
             "title": "Messages that will come back", "region": "${AWS::Region}", "stat": "Sum", "period": 60, "metrics": [
-              [{"id": "found", "expression": "SEARCH('{Onceward,consumer,service} service=\"${AWS::StackName}\" (MetricName=\"Failed\" OR MetricName=\"Poison\" OR MetricName=\"Held\" OR MetricName=\"Deferred\" OR MetricName=\"Unknown\")', 'Sum', 60)"}]]}},
+              [{"id": "found", "expression": "SEARCH('{Onceward,FunctionName} (FunctionName=\"${TransfersFunction}\" OR FunctionName=\"${StatementsFunction}\" OR FunctionName=\"${OrdersFunction}\") (MetricName=\"Failed\" OR MetricName=\"Poison\" OR MetricName=\"Held\" OR MetricName=\"Deferred\" OR MetricName=\"Unknown\" OR MetricName=\"Stuck\")', 'Sum', 60)"}]]}},
           {"type": "metric", "width": 12, "height": 6, "properties": {
             "title": "Waiting", "region": "${AWS::Region}", "stat": "Maximum", "period": 60, "metrics": [
               ["AWS/SQS", "ApproximateNumberOfMessagesVisible", "QueueName", "${TransfersQueue.QueueName}"],
@@ -802,8 +1086,8 @@ Resources:
               ["AWS/SQS", "ApproximateNumberOfMessagesVisible", "QueueName", "${StatementsDeadLetters.QueueName}"],
               ["AWS/SQS", "ApproximateNumberOfMessagesVisible", "QueueName", "${OrdersDeadLetters.QueueName}"]]}},
           {"type": "metric", "width": 12, "height": 6, "properties": {
-            "title": "DynamoDB conflicts and throttles", "region": "${AWS::Region}", "stat": "Sum", "period": 60, "metrics": [
-              [{"id": "found", "expression": "SEARCH('{Onceward,consumer,service} service=\"${AWS::StackName}\" (MetricName=\"Conflicts\" OR MetricName=\"Throttles\")', 'Sum', 60)"}]]}},
+            "title": "Trouble with DynamoDB and SQS", "region": "${AWS::Region}", "stat": "Sum", "period": 60, "metrics": [
+              [{"id": "found", "expression": "SEARCH('{Onceward,FunctionName} (FunctionName=\"${TransfersFunction}\" OR FunctionName=\"${StatementsFunction}\" OR FunctionName=\"${OrdersFunction}\") (MetricName=\"Conflicts\" OR MetricName=\"Throttles\" OR MetricName=\"VisibilityNotSet\" OR MetricName=\"FailuresNotRecorded\")', 'Sum', 60)"}]]}},
           {"type": "metric", "width": 12, "height": 6, "properties": {
             "title": "Function errors", "region": "${AWS::Region}", "stat": "Sum", "period": 60, "metrics": [
               ["AWS/Lambda", "Errors", "FunctionName", "${TransfersFunction}"],
@@ -818,9 +1102,9 @@ Resources:
               ["AWS/Lambda", "Duration", "FunctionName", "${RelayFunction}"]]}},
           {"type": "metric", "width": 12, "height": 6, "properties": {
             "title": "Relay", "region": "${AWS::Region}", "stat": "Sum", "period": 60, "metrics": [
-              ["Onceward", "Sent", "service", "${AWS::StackName}"],
-              ["Onceward", "Parked", "service", "${AWS::StackName}"],
-              ["Onceward", "Unsent", "service", "${AWS::StackName}"]]}},
+              ["Onceward", "Sent", "FunctionName", "${RelayFunction}"],
+              ["Onceward", "Parked", "FunctionName", "${RelayFunction}"],
+              ["Onceward", "Unsent", "FunctionName", "${RelayFunction}"]]}},
           {"type": "metric", "width": 12, "height": 6, "properties": {
             "title": "Relay lag (ms)", "region": "${AWS::Region}", "stat": "Maximum", "period": 60, "metrics": [
               ["AWS/Lambda", "IteratorAge", "FunctionName", "${RelayFunction}"]]}}

@@ -1,35 +1,184 @@
-"""An alarm or a graph on a metric that nothing emits stays quiet for ever."""
+"""The templates' own alarms, evaluated against the metrics of simulated incidents."""
 
 import json
 import re
+from itertools import count
 from pathlib import Path
 
-from onceward import Outcome
-from onceward.local import LocalStack
+import pytest
+
+from onceward import Outcome, Retry
+from onceward._engine.runner import Run
+from onceward.cli.init import STARTER
+from onceward.local import LocalStack, faults
+from tests.apps.cloudwatch import CloudWatch, key_of
+
+ROOT = Path(__file__).parents[2]
+APPS = {
+    "Transfers": (ROOT, lambda id: {"type": "open", "account_id": id}),
+    "Orders": (ROOT, lambda id: {"type": "stocked", "delivery_id": id, "sku": "a", "quantity": 1}),
+    "Points": (STARTER, lambda id: {"purchase_id": id, "customer_id": "a", "cents": 100}),
+}
+RENAMED = {"POWERTOOLS_METRICS_NAMESPACE": "Shop", "POWERTOOLS_SERVICE_NAME": "till"}
+# CloudWatch takes a minute or two to get a metric, and that counts towards the 15.
+IN_TIME = 13
+
+every_consumer = pytest.mark.parametrize("name", APPS)
+publishers = pytest.mark.parametrize("name", ["Transfers", "Points"])
 
 
-def test_alarms_and_graphs_name_metrics_that_the_functions_emit():
-    with LocalStack.from_template(Path(__file__).parents[2] / "template.yaml") as stack:
-        stack.send({"type": "open", "account_id": "a"}, "not json", to="transfers")
-        stack.inject("server error", "PublishBatch", times=None)
-        stack.inject("server error", "PutItem", function="relay", times=8)
-        lines = [line for each in stack.drain() for line in each.output.splitlines()]
-        alarms = [each.properties for each in stack.blueprint.of_type("AWS::CloudWatch::Alarm")]
-        dashboard = json.loads(stack.blueprint.resources["Dashboard"].properties["DashboardBody"])
+@pytest.fixture
+def incident(name, monkeypatch):
+    """A watched stack whose metrics are renamed. A message fails if its id starts with `bad`."""
+    folder, body = APPS[name]
+    numbers, handle = count(), Run._handle
 
-    emitted = [
-        [group["Namespace"], metric["Name"], *(x for name in names for x in (name, line[name]))]
-        for line in (json.loads(line) for line in lines if line.startswith('{"_aws"'))
-        for group in line["_aws"]["CloudWatchMetrics"]
-        for names in group["Dimensions"]
-        for metric in group["Metrics"]
-    ]
+    def failing(run, claim):
+        if '"bad' in run.task.message.record["body"]:
+            raise watch.error
+        handle(run, claim)
+
+    def send(kind, times=1, group=None):
+        for id in (f"{kind}{next(numbers)}" for _ in range(times)):
+            stack.send(body(id), to=name, group=(group or id) if name == "Orders" else None)
+
+    monkeypatch.setattr(Run, "_handle", failing)
+    with LocalStack.from_template(folder / "template.yaml", env=RENAMED) as stack:
+        watch = CloudWatch(stack)
+        watch.send, watch.error = send, RuntimeError()
+        yield watch
+
+
+def paged(watch, alarm, since=0):
+    return since < watch.pages().get(alarm, 999) <= since + IN_TIME
+
+
+@every_consumer
+@pytest.mark.parametrize("every", [4, 99], ids=["a trickle", "one burst"])
+def test_a_handler_that_fails_every_message(incident, name, every):
+    incident.send("good", 5)
+    incident.run(1)
+    incident.send("bad", group="g")
+    incident.run(IN_TIME, lambda minute: (minute - 1) % every or incident.send("bad", group="g"))
+    assert paged(incident, f"{name}Failing", since=1)
+
+
+@pytest.mark.parametrize("name", ["Points"])
+def test_a_handler_that_puts_every_message_off_for_an_hour(incident):
+    incident.error = Retry(after=3600)
+    incident.send("bad", 2)
+    incident.run(IN_TIME)
+    assert paged(incident, "PointsFailing")
+
+
+@every_consumer
+def test_a_consumer_that_crashes_at_import(incident, name):
+    incident.stack._env["IDEMPOTENCY_TABLE"] = ""
+    incident.send("good")
+    incident.run(2)
+    assert paged(incident, f"{name}Errors")
+
+
+@every_consumer
+@pytest.mark.parametrize("throttled", [False, True])
+def test_a_consumer_that_is_never_invoked(incident, name, throttled):
+    def throttle(minute):  # the message is in flight between tries, so the queue looks empty
+        if throttled and minute % 4 == 0:
+            incident.of_lambda(f"{name}Function", "Throttles")
+
+    incident.stack.pause(name)
+    incident.send("good", times=not throttled)
+    incident.run(IN_TIME, throttle)
+    assert paged(incident, f"{name}NotInvoked")
+
+
+@publishers
+def test_a_relay_that_is_no_longer_invoked(incident):
+    incident.send("good")
+    incident.run(1)
+    incident.stack.pause("relay")
+    incident.send("good")
+    incident.run(IN_TIME)
+    assert paged(incident, "RelayNotInvoked", since=1)
+
+
+@publishers
+@pytest.mark.parametrize("alarm", ["RelayParked", "RelayUnsent"])
+def test_a_relay_that_cannot_send(incident, alarm):
+    def deny(request, _):
+        return faults.error(request, "AccessDenied", 403)
+
+    operation = "PublishBatch" if alarm == "RelayParked" else None
+    incident.stack.inject(deny, operation, function="relay", times=None)
+    incident.send("good")
+    incident.run(7)
+    assert paged(incident, alarm)
+
+
+@every_consumer
+@pytest.mark.parametrize("error", [RuntimeError(), Retry(after=100)], ids=["error", "retry"])
+def test_one_failing_message_on_a_quiet_stack_pages_nobody(incident, name, error):
+    incident.error = error
+    incident.send("good")
+    incident.send("bad")
+    incident.run(40)
+    assert incident.pages() == {}
+    assert len(incident.stack.waiting(name)) == 1
+
+
+@every_consumer
+def test_an_idle_stack_and_a_short_fault_page_nobody(incident, name):
+    incident.run(15)
+    incident.stack.inject("server error", "TransactWriteItems", function=name, times=None)
+    incident.send("good", 3)
+    incident.run(1)
+    incident.stack._cloud.injections.clear()
+    incident.run(15)
+    assert incident.pages() == {}
+    assert sum(each.metrics["Committed"] for each in incident.stack.invocations) >= 3
+
+
+@publishers
+def test_the_metrics_of_released_alarms_stay_where_they_were(incident, name):
+    incident.send("good")
+    incident.run(1)
+    service = ("service", "till")
+    assert ("Shop", "Parked", frozenset([service])) in incident.points
+    assert (
+        "Shop",
+        "Committed",
+        frozenset([service, ("consumer", name.lower())]),
+    ) in incident.points
+
+
+@publishers
+def test_the_dashboard_names_metrics_that_the_functions_emit(incident, name):
+    incident.send("good")
+    incident.run(1)
+    blueprint = incident.stack.blueprint
+    dashboard = json.loads(blueprint.resources["Dashboard"].properties["DashboardBody"])
     rows = [row for widget in dashboard["widgets"] for row in widget["properties"]["metrics"]]
-    rows += [[a["Namespace"], a["MetricName"], *a["Dimensions"][0].values()] for a in alarms]
-    ours = [row for row in rows if row[0] == "Onceward"]
-    assert len(ours) == 5
-    assert [row for row in ours if row not in emitted] == []
+    ours = [(n, m, frozenset([tuple(d)])) for n, m, *d in (r for r in rows if r[0] == "Onceward")]
+    assert len(ours) == 3
+    assert set(ours) <= incident.points.keys()
 
-    searches = " ".join(row[0]["expression"] for row in rows if isinstance(row[0], dict))
-    graphed = set(re.findall(r'MetricName="(\w+)"', searches))
-    assert graphed == {outcome.value.title() for outcome in Outcome} | {"Conflicts", "Throttles"}
+    searches = [row[0]["expression"] for row in rows if isinstance(row[0], dict)]
+    function = blueprint.functions[f"{name}Function"].name
+    for search in searches:
+        assert search.startswith("SEARCH('{Onceward,FunctionName} ")
+        assert f'FunctionName="{function}"' in search
+    others = {"Conflicts", "Throttles", "Stuck", "VisibilityNotSet", "FailuresNotRecorded"}
+    graphed = set(re.findall(r'MetricName="(\w+)"', " ".join(searches)))
+    assert graphed == {outcome.title() for outcome in Outcome} | others
+
+
+@publishers
+def test_every_consumer_has_the_same_alarms_on_its_own_resources(incident):
+    blueprint = incident.stack.blueprint
+    for name in {each.removesuffix("Function") for each in blueprint.functions} - {"Relay"}:
+        for kind in ("DeadLetters", "Failing", "NotInvoked", "OldestMessage", "Errors"):
+            alarm = blueprint.resources[f"{name}{kind}Alarm"].properties
+            metrics = [each["MetricStat"]["Metric"] for each in alarm.get("Metrics", ())[1:]]
+            for metric in metrics or [alarm]:
+                [(_, resource)] = key_of(metric)[2]
+                assert name.lower() in resource.lower()

@@ -5,7 +5,7 @@ import os
 import signal
 import socket
 import threading
-from importlib.util import cache_from_source
+from importlib.util import cache_from_source, find_spec
 from pathlib import Path
 
 from demo.payments import PaymentServer
@@ -99,6 +99,9 @@ def test_a_hanging_handler_is_reported_before_the_timeout(built):
 
 
 def test_tracing_sends_requests_to_x_ray_without_their_content(built, layer, tmp_path):
+    # The layer has no X-Ray SDK. Those who want it add it, as this does.
+    for package in ("aws_xray_sdk", "wrapt"):
+        (tmp_path / package).symlink_to(find_spec(package).submodule_search_locations[0])
     # The emulator gives an invocation no trace id, where Lambda would.
     (tmp_path / "sitecustomize.py").write_text(
         "import os, awslambdaric.bootstrap as ric\n"

@@ -50,20 +50,36 @@ def _max_receives(arn: str) -> int:
     return int(json.loads(found["Attributes"]["RedrivePolicy"])["maxReceiveCount"])
 
 
-def requests(operation: str, entries: Sequence[tuple[str, dict[str, Any]]]) -> list[partial[Any]]:
-    """Jobs that apply a batch operation to entries, each given with its queue's ARN."""
+class Batch:
+    """A job that sends one batch request. `left` is what SQS has not accepted, however it ends."""
+
+    def __init__(self, arn: str, operation: str, entries: list[dict[str, Any]]) -> None:
+        self._arn, self._operation, self._entries = arn, operation, entries
+        self.left = {entry["Id"]: "" for entry in entries}  # with SQS's error code, if it gave one
+
+    def __call__(self) -> None:
+        resending.until_done(self._send, self._entries)
+
+    def _send(self, entries: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        """Returns the entries that failed through no fault of their own."""
+        failed = _request(self._arn, self._operation, Entries=entries).get("Failed") or ()
+        sent = {entry["Id"] for entry in entries}
+        earlier = {id: code for id, code in self.left.items() if id not in sent}
+        self.left = earlier | {entry["Id"]: entry.get("Code", "") for entry in failed}
+        again = {entry["Id"] for entry in failed if not entry.get("SenderFault")}
+        return [entry for entry in entries if entry["Id"] in again]
+
+
+def requests(operation: str, entries: Sequence[tuple[str, dict[str, Any]]]) -> list[Batch]:
+    """Jobs that apply a batch operation to entries, each given with its queue's ARN.
+
+    An entry's id is its index in `entries`.
+    """
     by_queue: dict[str, list[dict[str, Any]]] = {}
     for index, (arn, entry) in enumerate(entries):
         by_queue.setdefault(arn, []).append({"Id": str(index), **entry})
     return [
-        partial(resending.until_done, partial(_send, arn, operation), found[at : at + MAX_ENTRIES])
+        Batch(arn, operation, found[at : at + MAX_ENTRIES])
         for arn, found in by_queue.items()
         for at in range(0, len(found), MAX_ENTRIES)
     ]
-
-
-def _send(arn: str, operation: str, entries: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """Returns the entries that failed through no fault of their own."""
-    failed = _request(arn, operation, Entries=entries).get("Failed") or ()
-    again = {entry["Id"] for entry in failed if not entry.get("SenderFault")}
-    return [entry for entry in entries if entry["Id"] in again]

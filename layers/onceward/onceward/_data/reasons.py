@@ -14,13 +14,16 @@ from botocore.exceptions import ClientError
 from pydantic_core import ValidationError
 from pydantic_core.core_schema import ErrorType
 
+from onceward._data.literals import constants, spelt_along
 from onceward._data.literals import is_literal as is_literal
-from onceward._data.literals import spelt_along
 from onceward._data.literals import words_of as words_of
 from onceward.errors import ConditionFailed, InvalidEffect, OncewardError, SetupError
 
 MAX_LENGTH = 1000
+MAX_FRAMES = 30  # for each error
+MAX_CAUSES = 5
 MAX_PROBLEMS = 1000  # Pydantic can only list them all, at about a kilobyte each
+_PLUMBING = ("onceward._", "aws_lambda_powertools.utilities.idempotency.")
 _STANDARD_ERRORS = set(get_args(ErrorType))
 # What these hold comes from the model. Other parts of Pydantic's texts can come from the input.
 _FROM_MODEL = {"gt", "ge", "lt", "le", "min_length", "max_length", "pattern", "expected"}
@@ -87,7 +90,37 @@ def _text(error: BaseException, words: Set[str], with_content: bool) -> str:
         return str(error)
     if isinstance(error, ClientError):
         return f"{error.operation_name} failed with {error_code(error)}"
+    if isinstance(error, KeyError) and _names_a_literal(error):
+        return f"the key {error.args[0]!r} is missing"
     return "its text is withheld (log_content=True would show it)"
+
+
+def _names_a_literal(error: KeyError) -> bool:
+    """A variable may hold content or a secret, so only a key that the code spells out counts."""
+    key = error.args[0] if error.args else None
+    steps = traceback.walk_tb(error.__traceback__)
+    return type(key) is str and any(key in constants(frame.f_code) for frame, _ in steps)
+
+
+def frames(error: BaseException | None) -> list[str]:
+    """The error's traceback and those of its causes, with no text and no values. Never raises."""
+    lines: list[str] = []
+    with suppress(BaseException):
+        for depth in range(MAX_CAUSES):
+            if error is None:
+                break
+            if depth:
+                lines.append(f"caused by {error_code(error)}")
+            lines += [
+                f"{frame.f_code.co_filename}:{line} in {frame.f_code.co_name}"
+                for frame, line in traceback.walk_tb(error.__traceback__)
+                if not str(frame.f_globals.get("__name__")).startswith(_PLUMBING)
+            ][-MAX_FRAMES:]
+            if isinstance(error, BaseExceptionGroup):
+                error = error.exceptions[0]
+            else:
+                error = error.__cause__ if error.__suppress_context__ else error.__context__
+    return [line.encode(errors="replace").decode() for line in lines]
 
 
 def where(error: BaseException, handler: Callable[..., Any]) -> str | None:

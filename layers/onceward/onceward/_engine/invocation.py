@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from typing import Any
 
-from onceward._aws import sdk
+from onceward._aws import sdk, telemetry
 from onceward._aws.source_queue import Policies
 from onceward._dynamodb import receipts
 from onceward._engine.deadlines import Deadlines
@@ -36,7 +36,12 @@ def process(
     report = Report(settings, history, policies, deadlines, loop.pace)
 
     unreported: list[Received] = []
-    with sdk.deadline(deadlines.commit_by), receipts.always_enabled(), loop.running():
+    with (
+        telemetry.invocation(context),
+        sdk.deadline(deadlines.commit_by),
+        receipts.always_enabled(),
+        loop.running(),
+    ):
         history.read(messages)
         planned = rounds(messages, policies.is_last)
         for index, (current, members) in enumerate(planned):
@@ -57,8 +62,8 @@ def process(
             else:
                 settler.abandon_unopened(members, refusal)
             unreported += members
-    with sdk.deadline(deadlines.report_by):
-        report.summarise(messages, loop.troubles)
+    with telemetry.invocation(context), sdk.deadline(deadlines.report_by):
+        report.summarise(messages, loop.troubles, loop._cache)
         report.tell_sqs(unreported, delete=False)
     settings.recent.fade()
     return [message.result for message in messages]

@@ -8,13 +8,15 @@ from __future__ import annotations
 import random
 import time
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any
 
 from onceward._aws import sdk, source_queue, telemetry
-from onceward._data.reasons import error_code
+from onceward._data.reasons import error_code, frames
+from onceward._dynamodb.cache import ItemCache
 from onceward._dynamodb.commit import Trouble
+from onceward._dynamodb.writes import MAX_BATCH_WRITE
 from onceward._engine import backoff
 from onceward._engine.deadlines import Deadlines
 from onceward._engine.history import History
@@ -22,8 +24,12 @@ from onceward._engine.pace import Pace
 from onceward._engine.received import Received
 from onceward._engine.settings import Settings
 from onceward._engine.settling import is_unrecognised
+from onceward._outbox import outgoing
 from onceward.errors import Retry
 from onceward.outcomes import Outcome
+
+STUCK_SECONDS = 180
+STUCK_PERIOD = 600  # that of the templates' alarms on the metric Stuck
 
 
 class Report:
@@ -58,21 +64,54 @@ class Report:
                 delays[message] = delays[message.behind]
             else:
                 delays[message] = self._delay(message, holds_others=message in heads)
-        changes = [_entry(each, VisibilityTimeout=delay) for each, delay in delays.items()]
-        jobs: list[Callable[[], object]] = [
-            *source_queue.requests("delete_message_batch", [_entry(m) for m in done if delete]),
-            *self._history.jobs(failed),
-            *source_queue.requests("change_message_visibility_batch", changes),
-        ]
-        errors = {error_code(end) for end in sdk.parallel(jobs) if isinstance(end, Exception)}
+        unset, unrecorded = self._write(delays, done if delete else [])
         for message in messages:
             if message in delays or message.result.outcome is Outcome.DISCARDED:
-                self._log(message, delays.get(message))
+                self._log(message, None if message in unset else delays.get(message))
+        self._warn("Visibility not set: these come back after the queue's own timeout", unset)
+        self._warn("Failure records not stored: `dlq list` may lack these reasons", unrecorded)
+        counts = {
+            "Stuck": sum(_counts_as_stuck(*pair) for pair in delays.items()),
+            "VisibilityNotSet": len(unset),
+            "FailuresNotRecorded": len(unrecorded),
+        }
+        if any(counts.values()):
+            telemetry.emit(self._settings.name, {name: n for name, n in counts.items() if n})
+
+    def _write(
+        self, delays: dict[Received, int], done: Sequence[Received]
+    ) -> tuple[dict[Received, str], dict[Received, str]]:
+        """Returns whose visibility was not set and whose record was not stored, with error codes.
+
+        If DynamoDB takes only part of a request, all of that request's records count as not stored.
+        """
+        failed = list(delays)
+        lots = [failed[at : at + MAX_BATCH_WRITE] for at in range(0, len(failed), MAX_BATCH_WRITE)]
+        records = [(lot, job) for lot in lots for job in self._history.jobs(lot)]
+        entries = [_entry(each, VisibilityTimeout=delay) for each, delay in delays.items()]
+        changes = source_queue.requests("change_message_visibility_batch", entries)
+        # A delete that fails needs no report, because Lambda deletes the message on our return.
+        deletes = source_queue.requests("delete_message_batch", [_entry(each) for each in done])
+        jobs: list[Any] = [*deletes, *(job for _, job in records), *changes]
+        ends = dict(zip(jobs, sdk.parallel(jobs), strict=True))
+
+        def why(job: object) -> str:
+            return error_code(end) if isinstance(end := ends[job], Exception) else "Unprocessed"
+
+        return (
+            {failed[int(id)]: code or why(job) for job in changes for id, code in job.left.items()},
+            {each: why(job) for lot, job in records if ends[job] is not True for each in lot},
+        )
+
+    def _warn(self, text: str, errors: dict[Received, str]) -> None:
         if errors:
-            self._logger.warning(
-                "Some failure records or visibility changes were not made",
-                extra={"consumer": self._settings.name, "errors": sorted(errors)},
-            )
+            details = {
+                "consumer": self._settings.name,
+                "count": len(errors),
+                "errors": sorted(set(errors.values())),
+                "message_ids": [message.id for message in errors][:100],
+            }
+            self._logger.warning(text, extra=details)
 
     def _delay(self, message: Received, *, holds_others: bool) -> int:
         result, receive, chance = message.result, message.receive_count, random.random()
@@ -109,7 +148,7 @@ class Report:
 
     def _log(self, message: Received, delay: int | None) -> None:
         result = message.result
-        details = {
+        details: dict[str, Any] = {
             "consumer": self._settings.name,
             "message_id": message.id,
             "outcome": result.outcome.value,
@@ -117,16 +156,20 @@ class Report:
             "reason": result.reason,
             "where": result.where,
             "key": result.key,
+            "receipt_id": result.key,  # as on the handler's own lines
             "attempt": message.receive_count,
             "returns_in": delay,
         }
         if result.outcome is Outcome.DISCARDED:
             self._logger.info("Message discarded", extra=details)
         else:
+            details["frames"] = frames(result.error) or None
             error = result.error if self._settings.log_content else None
             self._logger.warning("Message failed", extra=details, exc_info=error)
 
-    def summarise(self, messages: Sequence[Received], troubles: Counter[Trouble]) -> None:
+    def summarise(
+        self, messages: Sequence[Received], troubles: Counter[Trouble], cache: ItemCache
+    ) -> None:
         outcomes = Counter(message.result.outcome for message in messages)
         details = {
             "consumer": self._settings.name,
@@ -147,7 +190,30 @@ class Report:
         counts["Throttles"] = troubles[Trouble.THROTTLE]
         oldest = min(message.milliseconds("SentTimestamp") for message in messages)
         counts["MessageAge"] = max(round(time.time() - oldest / 1000, 3), 0)
-        telemetry.emit(self._settings.name, counts)
+        if publishing := self._publishing(messages, cache):
+            counts["Publishing"] = publishing
+        # An alarm expects the relay to run after each Publishing. It may have run already, so the
+        # metrics are dated at the start of the invocation, as Lambda's own are.
+        telemetry.emit(self._settings.name, counts, at=messages[0].at)
+
+    def _publishing(self, messages: Sequence[Received], cache: ItemCache) -> int:
+        """How many of the receipts that were committed hold messages for the relay."""
+        results = (task.result for message in messages for task in message.tasks)
+        keys = (r.key for r in results if r and r.key and r.outcome is Outcome.COMMITTED)
+        receipts = (cache.known.get(self._settings.table[key]) or {} for key in keys)
+        return sum(outgoing.ATTRIBUTE in receipt for receipt in receipts)
+
+
+def _counts_as_stuck(message: Received, delay: int) -> bool:
+    """Whether it has been failing for minutes, or is now put off for long.
+
+    A message counts at most once in an alarm's period. Its retries can then never add up to look
+    like many failing messages.
+    """
+    due = message.first_received + STUCK_SECONDS
+    last_failure = message.history.time if message.history else 0
+    counted = last_failure + 1 > due and message.at - last_failure <= STUCK_PERIOD
+    return (message.at >= due or delay > STUCK_PERIOD) and not counted
 
 
 def _entry(message: Received, **fields: Any) -> tuple[str, dict[str, Any]]:

@@ -2,6 +2,16 @@ AWSTemplateFormatVersion: "2010-09-09"
 Transform: AWS::Serverless-2016-10-31
 Description: Awards loyalty points exactly once for each purchase
 
+Parameters:
+  AlarmEmail:
+    Type: String
+    Default: ""
+    AllowedPattern: ^(\S+@\S+)?$
+    Description: An address to subscribe to the alarms. It must confirm the e-mail that SNS sends.
+
+Conditions:
+  HasAlarmEmail: !Not [!Equals [!Ref AlarmEmail, ""]]
+
 Globals:
   Function:
     Runtime: python3.13
@@ -22,15 +32,12 @@ Resources:
     Properties:
       CodeUri: functions/points
       Handler: app.consumer
+      Role: !GetAtt PointsRole.Arn
       LoggingConfig: {LogGroup: !Ref PointsLogs}
       Environment:
         Variables:
           CUSTOMERS_TABLE: !Ref CustomersTable
           NEWS_TOPIC_ARN: !Ref NewsTopic
-      Policies:
-        - SQSPollerPolicy: {QueueName: !GetAtt PointsQueue.QueueName}
-        - DynamoDBCrudPolicy: {TableName: !Ref IdempotencyTable}
-        - DynamoDBCrudPolicy: {TableName: !Ref CustomersTable}
       Events:
         Messages:
           Type: SQS
@@ -40,6 +47,49 @@ Resources:
             MaximumBatchingWindowInSeconds: 1
             FunctionResponseTypes: [ReportBatchItemFailures]
             ScalingConfig: {MaximumConcurrency: 10}
+
+  # The role that SAM would write may read every queue in the account, so this one is spelt out.
+  PointsRole:
+    Type: AWS::IAM::Role
+    Properties:
+      AssumeRolePolicyDocument:
+        Version: "2012-10-17"
+        Statement:
+          - {Effect: Allow, Principal: {Service: lambda.amazonaws.com}, Action: "sts:AssumeRole"}
+      Policies:
+        - PolicyName: points
+          PolicyDocument:
+            Version: "2012-10-17"
+            Statement:
+              - Effect: Allow
+                Action:
+                  - sqs:ReceiveMessage
+                  - sqs:DeleteMessage
+                  - sqs:ChangeMessageVisibility
+                  - sqs:GetQueueAttributes
+                Resource: !GetAtt PointsQueue.Arn
+              - Effect: Allow
+                Action:
+                  - dynamodb:GetItem
+                  - dynamodb:BatchGetItem
+                  - dynamodb:PutItem
+                  - dynamodb:BatchWriteItem
+                  - dynamodb:DeleteItem  # for tx.call
+                Resource: !GetAtt IdempotencyTable.Arn
+              # Add each table that the handler touches. tx.put also needs dynamodb:PutItem, and
+              # tx.delete needs dynamodb:DeleteItem.
+              - Effect: Allow
+                Action:
+                  - dynamodb:GetItem
+                  - dynamodb:BatchGetItem
+                  - dynamodb:ConditionCheckItem
+                  - dynamodb:UpdateItem
+                Resource: !GetAtt CustomersTable.Arn
+              - Effect: Allow
+                Action:
+                  - logs:CreateLogStream
+                  - logs:PutLogEvents
+                Resource: !GetAtt PointsLogs.Arn
 
   PointsLogs:
     Type: AWS::Logs::LogGroup
@@ -87,13 +137,8 @@ Resources:
     Properties:
       CodeUri: functions/relay
       Handler: app.relay
+      Role: !GetAtt RelayRole.Arn
       LoggingConfig: {LogGroup: !Ref RelayLogs}
-      Policies:
-        # One line for each destination; the relay parks messages for any other. A queue takes
-        # SQSSendMessagePolicy, and a bus events:PutEvents and events:DescribeEventBus.
-        - SNSPublishMessagePolicy: {TopicName: !GetAtt NewsTopic.TopicName}
-        - Statement:
-            - {Effect: Allow, Action: "dynamodb:PutItem", Resource: !GetAtt IdempotencyTable.Arn}
       Events:
         Receipts:
           Type: DynamoDB
@@ -106,6 +151,41 @@ Resources:
             FilterCriteria:
               Filters:
                 - Pattern: '{"dynamodb": {"NewImage": {"outbox": {"S": [{"exists": true}]}}}}'
+
+  RelayRole:
+    Type: AWS::IAM::Role
+    Properties:
+      AssumeRolePolicyDocument:
+        Version: "2012-10-17"
+        Statement:
+          - {Effect: Allow, Principal: {Service: lambda.amazonaws.com}, Action: "sts:AssumeRole"}
+      Policies:
+        - PolicyName: relay
+          PolicyDocument:
+            Version: "2012-10-17"
+            Statement:
+              - Effect: Allow
+                Action:
+                  - dynamodb:DescribeStream
+                  - dynamodb:GetRecords
+                  - dynamodb:GetShardIterator
+                Resource: !GetAtt IdempotencyTable.StreamArn
+              - Effect: Allow
+                Action: dynamodb:ListStreams
+                Resource: "*"  # this action takes no resource
+              - Effect: Allow
+                Action: dynamodb:PutItem  # to park what it cannot send
+                Resource: !GetAtt IdempotencyTable.Arn
+              # Add each destination that a consumer publishes to. A queue needs sqs:SendMessage,
+              # and a bus events:PutEvents and events:DescribeEventBus.
+              - Effect: Allow
+                Action: sns:Publish
+                Resource: !Ref NewsTopic
+              - Effect: Allow
+                Action:
+                  - logs:CreateLogStream
+                  - logs:PutLogEvents
+                Resource: !GetAtt RelayLogs.Arn
 
   RelayLogs:
     Type: AWS::Logs::LogGroup
@@ -136,20 +216,178 @@ Resources:
       CompatibleArchitectures: [arm64]
       RetentionPolicy: Delete
 
-  # Subscribe to this topic. It is not encrypted, because CloudWatch cannot use AWS's managed key.
+  # This topic is not encrypted, because CloudWatch cannot use AWS's managed key.
   AlarmTopic:
     Type: AWS::SNS::Topic
+
+  AlarmSubscription:
+    Type: AWS::SNS::Subscription
+    Condition: HasAlarmEmail
+    Properties:
+      TopicArn: !Ref AlarmTopic
+      Protocol: email
+      Endpoint: !Ref AlarmEmail
 
   PointsDeadLettersAlarm:
     Type: AWS::CloudWatch::Alarm
     Properties:
-      AlarmDescription: A message was dead-lettered. Run `onceward dlq list`.
+      AlarmDescription: The points queue has dead letters. Start with `onceward dlq list`.
       Namespace: AWS/SQS
       MetricName: ApproximateNumberOfMessagesVisible
       Dimensions: [{Name: QueueName, Value: !GetAtt PointsDeadLetters.QueueName}]
       Statistic: Maximum
       Period: 300
       EvaluationPeriods: 1
+      ComparisonOperator: GreaterThanThreshold
+      Threshold: 0
+      TreatMissingData: notBreaching
+      AlarmActions: [!Ref AlarmTopic]
+
+  # Stuck counts a message at most once in 10 minutes, so one bad message cannot raise this.
+  PointsFailingAlarm:
+    Type: AWS::CloudWatch::Alarm
+    Properties:
+      AlarmDescription: More points messages keep failing than commit. The function's log says why.
+      Metrics:
+        - Id: result
+          Expression: IF(stuck > 1 AND stuck > FILL(committed, 0), 1, 0)
+        - Id: stuck
+          ReturnData: false
+          MetricStat:
+            Metric:
+              Namespace: Onceward
+              MetricName: Stuck
+              Dimensions: [{Name: FunctionName, Value: !Ref PointsFunction}]
+            Stat: Sum
+            Period: 600
+        - Id: committed
+          ReturnData: false
+          MetricStat:
+            Metric:
+              Namespace: Onceward
+              MetricName: Committed
+              Dimensions: [{Name: FunctionName, Value: !Ref PointsFunction}]
+            Stat: Sum
+            Period: 600
+      EvaluationPeriods: 1
+      ComparisonOperator: GreaterThanThreshold
+      Threshold: 0
+      TreatMissingData: notBreaching
+      AlarmActions: [!Ref AlarmTopic]
+
+  PointsNotInvokedAlarm:
+    Type: AWS::CloudWatch::Alarm
+    Properties:
+      AlarmDescription: Messages are waiting, and the points function is not being invoked.
+      Metrics:
+        - Id: result
+          Expression: IF(FILL(waiting, 0) + FILL(throttled, 0) > 0 AND FILL(invoked, 0) == 0, 1, 0)
+        - Id: waiting
+          ReturnData: false
+          MetricStat:
+            Metric:
+              Namespace: AWS/SQS
+              MetricName: ApproximateNumberOfMessagesVisible
+              Dimensions: [{Name: QueueName, Value: !GetAtt PointsQueue.QueueName}]
+            Stat: Minimum
+            Period: 300
+        - Id: throttled
+          ReturnData: false
+          MetricStat:
+            Metric:
+              Namespace: AWS/Lambda
+              MetricName: Throttles
+              Dimensions: [{Name: FunctionName, Value: !Ref PointsFunction}]
+            Stat: Sum
+            Period: 300
+        - Id: invoked
+          ReturnData: false
+          MetricStat:
+            Metric:
+              Namespace: AWS/Lambda
+              MetricName: Invocations
+              Dimensions: [{Name: FunctionName, Value: !Ref PointsFunction}]
+            Stat: Sum
+            Period: 300
+      EvaluationPeriods: 2
+      ComparisonOperator: GreaterThanThreshold
+      Threshold: 0
+      TreatMissingData: notBreaching
+      AlarmActions: [!Ref AlarmTopic]
+
+  PointsOldestMessageAlarm:
+    Type: AWS::CloudWatch::Alarm
+    Properties:
+      AlarmDescription: A message has been in the points queue for over 15 minutes.
+      Namespace: AWS/SQS
+      MetricName: ApproximateAgeOfOldestMessage
+      Dimensions: [{Name: QueueName, Value: !GetAtt PointsQueue.QueueName}]
+      Statistic: Maximum
+      Period: 300
+      EvaluationPeriods: 1
+      ComparisonOperator: GreaterThanThreshold
+      Threshold: 900
+      TreatMissingData: notBreaching
+      AlarmActions: [!Ref AlarmTopic]
+
+  PointsErrorsAlarm:
+    Type: AWS::CloudWatch::Alarm
+    Properties:
+      AlarmDescription: The points function crashed, timed out or could not start.
+      Namespace: AWS/Lambda
+      MetricName: Errors
+      Dimensions: [{Name: FunctionName, Value: !Ref PointsFunction}]
+      Statistic: Sum
+      Period: 300
+      EvaluationPeriods: 1
+      ComparisonOperator: GreaterThanThreshold
+      Threshold: 0
+      TreatMissingData: notBreaching
+      AlarmActions: [!Ref AlarmTopic]
+
+  RelayErrorsAlarm:
+    Type: AWS::CloudWatch::Alarm
+    Properties:
+      AlarmDescription: The relay crashed, timed out or could not start.
+      Namespace: AWS/Lambda
+      MetricName: Errors
+      Dimensions: [{Name: FunctionName, Value: !Ref RelayFunction}]
+      Statistic: Sum
+      Period: 300
+      EvaluationPeriods: 1
+      ComparisonOperator: GreaterThanThreshold
+      Threshold: 0
+      TreatMissingData: notBreaching
+      AlarmActions: [!Ref AlarmTopic]
+
+  # A relay that is never invoked has no errors and no lag. A minute counts as 0 if the relay ran,
+  # as 1 if a consumer published, and otherwise as the minute before. List every consumer here.
+  RelayNotInvokedAlarm:
+    Type: AWS::CloudWatch::Alarm
+    Properties:
+      AlarmDescription: Messages were published, and the relay has not been invoked since.
+      Metrics:
+        - Id: result
+          Expression: FILL(IF(FILL(invoked, 0) > 0, 0, IF(FILL(points, 0) > 0, 1)), REPEAT)
+        - Id: invoked
+          ReturnData: false
+          MetricStat:
+            Metric:
+              Namespace: AWS/Lambda
+              MetricName: Invocations
+              Dimensions: [{Name: FunctionName, Value: !Ref RelayFunction}]
+            Stat: Sum
+            Period: 60
+        - Id: points
+          ReturnData: false
+          MetricStat:
+            Metric:
+              Namespace: Onceward
+              MetricName: Publishing
+              Dimensions: [{Name: FunctionName, Value: !Ref PointsFunction}]
+            Stat: Sum
+            Period: 60
+      EvaluationPeriods: 10
       ComparisonOperator: GreaterThanThreshold
       Threshold: 0
       TreatMissingData: notBreaching
@@ -176,7 +414,7 @@ Resources:
       AlarmDescription: The relay parked messages. Fix the destination, then `onceward outbox replay`.
       Namespace: Onceward
       MetricName: Parked
-      Dimensions: [{Name: service, Value: !Ref AWS::StackName}]
+      Dimensions: [{Name: FunctionName, Value: !Ref RelayFunction}]
       Statistic: Sum
       Period: 300
       EvaluationPeriods: 1
@@ -184,6 +422,62 @@ Resources:
       Threshold: 0
       TreatMissingData: notBreaching
       AlarmActions: [!Ref AlarmTopic]
+
+  RelayUnsentAlarm:
+    Type: AWS::CloudWatch::Alarm
+    Properties:
+      AlarmDescription: The relay keeps meeting messages that it can neither send nor park.
+      Namespace: Onceward
+      MetricName: Unsent
+      Dimensions: [{Name: FunctionName, Value: !Ref RelayFunction}]
+      Statistic: Sum
+      Period: 300
+      EvaluationPeriods: 2
+      ComparisonOperator: GreaterThanThreshold
+      Threshold: 0
+      TreatMissingData: notBreaching
+      AlarmActions: [!Ref AlarmTopic]
+
+  Dashboard:
+    Type: AWS::CloudWatch::Dashboard
+    Properties:
+      DashboardBody: !Sub |
+        {"widgets": [
+          {"type": "metric", "width": 12, "height": 6, "properties": {
+            "title": "Outcomes", "region": "${AWS::Region}", "stat": "Sum", "period": 60, "metrics": [
+              [{"id": "found", "expression": "SEARCH('{Onceward,FunctionName} (FunctionName=\"${PointsFunction}\") (MetricName=\"Committed\" OR MetricName=\"Duplicate\" OR MetricName=\"Discarded\" OR MetricName=\"Ignored\")', 'Sum', 60)"}]]}},
+          {"type": "metric", "width": 12, "height": 6, "properties": {
+            "title": "Messages that will come back", "region": "${AWS::Region}", "stat": "Sum", "period": 60, "metrics": [
+              [{"id": "found", "expression": "SEARCH('{Onceward,FunctionName} (FunctionName=\"${PointsFunction}\") (MetricName=\"Failed\" OR MetricName=\"Poison\" OR MetricName=\"Held\" OR MetricName=\"Deferred\" OR MetricName=\"Unknown\" OR MetricName=\"Stuck\")', 'Sum', 60)"}]]}},
+          {"type": "metric", "width": 12, "height": 6, "properties": {
+            "title": "Waiting", "region": "${AWS::Region}", "stat": "Maximum", "period": 60, "metrics": [
+              ["AWS/SQS", "ApproximateNumberOfMessagesVisible", "QueueName", "${PointsQueue.QueueName}"]]}},
+          {"type": "metric", "width": 12, "height": 6, "properties": {
+            "title": "Oldest message (s)", "region": "${AWS::Region}", "stat": "Maximum", "period": 60, "metrics": [
+              ["AWS/SQS", "ApproximateAgeOfOldestMessage", "QueueName", "${PointsQueue.QueueName}"]]}},
+          {"type": "metric", "width": 12, "height": 6, "properties": {
+            "title": "Dead letters", "region": "${AWS::Region}", "stat": "Maximum", "period": 60, "metrics": [
+              ["AWS/SQS", "ApproximateNumberOfMessagesVisible", "QueueName", "${PointsDeadLetters.QueueName}"]]}},
+          {"type": "metric", "width": 12, "height": 6, "properties": {
+            "title": "Trouble with DynamoDB and SQS", "region": "${AWS::Region}", "stat": "Sum", "period": 60, "metrics": [
+              [{"id": "found", "expression": "SEARCH('{Onceward,FunctionName} (FunctionName=\"${PointsFunction}\") (MetricName=\"Conflicts\" OR MetricName=\"Throttles\" OR MetricName=\"VisibilityNotSet\" OR MetricName=\"FailuresNotRecorded\")', 'Sum', 60)"}]]}},
+          {"type": "metric", "width": 12, "height": 6, "properties": {
+            "title": "Function errors", "region": "${AWS::Region}", "stat": "Sum", "period": 60, "metrics": [
+              ["AWS/Lambda", "Errors", "FunctionName", "${PointsFunction}"],
+              ["AWS/Lambda", "Errors", "FunctionName", "${RelayFunction}"]]}},
+          {"type": "metric", "width": 12, "height": 6, "properties": {
+            "title": "Duration, p99 (ms)", "region": "${AWS::Region}", "stat": "p99", "period": 60, "metrics": [
+              ["AWS/Lambda", "Duration", "FunctionName", "${PointsFunction}"],
+              ["AWS/Lambda", "Duration", "FunctionName", "${RelayFunction}"]]}},
+          {"type": "metric", "width": 12, "height": 6, "properties": {
+            "title": "Relay", "region": "${AWS::Region}", "stat": "Sum", "period": 60, "metrics": [
+              ["Onceward", "Sent", "FunctionName", "${RelayFunction}"],
+              ["Onceward", "Parked", "FunctionName", "${RelayFunction}"],
+              ["Onceward", "Unsent", "FunctionName", "${RelayFunction}"]]}},
+          {"type": "metric", "width": 12, "height": 6, "properties": {
+            "title": "Relay lag (ms)", "region": "${AWS::Region}", "stat": "Maximum", "period": 60, "metrics": [
+              ["AWS/Lambda", "IteratorAge", "FunctionName", "${RelayFunction}"]]}}
+        ]}
 
 Outputs:
   PointsQueueUrl:

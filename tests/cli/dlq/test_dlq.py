@@ -126,7 +126,8 @@ def test_messages_stay_hidden_through_a_pass_that_outlasts_the_hold(shop, cli, m
         assert renewals.fired
         return send()
 
-    stack.inject(wait_for_a_renewal, "BatchGetItem", outside=True)
+    reading = {"when": lambda request: b"onceward:failure" in request.body, "outside": True}
+    stack.inject(wait_for_a_renewal, "BatchGetItem", **reading)
     assert (len(cli("dlq list --json").json["dead_letters"]), visible(stack)) == (1, 1)
 
 

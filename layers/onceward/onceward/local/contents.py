@@ -8,7 +8,9 @@ from typing import Any
 
 from onceward._data import values
 from onceward._data.values import Attributes
-from onceward._dynamodb import failure_records
+from onceward._decode.envelopes import MAX_RECORDS
+from onceward._dynamodb import failure_records, made_calls
+from onceward._dynamodb.made_calls import MadeCall
 from onceward._outbox import outgoing, parking
 from onceward.local.invocation import Invocation
 from onceward.local.names import StackError
@@ -164,9 +166,7 @@ class Contents:
         raised = self._raised() if dead else {}
         letters = []
         for source, _, message in dead:
-            key = failure_records.record_id(message.id)
-            records = (self.item(table, key) for table in self.idempotency_tables)
-            record = next(filter(None, records), None)
+            table, record = self._failure(message.id)
             reason = reasons.get(message.id, "the function reported it as failed")
             if record and record.get("reason"):
                 reason = f"{record.get('error_type', record['outcome'])}: {record['reason']}"
@@ -182,9 +182,28 @@ class Contents:
                     record,
                     reason,
                     explanation,
+                    tuple(self._calls(table, record)[1]),
                 )
             )
         return letters
+
+    def _failure(self, message_id: str) -> tuple[str, Attributes | None]:
+        """The message's failure record, after the table that holds it."""
+        for table in self.idempotency_tables:
+            if record := self.item(table, failure_records.record_id(message_id)):
+                return table, record
+        return "", None
+
+    def _calls(
+        self, table: str, record: Attributes | None
+    ) -> tuple[dict[str, Attributes], list[MadeCall]]:
+        """The items under a failed message's receipt ids, and the calls that they list."""
+
+        def get(ids: list[str]) -> dict[str, Attributes]:
+            return {key: item for key in ids if (item := self.item(table, key))}
+
+        stored = get(list((record or {}).get("receipts", ())))
+        return stored, [call for each in made_calls.read(stored, get).values() for call in each]
 
     def _reasons(self) -> dict[str, str]:
         """For each message id, the reason for its latest failure."""
@@ -206,11 +225,48 @@ class Contents:
             if full_reason(result) != result.reason
         }
 
-    def redrive(self, queue: object = None) -> list[str]:
-        """Move dead letters back, under new ids as SQS does. Returns those ids."""
+    def _settle(self, letters: list[Any], calls: str | Mapping[str, str]) -> None:
+        """Store the decisions about these letters' calls, or raise without storing any."""
+        decisions = {made_calls.EVERY_CALL: calls} if isinstance(calls, str) else calls
+        if not set(decisions.values()) <= set(made_calls.DECISIONS):
+            raise StackError("calls= takes 'kept', 'undone', or a dict of those by a call's name")
+        unused, items = decisions.keys() - {made_calls.EVERY_CALL}, []
+        for message in letters:
+            table, record = self._failure(message.id)
+            stored, made = self._calls(table, record)
+            if not (record and made):
+                continue
+            others = decisions.keys() - {n for one in made for n in (one.name, one.provider_key)}
+            others.discard(made_calls.EVERY_CALL)
+            unused &= others
+            records = MAX_RECORDS if "aws:s3" in message.body else 1
+            try:
+                states = made_calls.decide(
+                    made,
+                    {name: state for name, state in decisions.items() if name not in others},
+                    failed_at=float(record["time"]),
+                    new_key=bool(made_calls.keyed_on(message.id, records, stored)),
+                )
+            except made_calls.Unsettled as error:
+                raise StackError(f"{message.id} cannot be redriven: {error}") from None
+            changes = made_calls.changes_to(stored, states).values()
+            items += [(table, write.values) for _, write in changes if write]
+        if unused:
+            raise StackError(f"no dead letter has made a call named {min(unused)!r}")
+        for table, item in items:
+            self.seed(table, item)
+
+    def redrive(
+        self, queue: object = None, *, calls: str | Mapping[str, str] | None = None
+    ) -> list[str]:
+        """Move dead letters back, under new ids as SQS does. Returns those ids.
+
+        `calls` is "kept" or "undone", as in `onceward dlq redrive`, or a dict of those by name.
+        """
         ids = []
         with self._cloud.lock:
             dead = list(self._dead(queue))
+            self._settle([message for _, _, message in dead], {} if calls is None else calls)
             for source, _, each in dead:
                 ids.append(messages.send(source, each.body, each.group_id, each.message_attributes))
             moved = {message for _, _, message in dead}

@@ -85,7 +85,8 @@ def _print_group(consumer: str, reason: str, letters: list[dict[str, Any]], limi
     for letter in letters[:limit]:
         failure = letter["failure"] or {}
         row = [letter["id"], letter["sent_at"], letter["group"], failure.get("where")]
-        rows.append([*row, f"{letter['committed']}: {letter['committed_why']}"])
+        calls = f"; it has made {count(n, 'call')}" if (n := letter["calls_made"]) else ""
+        rows.append([*row, f"{letter['committed']}: {letter['committed_why']}{calls}"])
     if rows:
         print_table(["id", "sent", "group", "raised at", "committed"], rows)
         if len(letters) > limit:
@@ -101,7 +102,7 @@ def show(
     endpoint_url: Endpoint = None,
     as_json: Json = False,
 ) -> None:
-    """Show one dead letter: its failure record, attributes and body."""
+    """Show one dead letter: its failure record, calls, attributes and body."""
     from onceward.cli.dlq.selection import Selection
 
     if len(words) > 2:
@@ -135,6 +136,10 @@ def _print_letter(letter: dict[str, Any]) -> None:
     for name, value in facts.items():
         if value:
             say(f"{name:<12}{value}")
+    for call in letter["calls"]:
+        result = "result stored" if call["has_result"] else "no result stored: ask the provider"
+        key = f"provider key {call['provider_key']}"
+        say(f"{'Call':<12}{call['name']}: {call['state']}, {key}, {result}")
     for name, value in letter["attributes"].items():
         say(f"{'Attribute':<12}{name} = {value.get('StringValue', value.get('BinaryValue'))}")
     say()
@@ -148,6 +153,13 @@ def redrive(
     everything: Everything = False,
     ids: Ids = None,
     reason: Reason = None,
+    calls: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="[NAME=]kept|undone",
+            help="kept: its calls stand as they were made. undone: you have reversed them.",
+        ),
+    ] = None,
     rate: Annotated[
         float | None, typer.Option(metavar="N", help="At most this many messages a second.")
     ] = None,
@@ -164,13 +176,19 @@ def redrive(
     _refuse_both(everything, ids, reason)
     if rate is not None and not rate >= 0.01:
         raise CliError("--rate must be at least 0.01")
+    if calls and not ids:
+        raise CliError("--calls needs --id, so that it covers only letters that you have looked at")
+    job = Redrive(dry_run, rate, _decisions(calls or []))
     selection = Selection(connect(stack, profile, region, endpoint_url), consumer, ids, reason)
-    job = Redrive(dry_run, rate)
     job.run(selection)
     if as_json:
         unread = sum(selection.unread.values())
-        print_json({"dry_run": dry_run, "redriven": job.moved, "left": job.left, "unread": unread})
+        done = {"redriven": job.moved, "calls": job.settled}
+        print_json({"dry_run": dry_run, **done, "left": job.left, "unread": unread})
     else:
+        for call in job.settled:
+            verb = "would be" if dry_run else "is now"
+            say(f"The call {call['name']} ({call['provider_key']}) {verb} {call['state']}.")
         say(f"{'Would redrive' if dry_run else 'Redrove'} {count(len(job.moved), 'message')}.")
     # A FIFO queue shows the rest of a group only once its first messages are deleted. A dry run
     # deletes nothing, so unread messages do not count against it.
@@ -221,6 +239,19 @@ def discard(
     else:
         say(f"Discarded {count(len(removed), 'message')}{f', saved in {path}' if removed else ''}.")
     _finish(left, selection.report())
+
+
+def _decisions(words: list[str]) -> dict[str, str]:
+    from onceward._dynamodb.made_calls import DECISIONS
+
+    decisions: dict[str, str] = {}
+    for word in words:
+        name, equals, state = word.rpartition("=")
+        if state not in DECISIONS or (equals and not name):
+            raise CliError(f"--calls takes kept, undone, NAME=kept or NAME=undone, not {word!r}")
+        if decisions.setdefault(name, state) != state:
+            raise CliError("--calls says both kept and undone of the same calls")
+    return decisions
 
 
 def _refuse_both(everything: bool, ids: list[str] | None, reason: str | None) -> None:

@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Container, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
 from typing import Any
 
 from onceward._data.values import Attributes
-from onceward._decode.envelopes import MAX_RECORDS
-from onceward._dynamodb import failure_records
+from onceward._dynamodb import failure_records, made_calls
 from onceward._dynamodb.failure_records import FailureRecord
-from onceward._dynamodb.receipts import receipt_id
+from onceward._dynamodb.made_calls import MadeCall
+from onceward._dynamodb.receipts import is_completed, receipt_id
 from onceward.cli.common.output import timestamp
 from onceward.cli.deployed.deployment import Source
 from onceward.cli.deployed.items import get_items
+from onceward.cli.dlq.keys import KeyRules, payloads_of
 from onceward.cli.dlq.reader import Received
 from onceward.local.names import short_name
 
@@ -29,12 +31,44 @@ class Verdict:
     would_repeat: bool = False
 
 
-@dataclass(frozen=True)
+@dataclass
 class Letter:
     message: Received
     source: Source | None  # None when it cannot be told which queue it came from
+    table: str  # the idempotency table, or "" if that is not known either
     record: FailureRecord | None
-    verdict: Verdict
+    rules: KeyRules
+    # What the table holds under its receipt ids: receipts, and lists of calls.
+    stored: dict[str, Attributes] = field(default_factory=dict)
+    calls: list[MadeCall] = field(default_factory=list)
+
+    @cached_property
+    def receipt_ids(self) -> list[str]:
+        if self.record and self.record.receipts:
+            return list(self.record.receipts)
+        # A process can die before it writes a failure record. Usually the receipts still protect
+        # the copy, but not if they are keyed on the SQS id, so work those ids out.
+        prefixes = self.rules.by_message_id
+        found = map(self.rules.key_of, payloads_of(self.message)) if prefixes else ()
+        return [receipt_id(*key) for key in found if key and key[0] in prefixes]
+
+    @cached_property
+    def by_sqs_id(self) -> set[str]:
+        """The ids in `stored` that a copy would not find, because it has a new SQS id."""
+        if not self.stored:
+            return set()
+        prefixes = self.rules.by_message_id
+        found = {key for key in self.stored if key.rpartition("#")[0] in prefixes}
+        # Release 1 did not store its key expressions, so try the SQS id as a key too.
+        records = len(payloads_of(self.message))
+        return found | made_calls.keyed_on(self.id, records, self.stored)
+
+    @cached_property
+    def verdict(self) -> Verdict:
+        if self.record and (self.record.receipts or not self.stored):
+            return verdict_of(self.record, self.stored, self.by_sqs_id)
+        repeats = any(map(is_completed, self.stored.values()))
+        return Verdict("unknown", "it has no failure record that names its key", repeats)
 
     @property
     def id(self) -> str:
@@ -76,43 +110,60 @@ class Letter:
             "reason": self.reason,
             "committed": self.verdict.committed,
             "committed_why": self.verdict.why,
+            "calls_made": sum(call.stands for call in self.calls),
             "failure": vars(self.record) if self.record else None,
         }
 
     def with_content(self) -> dict[str, Any]:
         content = {"body": self.message["Body"], "attributes": self.attributes}
-        return self.summary() | content | {"system_attributes": self.system}
+        # A call's name may be built from the message, so it counts as content.
+        shown = ("name", "provider_key", "state", "has_result", "receipt")
+        calls = [{name: getattr(call, name) for name in shown} for call in self.calls]
+        return self.summary() | content | {"calls": calls, "system_attributes": self.system}
 
 
-def to_letters(dynamodb: Any, sources: Sequence[Source], page: Sequence[Received]) -> list[Letter]:
-    """Letters for messages from the dead-letter queue that `sources` share."""
-    known: dict[str, tuple[FailureRecord, Verdict]] = {}
-    wanted = [failure_records.record_id(message["MessageId"]) for message in page]
-    for table in {source.table for source in sources}:
-        records = list(map(FailureRecord.from_item, get_items(dynamodb, table, wanted).values()))
-        receipts = get_items(dynamodb, table, (key for one in records for key in one.receipts))
-        known |= {one.message_id: (one, verdict_of(one, receipts)) for one in records}
-    unrecorded = None, Verdict("unknown", "it has no failure record, so its key is not known")
-    letters = []
-    for message in page:
-        record, verdict = known.get(message["MessageId"], unrecorded)
-        letters.append(Letter(message, _origin(message, record, sources), record, verdict))
-    return letters
+class Letters:
+    """Makes letters of the messages in the dead-letter queue that `sources` share."""
+
+    def __init__(self, dynamodb: Any, sources: Sequence[Source]) -> None:
+        self._get = partial(get_items, dynamodb)
+        self._sources = sources
+        self._rules = {source: KeyRules.load(dynamodb, source) for source in sources}
+
+    def of(self, page: Sequence[Received]) -> list[Letter]:
+        wanted = [failure_records.record_id(message["MessageId"]) for message in page]
+        records: dict[str, tuple[str, FailureRecord]] = {}
+        for table in {source.table for source in self._sources}:
+            for item in self._get(table, wanted).values():
+                records[item["message_id"]] = table, FailureRecord.from_item(item)
+        letters = []
+        for message in page:
+            table, record = records.get(message["MessageId"], ("", None))
+            source = _origin(message, record, self._sources)
+            table = table or (source.table if source else "")
+            rules = self._rules[source] if source else KeyRules()
+            letters.append(Letter(message, source, table, record, rules))
+        for table in {letter.table for letter in letters} - {""}:
+            self._look_up(table, [letter for letter in letters if letter.table == table])
+        return letters
+
+    def _look_up(self, table: str, letters: list[Letter]) -> None:
+        get = partial(self._get, table)
+        stored = get(key for letter in letters for key in letter.receipt_ids)
+        calls = made_calls.read(stored, get)
+        for letter in letters:
+            letter.stored = {key: stored[key] for key in letter.receipt_ids if key in stored}
+            letter.calls = [call for key in letter.stored for call in calls.get(key, ())]
 
 
-def verdict_of(record: FailureRecord, receipts: Mapping[str, Attributes]) -> Verdict:
-    unparsed = record.error_type == "InvalidMessage"
-    # A consumer may be keyed on the SQS message id, which a redrive changes. To detect that, work
-    # out the keys that message_id() would give for each record in this message.
-    count = MAX_RECORDS if unparsed or len(record.receipts) > 1 else 1
-    own = [record.message_id, *(f"{record.message_id}#{n}" for n in range(1, count))]
-    prefixes = {key.rpartition("#")[0] for key in record.receipts.keys() & receipts.keys()}
-    by_sqs_id = {receipt_id(prefix, key) for prefix in prefixes for key in own}
+def verdict_of(
+    record: FailureRecord, receipts: Mapping[str, Attributes], by_sqs_id: Container[str] = ()
+) -> Verdict:
     each = [
         _judge(receipts.get(key), fingerprint, key in by_sqs_id)
         for key, fingerprint in record.receipts.items()
     ]
-    if unparsed:
+    if record.error_type == "InvalidMessage":
         each.append(Verdict("no", "it does not parse or has no key, so no handler ran"))
     if not each:
         return Verdict("unknown", "its failure record does not name its key")
@@ -128,9 +179,9 @@ def verdict_of(record: FailureRecord, receipts: Mapping[str, Attributes]) -> Ver
 
 
 def _judge(receipt: Attributes | None, fingerprint: str, by_sqs_id: bool) -> Verdict:
-    if receipt is None:
+    if receipt is None or made_calls.is_listing(receipt):
         return Verdict("no", "its key has no receipt")
-    if receipt.get("status") != "COMPLETED":
+    if not is_completed(receipt):
         return Verdict("unknown", "Powertools' idempotency marked its key as in progress")
     if not receipt.get("validation") or not fingerprint:
         return Verdict("unknown", "its key has a receipt, with no payload hash to compare")

@@ -7,12 +7,15 @@ import time
 from collections import defaultdict
 from dataclasses import dataclass, field
 
+from onceward._dynamodb import made_calls
+from onceward._dynamodb.made_calls import Unsettled
 from onceward._outbox import services
 from onceward.cli.common.output import note
 from onceward.cli.deployed.deployment import Queue
 from onceward.cli.deployed.sending import to_queue
 from onceward.cli.dlq.letters import Letter
 from onceward.cli.dlq.selection import Page, Selection
+from onceward.errors import OncewardError
 
 _BEHIND = "behind an earlier dead letter of the same FIFO group"
 
@@ -21,8 +24,11 @@ _BEHIND = "behind an earlier dead letter of the same FIFO group"
 class Redrive:
     dry_run: bool
     rate: float | None  # messages a second
+    decisions: dict[str, str] = field(default_factory=dict)  # about calls, by name or provider key
+    settled: list[dict[str, str]] = field(default_factory=list)
     moved: list[str] = field(default_factory=list)
     left: dict[str, str] = field(default_factory=dict)  # id to why
+    _settled_receipts: set[str] = field(default_factory=set)
     _copies: set[str] = field(default_factory=set)
     _stopped_groups: set[tuple[str, str | None]] = field(default_factory=set)
     _failed_groups: set[tuple[str, str | None]] = field(default_factory=set)
@@ -56,11 +62,40 @@ class Redrive:
                 self.left[letter.id] = "already committed, and a redrive would repeat the effects"
             elif page.queue.fifo and group in self._stopped_groups:
                 self.left[letter.id] = _BEHIND
+            elif problem := self._prepare(letter):
+                self.left[letter.id] = problem
             else:
                 movable.append((letter, letter.source.queue))
                 continue
             self._stopped_groups.add(group)
         return movable
+
+    def _prepare(self, letter: Letter) -> str | None:
+        """Store the decisions about its calls. Returns why the letter must stay, if it must."""
+        # Two letters can have one key. The first one's copy may be running by now, and the
+        # decisions were not about any call that it makes.
+        if not self._settled_receipts.isdisjoint(letter.stored):
+            return None
+        try:
+            states = made_calls.decide(
+                letter.calls,
+                self.decisions,
+                failed_at=letter.record.time if letter.record else 0,
+                new_key=any(call.receipt in letter.by_sqs_id for call in letter.calls),
+            )
+            changes = made_calls.changes_to(letter.stored, states)
+            if not self.dry_run:
+                made_calls.store(letter.table, changes)
+        except Unsettled as error:
+            return str(error)
+        except OncewardError as error:
+            return f"the decision about its calls was not stored ({error})"
+        self._settled_receipts.update(changes)
+        self.settled += [
+            {"id": letter.id, "name": call.name, "provider_key": call.provider_key, "state": state}
+            for call, state in states.items()
+        ]
+        return None
 
     def _move(self, page: Page, movable: list[tuple[Letter, Queue]]) -> bool:
         """Returns False if the originals cannot be deleted, as going on would add duplicates."""

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from onceward.cli.common.output import CliError, count, note, progress
 from onceward.cli.deployed.deployment import Deployment, Queue, Source, pick
-from onceward.cli.dlq.letters import Letter, to_letters
+from onceward.cli.dlq.letters import Letter, Letters
 from onceward.cli.dlq.reader import HOLD_SECONDS, MOST_HELD, QueueReader
 
 
@@ -62,12 +62,13 @@ class Selection:
     def _pages(self, label: str, most: int) -> Generator[Page, None, None]:
         for arn, sources in self._queues.items():
             queue = self._deployment.queue(arn)
+            maker = Letters(self._deployment.dynamodb, sources)
             with (
                 QueueReader(self._deployment.sqs, queue) as reader,
                 progress(f"{label} {queue.name}", queue.waiting) as advance,
             ):
                 for messages in reader.pages(most):
-                    letters = to_letters(self._deployment.dynamodb, sources, messages)
+                    letters = maker.of(messages)
                     chosen = list(filter(self._wants, letters))
                     self.missing -= {letter.id.lower() for letter in chosen}
                     yield Page(queue, reader, letters, chosen)

@@ -34,13 +34,13 @@ def receipt(
     as_json: Json = False,
 ) -> None:
     """Say whether a key was committed, and when. Exits 1 if it has no receipt."""
+    from onceward._dynamodb.made_calls import is_listing
     from onceward.cli.receipt.lookup import find_receipts
 
     deployment = connect(stack, profile, region, endpoint_url)
     found = find_receipts(deployment, consumer, message_type, key, search)
-    rows = sorted(
-        (_row(value, item) for value, item in found), key=lambda row: row["committed_at"] or ""
-    )
+    rows = [_row(value, item) for value, item in found if not is_listing(item)]
+    rows.sort(key=lambda row: row["committed_at"] or "")
     if as_json:
         print_json(rows)
     elif rows:
@@ -50,7 +50,11 @@ def receipt(
         )
     else:
         say(f"{consumer} has no receipt for {' '.join(key)}: not committed, or expired since.")
-    if not rows and not search and message_type is None:
+    if len(rows) < len(found):
+        note(
+            "A message with this key has begun calls and not committed. See `dlq show` if it dies."
+        )
+    elif not rows and not search and message_type is None:
         note("A consumer with several handlers needs --type or a scan.")
     if all(row["state"] == "in progress" for row in rows):
         raise typer.Exit(1)

@@ -14,6 +14,7 @@ import xmltodict
 from moto.core.exceptions import ServiceException
 from pydantic_core import to_json
 
+from onceward._dynamodb.made_calls import MadeCall
 from onceward._outbox import outgoing
 from onceward.local.names import StackError
 from onceward.local.protocol import Request
@@ -45,6 +46,7 @@ class DeadLetter:
     record: dict[str, Any] | None  # the failure record
     reason: str  # as an operator would see it
     explanation: str  # with the exception's own text, and where it was raised
+    calls: tuple[MadeCall, ...] = ()  # those that it made without committing, oldest first
 
     @property
     def json(self) -> Any:

@@ -1,0 +1,81 @@
+"""What can be told of a dead letter's key without the handler's code.
+
+A consumer stores its key expressions in the idempotency table when it first runs.
+"""
+
+from __future__ import annotations
+
+import base64
+import json
+from dataclasses import dataclass
+from typing import Any
+
+from onceward._decode import envelopes, keys
+from onceward._decode.envelopes import Payload
+from onceward._decode.identity import UNTYPED, Reader, Scheme
+from onceward._decode.routing import type_of
+from onceward._dynamodb import registry
+from onceward.cli.deployed.deployment import Source
+from onceward.cli.deployed.items import get_items
+from onceward.cli.dlq.reader import Received
+from onceward.errors import InvalidMessage
+
+
+def payloads_of(message: Received) -> list[Payload]:
+    """The message's records as the consumer sees them. Empty if its envelope is malformed."""
+    attributes = {
+        name: {
+            "dataType": value["DataType"],
+            "stringValue": value.get("StringValue"),
+            "binaryValue": base64.b64encode(value.get("BinaryValue", b"")),
+        }
+        for name, value in message.get("MessageAttributes", {}).items()
+    }
+    record = {"messageId": message["MessageId"], "body": message["Body"]}
+    try:
+        return envelopes.unwrap(record | {"messageAttributes": attributes})
+    except (InvalidMessage, AttributeError, LookupError, TypeError, ValueError):
+        return []
+
+
+@dataclass(frozen=True)
+class KeyRules:
+    """`reader` is None for a consumer that has stored no record."""
+
+    reader: Reader | None = None
+
+    @classmethod
+    def load(cls, dynamodb: Any, source: Source) -> KeyRules:
+        def entries(ids: list[str]) -> list[Any]:
+            items = get_items(dynamodb, source.table, ids)
+            return [one for key in ids if key in items for one in json.loads(items[key]["entries"])]
+
+        names = entries([registry.QUEUE_PREFIX + source.queue.arn])
+        readers = entries([registry.CONSUMER_PREFIX + name for name in reversed(names)])
+        return cls(next((one for one in readers if source.queue.arn in one["queues"]), None))
+
+    @property
+    def by_message_id(self) -> set[str]:
+        """The prefixes of the receipts whose key holds the SQS id, which a redrive changes."""
+        schemes = self.reader["schemes"].values() if self.reader else ()
+        return {each[-1]["prefix"] for each in schemes if "message_id(" in _tight(each[-1]["key"])}
+
+    def key_of(self, payload: Payload) -> tuple[str, Any] | None:
+        """The receipt's prefix and the key as the body spells it, or None if it has none."""
+        if self.reader is None:
+            return None
+        kind = type_of(keys.Expression("type_field", self.reader["watched"]), payload)
+        known = self.reader["schemes"]
+        schemes: list[Scheme] = known.get(kind or UNTYPED) or known.get(UNTYPED, [])
+        if not schemes:
+            return None
+        body = payload.text if payload.not_json else payload.value
+        try:
+            key = keys.Expression("key", schemes[-1]["key"]).search(keys.given(body, body), payload)
+        except InvalidMessage:
+            return None
+        return None if keys.is_incomplete(key) else (schemes[-1]["prefix"], key)
+
+
+def _tight(expression: str) -> str:
+    return "".join(expression.split())

@@ -24,7 +24,7 @@ _AT_ONCE = 1000
 
 def send(
     consumer: Annotated[str, CONSUMER],
-    stack: Stack,
+    stack: Stack = None,
     file: Annotated[
         str,
         typer.Argument(metavar="FILE", help="JSON, a JSON array or JSON Lines. '-' is stdin."),
@@ -43,8 +43,8 @@ def send(
     """Send the messages in a file to a consumer's queue."""
     from onceward.cli.deployed.deployment import pick
 
-    deployment = connect(stack, profile, region, endpoint_url)
-    queue = pick(deployment.sources(), consumer).queue
+    deployment = connect(stack, consumer, profile, region, endpoint_url)
+    queue = pick(deployment.sources, consumer).queue
     if queue.fifo and group is None and group_key is None:
         raise CliError(f"{queue.name} is a FIFO queue: give --group-key FIELD or --group ID")
     attributes = _attributes(attribute or [])

@@ -1,12 +1,12 @@
-"""A deployed stack, as the operator commands find it: its consumers, queues and tables."""
+"""What is deployed, found from a stack's name or a function's: consumers, queues and tables."""
 
 from __future__ import annotations
 
 import json
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, field
+from functools import cached_property, partial
 from typing import Any
 
 import boto3
@@ -34,6 +34,7 @@ class Queue:
     delayed: int
     max_bytes: int
     dead_letter_arn: str | None
+    attributes: dict[str, str] = field(compare=False)  # as SQS gives them
 
     @property
     def fifo(self) -> bool:
@@ -48,14 +49,34 @@ class Source:
     other_names: tuple[str, ...]
     queue: Queue
     table: str
-    state: str  # of the event source mapping
+    mapping: dict[str, Any] = field(compare=False)  # as Lambda lists it
+
+    @property
+    def state(self) -> str:
+        return str(self.mapping["State"])
+
+
+def function_name(arn: str) -> str:
+    return arn.split(":")[6]
 
 
 class Deployment:
+    """A CloudFormation stack or, without one, what `function` names: a function or its queue."""
+
     def __init__(
-        self, stack: str, profile: str | None, region: str | None, endpoint_url: str | None
+        self,
+        stack: str | None,
+        function: str | None,
+        profile: str | None,
+        region: str | None,
+        endpoint_url: str | None,
     ) -> None:
-        self.name = stack
+        if not stack and not function:
+            raise CliError("name a Lambda function, or give --stack")
+        self._function = "" if stack else (function or "").strip()
+        self.label = f"stack {stack}" if stack else self._function
+        if self._function.startswith("arn:") and self._function.count(":") >= 5:
+            region = self._function.split(":")[3]
         session = boto3.Session(profile_name=profile, region_name=region)
         if not session.region_name:
             raise CliError("no region is set: give --region, or set AWS_REGION")
@@ -63,12 +84,13 @@ class Deployment:
         session.client = partial(session.client, endpoint_url=endpoint_url)
         boto3.DEFAULT_SESSION = session
         sdk.reset()
-        client = partial(session.client, config=_CONFIG)
+        self.client = client = partial(session.client, config=_CONFIG)
+        self._configurations: dict[str, dict[str, Any]] = {}
         try:
             self.sqs = client("sqs")
             self.dynamodb = client("dynamodb")
             self._lambda = client("lambda")
-            self._logical = dict(self._resources(client("cloudformation"), stack))
+            self._logical = dict(self._resources(client("cloudformation"), stack)) if stack else {}
         except ValueError as error:  # botocore's answer to a malformed endpoint or setting
             raise CliError(f"check the endpoint and the AWS settings: {error}") from None
 
@@ -87,43 +109,86 @@ class Deployment:
             delayed=int(facts["ApproximateNumberOfMessagesDelayed"]),
             max_bytes=int(facts["MaximumMessageSize"]),
             dead_letter_arn=redrive_policy.get("deadLetterTargetArn"),
+            attributes=facts,
         )
 
-    def sources(self) -> list[Source]:
-        # Listing by function would leave out the mappings of its aliases, so list them all.
+    @cached_property
+    def mappings(self) -> list[dict[str, Any]]:
+        """All in the Region, since listing by function would leave out those of its aliases."""
         pages = self._lambda.get_paginator("list_event_source_mappings").paginate()
+        return list(pages.search("EventSourceMappings[]"))
+
+    def configuration(self, function: str) -> dict[str, Any]:
+        """The settings of a function, or of the version or alias that its ARN names."""
+        if function not in self._configurations:
+            found = self._lambda.get_function_configuration(FunctionName=function)
+            self._configurations[function] = found
+        return self._configurations[function]
+
+    def _covers(self, mapping: dict[str, Any]) -> bool:
+        arn, source = mapping["FunctionArn"], mapping.get("EventSourceArn", "")
+        if not self._function:
+            return ("AWS::Lambda::Function", function_name(arn)) in self._logical
+        parts = arn.split(":")
+        names = [arn, ":".join(parts[:7]), ":".join(parts[6:]), parts[6]]
+        if ":sqs:" in source:
+            names += [source, source.rpartition(":")[2]]
+        return self._function in names
+
+    @cached_property
+    def sources(self) -> list[Source]:
         found = []
-        for mapping in pages.search("EventSourceMappings[]"):
-            arn = mapping.get("EventSourceArn", "")
-            function = mapping["FunctionArn"].split(":")[6]
+        for mapping in filter(self._covers, self.mappings):
+            arn, function = mapping.get("EventSourceArn", ""), function_name(mapping["FunctionArn"])
             logical = self._logical.get(("AWS::Lambda::Function", function))
-            if logical and ":sqs:" in arn and (table := self._table_of(mapping["FunctionArn"])):
-                found.append((logical, function, self.queue(arn), table, mapping["State"]))
+            if ":sqs:" in arn and (table := self.table_of(mapping["FunctionArn"])):
+                name = short_name(logical) if logical else function
+                found.append((name, logical or function, self.queue(arn), table, mapping))
         if not found:
+            hint = ". Give a function's whole name, or --stack" if self._function else ""
             raise CliError(
-                f"stack {self.name} has no consumer: no function of it has both"
-                " an SQS event source and the variable IDEMPOTENCY_TABLE"
+                f"found no consumer for {self.label}: that is a function with both an SQS event"
+                f" source and the variable IDEMPOTENCY_TABLE{hint}"
             )
-        uses = Counter(short_name(logical) for logical, *_ in found)
+        uses = Counter(name for name, *_ in found)
         sources = []
-        for logical, function, queue, table, state in found:
+        for name, logical, queue, table, mapping in found:
             queue_id = self._logical.get(("AWS::SQS::Queue", queue.name), queue.name)
-            names = (logical, function, queue.name, queue_id)
-            name = short_name(logical) if uses[short_name(logical)] == 1 else queue.name
-            sources.append(Source(name, names, queue, table, state))
+            names = (logical, function_name(mapping["FunctionArn"]), queue.name, queue_id)
+            name = name if uses[name] == 1 else queue.name
+            sources.append(Source(name, (*names, self._function or name), queue, table, mapping))
         return sorted(sources, key=lambda source: source.name)
 
+    def named(self, consumer: str | None) -> list[Source]:
+        """The sources that a command's CONSUMER stands for. A function may read several queues."""
+        sources = self.sources
+        return sources if consumer is None or self._function else [pick(sources, consumer)]
+
+    def has_other_sources(self, dead: Queue, known: int) -> bool:
+        """Whether more than the `known` queues use this dead-letter queue.
+
+        A stack's own resources answer that. A function's name says nothing of its neighbours.
+        """
+        if not self._function:
+            return False
+        reply = self.sqs.list_dead_letter_source_queues(QueueUrl=dead.url)
+        return len(reply.get("queueUrls", ())) > known
+
     def tables(self) -> list[str]:
-        """The idempotency tables that the stack's functions use."""
+        """The idempotency tables that the functions use."""
         functions = [name for kind, name in self._logical if kind == "AWS::Lambda::Function"]
-        tables = sorted({table for name in functions if (table := self._table_of(name))})
+        if self._function:
+            functions = [one["FunctionArn"] for one in self.mappings if self._covers(one)]
+        names = functions or filter(None, [self._function])
+        tables = sorted({table for name in names if (table := self.table_of(name))})
         if not tables:
-            raise CliError(f"no function of stack {self.name} has the variable IDEMPOTENCY_TABLE")
+            raise CliError(
+                f"found no function with the variable IDEMPOTENCY_TABLE for {self.label}"
+            )
         return tables
 
-    def _table_of(self, function: str) -> str | None:
-        settings = self._lambda.get_function_configuration(FunctionName=function)
-        environment = settings.get("Environment") or {}
+    def table_of(self, function: str) -> str | None:
+        environment = self.configuration(function).get("Environment") or {}
         if problem := environment.get("Error"):
             raise CliError(f"cannot read the variables of {function}: {problem.get('Message')}")
         table: str | None = environment.get("Variables", {}).get("IDEMPOTENCY_TABLE")

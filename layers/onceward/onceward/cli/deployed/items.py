@@ -36,29 +36,43 @@ def get_items(dynamodb: Any, table: str, ids: Iterable[str]) -> dict[str, values
 
 
 def scan(
-    dynamodb: Any, table: str, names: Sequence[str], visit: Callable[[values.Attributes], None]
-) -> None:
-    """Call `visit`, from several threads, with the named attributes of every item."""
+    dynamodb: Any,
+    table: str,
+    names: Sequence[str],
+    visit: Callable[[values.Attributes], None],
+    prefix: str = "",
+    most_pages: int | None = None,
+) -> bool:
+    """Call `visit`, from several threads, with the named attributes of items with this id prefix.
+
+    Returns False if it stopped because a segment has more than `most_pages` pages.
+    """
     aliases = {f"#{index}": name for index, name in enumerate(names)}
+    request: dict[str, Any] = {"ProjectionExpression": ",".join(aliases)}
+    if prefix:
+        request["FilterExpression"] = "begins_with(id, :prefix)"
+        request["ExpressionAttributeValues"] = {":prefix": wire.to_wire(prefix)}
     stopped = Event()
 
-    def segment(advance: Callable[[int], None], number: int) -> None:
-        for page in dynamodb.get_paginator("scan").paginate(
+    def segment(advance: Callable[[int], None], number: int) -> bool:
+        pages = dynamodb.get_paginator("scan").paginate(
             TableName=table,
-            ProjectionExpression=",".join(aliases),
             ExpressionAttributeNames=aliases,
             ConsistentRead=True,
             Segment=number,
             TotalSegments=_SEGMENTS,
-        ):
-            if stopped.is_set():
-                return
+            **request,
+        )
+        for read, page in enumerate(pages, 1):
             for item in page["Items"]:
                 visit(wire.from_wire(item))
-            advance(len(page["Items"]))
+            advance(page["ScannedCount"])
+            if stopped.is_set() or (read == most_pages and "LastEvaluatedKey" in page):
+                return False
+        return True
 
     with progress(f"Scanning {table}") as advance, ThreadPoolExecutor(_SEGMENTS) as pool:
         try:
-            list(pool.map(partial(segment, advance), range(_SEGMENTS)))
+            return all(list(pool.map(partial(segment, advance), range(_SEGMENTS))))
         finally:
             stopped.set()

@@ -10,13 +10,13 @@ if TYPE_CHECKING:
     from onceward.cli.deployed.deployment import Deployment
 
 Stack = Annotated[
-    str,
+    str | None,
     Option(
         "--stack",
         "--stack-name",
         envvar="ONCEWARD_STACK",
         metavar="NAME",
-        help="The CloudFormation stack.",
+        help="The CloudFormation stack. Without it, CONSUMER is a function's whole name.",
     ),
 ]
 Profile = Annotated[str | None, Option("--profile", metavar="NAME", help="An AWS profile.")]
@@ -32,7 +32,13 @@ CONSUMER = Argument(metavar="CONSUMER", help="A consumer, or its function or que
 Consumer = Annotated[str | None, CONSUMER]
 
 
-def connect(stack: str, profile: str | None, region: str | None, url: str | None) -> Deployment:
+def connect(
+    stack: str | None,
+    function: str | None,
+    profile: str | None,
+    region: str | None,
+    url: str | None,
+) -> Deployment:
     from onceward.cli.deployed.deployment import Deployment  # boto3 would slow --help
 
-    return Deployment(stack, profile, region, url)
+    return Deployment(stack, function, profile, region, url)

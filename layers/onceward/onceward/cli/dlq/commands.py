@@ -42,8 +42,8 @@ Everything = Annotated[bool, typer.Option("--all", help="Every dead letter.")]
 
 
 def list_letters(
-    stack: Stack,
     consumer: Consumer = None,
+    stack: Stack = None,
     reason: Reason = None,
     limit: Annotated[
         int, typer.Option(min=0, metavar="N", help="Rows for each reason. JSON has them all.")
@@ -56,7 +56,9 @@ def list_letters(
     """List dead letters by reason, and whether their effects have committed."""
     from onceward.cli.dlq.selection import Selection
 
-    selection = Selection(connect(stack, profile, region, endpoint_url), consumer, reason=reason)
+    selection = Selection(
+        connect(stack, consumer, profile, region, endpoint_url), consumer, reason=reason
+    )
     with selection.pages("Reading") as pages:
         letters = [letter.summary() for page in pages for letter in page.chosen]
     groups: dict[tuple[str | None, str], list[dict[str, Any]]] = defaultdict(list)
@@ -96,7 +98,7 @@ def _print_group(consumer: str, reason: str, letters: list[dict[str, Any]], limi
 
 def show(
     words: Annotated[list[str], typer.Argument(metavar="[CONSUMER] ID")],
-    stack: Stack,
+    stack: Stack = None,
     profile: Profile = None,
     region: Region = None,
     endpoint_url: Endpoint = None,
@@ -108,7 +110,9 @@ def show(
     if len(words) > 2:
         raise CliError("give one message id, after the consumer if you name it")
     consumer = words[0] if len(words) == 2 else None
-    selection = Selection(connect(stack, profile, region, endpoint_url), consumer, words[-1:])
+    selection = Selection(
+        connect(stack, consumer, profile, region, endpoint_url), consumer, words[-1:]
+    )
     with selection.pages("Searching") as pages:
         letters = [letter.with_content() for page in pages for letter in page.chosen]
     if not selection.report():
@@ -148,8 +152,8 @@ def _print_letter(letter: dict[str, Any]) -> None:
 
 
 def redrive(
-    stack: Stack,
     consumer: Consumer = None,
+    stack: Stack = None,
     everything: Everything = False,
     ids: Ids = None,
     reason: Reason = None,
@@ -179,7 +183,9 @@ def redrive(
     if calls and not ids:
         raise CliError("--calls needs --id, so that it covers only letters that you have looked at")
     job = Redrive(dry_run, rate, _decisions(calls or []))
-    selection = Selection(connect(stack, profile, region, endpoint_url), consumer, ids, reason)
+    selection = Selection(
+        connect(stack, consumer, profile, region, endpoint_url), consumer, ids, reason
+    )
     job.run(selection)
     if as_json:
         unread = sum(selection.unread.values())
@@ -197,8 +203,8 @@ def redrive(
 
 
 def discard(
-    stack: Stack,
     consumer: Consumer = None,
+    stack: Stack = None,
     everything: Everything = False,
     ids: Ids = None,
     reason: Reason = None,
@@ -220,7 +226,9 @@ def discard(
     if not everything and not ids and reason is None:
         raise CliError("say which to discard: --id, --reason or --all")
     path = save or Path(time.strftime("discarded-%Y%m%dT%H%M%SZ.jsonl", time.gmtime()))
-    selection = Selection(connect(stack, profile, region, endpoint_url), consumer, ids, reason)
+    selection = Selection(
+        connect(stack, consumer, profile, region, endpoint_url), consumer, ids, reason
+    )
     consent = None if yes else Consent.survey(selection, everything)
     if consent and consent.ids:
         for why, number in consent.reasons.most_common():

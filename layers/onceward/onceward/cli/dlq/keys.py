@@ -6,7 +6,7 @@ A consumer stores its key expressions in the idempotency table when it first run
 from __future__ import annotations
 
 import base64
-import json
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,8 +15,8 @@ from onceward._decode.envelopes import Payload
 from onceward._decode.identity import UNTYPED, Reader, Scheme
 from onceward._decode.routing import type_of
 from onceward._dynamodb import registry
+from onceward.cli.deployed.consumers import consumer_names, entries_of
 from onceward.cli.deployed.deployment import Source
-from onceward.cli.deployed.items import get_items
 from onceward.cli.dlq.reader import Received
 from onceward.errors import InvalidMessage
 
@@ -43,16 +43,14 @@ class KeyRules:
     """`reader` is None for a consumer that has stored no record."""
 
     reader: Reader | None = None
+    names: Sequence[str] = ()  # those that the consumer has had
 
     @classmethod
     def load(cls, dynamodb: Any, source: Source) -> KeyRules:
-        def entries(ids: list[str]) -> list[Any]:
-            items = get_items(dynamodb, source.table, ids)
-            return [one for key in ids if key in items for one in json.loads(items[key]["entries"])]
-
-        names = entries([registry.QUEUE_PREFIX + source.queue.arn])
-        readers = entries([registry.CONSUMER_PREFIX + name for name in reversed(names)])
-        return cls(next((one for one in readers if source.queue.arn in one["queues"]), None))
+        names = consumer_names(dynamodb, source)
+        ids = [registry.CONSUMER_PREFIX + name for name in reversed(names)]
+        readers = entries_of(dynamodb, source.table, ids)
+        return cls(next((one for one in readers if source.queue.arn in one["queues"]), None), names)
 
     @property
     def by_message_id(self) -> set[str]:

@@ -125,7 +125,9 @@ class Letter:
 class Letters:
     """Makes letters of the messages in the dead-letter queue that `sources` share."""
 
-    def __init__(self, dynamodb: Any, sources: Sequence[Source]) -> None:
+    def __init__(self, dynamodb: Any, sources: Sequence[Source], *, shared: bool) -> None:
+        """`shared` says that other queues use it too."""
+        self._sole = not shared and len({source.queue.arn for source in sources}) == 1
         self._get = partial(get_items, dynamodb)
         self._sources = sources
         self._rules = {source: KeyRules.load(dynamodb, source) for source in sources}
@@ -139,13 +141,25 @@ class Letters:
         letters = []
         for message in page:
             table, record = records.get(message["MessageId"], ("", None))
-            source = _origin(message, record, self._sources)
+            source = self._origin(message, record)
             table = table or (source.table if source else "")
             rules = self._rules[source] if source else KeyRules()
             letters.append(Letter(message, source, table, record, rules))
         for table in {letter.table for letter in letters} - {""}:
             self._look_up(table, [letter for letter in letters if letter.table == table])
         return letters
+
+    def _origin(self, message: Received, record: FailureRecord | None) -> Source | None:
+        if arn := message.get("Attributes", {}).get("DeadLetterQueueSourceArn"):
+            return next((source for source in self._sources if source.queue.arn == arn), None)
+        if self._sole:
+            return self._sources[0]
+        for source, rules in self._rules.items():
+            if record and (
+                record.consumer in rules.names or short_name(record.consumer) == source.name
+            ):
+                return source
+        return None
 
     def _look_up(self, table: str, letters: list[Letter]) -> None:
         get = partial(self._get, table)
@@ -196,14 +210,3 @@ def _judge(receipt: Attributes | None, fingerprint: str, by_sqs_id: bool) -> Ver
         why = f"committed{when}, keyed on its SQS id, which a redrive changes"
         return Verdict("yes", why, would_repeat=True)
     return Verdict("yes", f"committed{when}; a redrive is a harmless duplicate")
-
-
-def _origin(
-    message: Received, record: FailureRecord | None, sources: Sequence[Source]
-) -> Source | None:
-    if arn := message.get("Attributes", {}).get("DeadLetterQueueSourceArn"):
-        return next((source for source in sources if source.queue.arn == arn), None)
-    if len({source.queue.arn for source in sources}) == 1:
-        return sources[0]
-    consumer = short_name(record.consumer) if record else None
-    return next((source for source in sources if source.name == consumer), None)

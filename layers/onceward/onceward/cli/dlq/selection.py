@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from onceward.cli.common.output import CliError, count, note, progress
-from onceward.cli.deployed.deployment import Deployment, Queue, Source, pick
+from onceward.cli.deployed.deployment import Deployment, Queue, Source
 from onceward.cli.dlq.letters import Letter, Letters
 from onceward.cli.dlq.reader import HOLD_SECONDS, MOST_HELD, QueueReader
 
@@ -36,15 +36,17 @@ class Selection:
         self._deployment = deployment
         self._ids = {message_id.strip().lower() for message_id in ids or ()}
         self._reason = (reason or "").strip().lower()
-        sources = deployment.sources()
-        self._only = None if consumer is None else pick(sources, consumer)
+        sources = deployment.sources
+        named = deployment.named(consumer)
+        self._only = set() if consumer is None else {source.queue.arn for source in named}
+        wanted = {source.queue.dead_letter_arn for source in named}
         self._queues: dict[str, list[Source]] = defaultdict(list)
         for source in sources:
             arn = source.queue.dead_letter_arn
-            if arn and (self._only is None or arn == self._only.queue.dead_letter_arn):
+            if arn and arn in wanted:
                 self._queues[arn].append(source)
         if not self._queues:
-            owner = self._only.queue.name if self._only else f"stack {deployment.name}"
+            owner = named[0].queue.name if self._only else deployment.label
             raise CliError(f"{owner} has no dead-letter queue")
         self.missing = set(self._ids)
         self.unread: dict[Queue, int] = {}
@@ -62,14 +64,15 @@ class Selection:
     def _pages(self, label: str, most: int) -> Generator[Page, None, None]:
         for arn, sources in self._queues.items():
             queue = self._deployment.queue(arn)
-            maker = Letters(self._deployment.dynamodb, sources)
+            shared = self._deployment.has_other_sources(queue, len({s.queue.arn for s in sources}))
+            maker = Letters(self._deployment.dynamodb, sources, shared=shared)
             with (
                 QueueReader(self._deployment.sqs, queue) as reader,
                 progress(f"{label} {queue.name}", queue.waiting) as advance,
             ):
                 for messages in reader.pages(most):
                     letters = maker.of(messages)
-                    chosen = list(filter(self._wants, letters))
+                    chosen = [letter for letter in letters if self._wants(letter, shared)]
                     self.missing -= {letter.id.lower() for letter in chosen}
                     yield Page(queue, reader, letters, chosen)
                     advance(len(letters))
@@ -79,11 +82,11 @@ class Selection:
                 if reader.unread:
                     self.unread[queue] = reader.unread
 
-    def _wants(self, letter: Letter) -> bool:
-        if self._only and letter.source and letter.source.queue != self._only.queue:
+    def _wants(self, letter: Letter, shared: bool) -> bool:
+        if self._only and letter.source and letter.source.queue.arn not in self._only:
             return False
         # A dead-letter queue can be shared with a queue outside the stack.
-        foreign = letter.source is None and "DeadLetterQueueSourceArn" in letter.system
+        foreign = letter.source is None and (shared or "DeadLetterQueueSourceArn" in letter.system)
         if foreign and self._only and not self._ids:
             return False
         if self._ids and letter.id.lower() not in self._ids:

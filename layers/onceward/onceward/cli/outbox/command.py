@@ -25,7 +25,13 @@ _UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
 
 
 def replay(
-    stack: Stack,
+    function: Annotated[
+        str | None,
+        typer.Argument(
+            metavar="FUNCTION", help="In place of --stack: any function that uses the table."
+        ),
+    ] = None,
+    stack: Stack = None,
     since: Annotated[
         str | None,
         typer.Option(
@@ -51,7 +57,7 @@ def replay(
     if start is not None and start > min(now, now if end is None else end):
         raise CliError(f"--since ({timestamp(start)}) is in the future or after --until")
 
-    deployment = connect(stack, profile, region, endpoint_url)
+    deployment = connect(None if function else stack, function, profile, region, endpoint_url)
     job = Replay(deployment.dynamodb, start, end)
     job.find(deployment.tables())
     job.send(dry_run)

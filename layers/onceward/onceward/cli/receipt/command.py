@@ -12,7 +12,9 @@ from onceward.cli.deployed.options import Endpoint, Profile, Region, Stack, conn
 
 
 def receipt(
-    consumer: Annotated[str, typer.Argument(metavar="CONSUMER", help="The consumer's name.")],
+    consumer: Annotated[
+        str, typer.Argument(metavar="CONSUMER", help="A consumer, or its function.")
+    ],
     key: Annotated[
         list[str],
         typer.Argument(
@@ -20,7 +22,7 @@ def receipt(
             help="The key. For a compound key: its parts in order, NAME=VALUE pairs, or JSON.",
         ),
     ],
-    stack: Stack,
+    stack: Stack = None,
     message_type: Annotated[
         str | None,
         typer.Option("--type", metavar="TYPE", help="The handler's type, if there are several."),
@@ -37,7 +39,7 @@ def receipt(
     from onceward._dynamodb.made_calls import is_listing
     from onceward.cli.receipt.lookup import find_receipts
 
-    deployment = connect(stack, profile, region, endpoint_url)
+    deployment = connect(stack, consumer, profile, region, endpoint_url)
     found = find_receipts(deployment, consumer, message_type, key, search)
     rows = [_row(value, item) for value, item in found if not is_listing(item)]
     rows.sort(key=lambda row: row["committed_at"] or "")

@@ -18,6 +18,7 @@ from onceward._data.values import Attributes
 from onceward._decode.keys import is_incomplete
 from onceward._dynamodb.receipts import receipt_id
 from onceward.cli.common.output import CliError, note
+from onceward.cli.deployed.consumers import consumer_names
 from onceward.cli.deployed.deployment import Deployment
 from onceward.cli.deployed.items import get_items, scan
 from onceward.errors import InvalidMessage
@@ -40,13 +41,22 @@ def find_receipts(
             for item_id, item in get_items(deployment.dynamodb, table, ids).items()
         ]
 
-    prefix = consumer if kind is None else f"{consumer}#{kind}"
-    found = read([f"{prefix}#{digest}" for digest in keys])
+    def read_under(name: str) -> list[tuple[Any, Attributes]]:
+        prefix = name if kind is None else f"{name}#{kind}"
+        return read([f"{prefix}#{digest}" for digest in keys])
+
+    if found := read_under(consumer):
+        return found
+    # The user may have typed the name of the function or the queue.
+    stored = {source: consumer_names(deployment.dynamodb, source) for source in deployment.sources}
+    typed = [source for source in stored if consumer in (source.name, *source.other_names)]
+    own = sorted({name for source in typed for name in stored[source]})
+    found = [pair for name in own for pair in read_under(name)]
     if found or not search:
         return found
 
-    # The user may have typed the function's name, or left out the handler's type. Consumer names
-    # and types appear only in receipt ids, so scan the table for them.
+    # The user may have left out the handler's type, or the consumer may have stored no name. Both
+    # appear in receipt ids, so scan the table for them.
     hits: dict[str, list[str]] = {}
 
     def visit(item: Attributes) -> None:
@@ -59,10 +69,12 @@ def find_receipts(
     for table in tables:
         scan(deployment.dynamodb, table, ["id"], visit)
     names: dict[str, tuple[str, ...]] = dict.fromkeys(hits, ())
-    for source in deployment.sources():
+    for source in deployment.sources:
         name = next((name for name in hits if short_name(name) == source.name), source.name)
         names[name] = source.other_names
-    ids = hits.get(choose(consumer, names, "consumer"), [])
+    ids = [
+        one for name in own or [choose(consumer, names, "consumer")] for one in hits.get(name, ())
+    ]
     ids = [one for one in ids if kind in (None, one.rpartition("#")[0].partition("#")[2])]
     if not ids and (
         others := sorted(one.rpartition("#")[0] for two in hits.values() for one in two)

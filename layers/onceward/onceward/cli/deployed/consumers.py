@@ -1,0 +1,20 @@
+"""What consumers have stored about themselves. Release 1 stored nothing, so it may be empty."""
+
+from __future__ import annotations
+
+import json
+from typing import Any
+
+from onceward._dynamodb import registry
+from onceward.cli.deployed.deployment import Source
+from onceward.cli.deployed.items import get_items
+
+
+def entries_of(dynamodb: Any, table: str, ids: list[str]) -> list[Any]:
+    items = get_items(dynamodb, table, ids)
+    return [entry for key in ids if key in items for entry in json.loads(items[key]["entries"])]
+
+
+def consumer_names(dynamodb: Any, source: Source) -> list[str]:
+    """The names under which this queue's messages have had receipts, the latest last."""
+    return entries_of(dynamodb, source.table, [registry.QUEUE_PREFIX + source.queue.arn])

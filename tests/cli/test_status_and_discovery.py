@@ -1,0 +1,87 @@
+"""The commands with a function's name in place of a stack, and what `status` says of the relay."""
+
+import pytest
+from support import items
+
+from onceward import Consumer, Poison, Queue
+from onceward.local.faults import error
+
+OUT = Queue("https://sqs.us-east-1.amazonaws.com/123456789012/out")
+FUNCTION = "local-billingFunction"
+
+
+@pytest.fixture
+def stack(onceward):
+    consumer = Consumer("billing")
+
+    @consumer.handler(key="id")
+    def bill(message: dict, tx):
+        if "fault" in message:
+            raise Poison("fault")
+        tx.publish(OUT, message)
+
+    return onceward(consumer, items, OUT, max_receives=1)
+
+
+def refuse(stack, operation, code="AccessDenied", **where):
+    return stack.inject(lambda request, _: error(request, code), operation, times=None, **where)
+
+
+def test_every_command_works_from_a_functions_name(stack, cli):
+    def alone(line, *words, **more):
+        return cli(line, *words, "--stack=", "--json", **more).json
+
+    assert alone("send", FUNCTION, stdin='{"id": 1}\n{"id": 2, "fault": 1}')["sent"] == 2
+    stack.drain(dead_letters=1)
+    for name in (FUNCTION, "local-queue", stack.blueprint.find("billingFunction").arn):
+        [row] = alone("status", name)
+        assert (row["dead_letters"], row["relay"]["function"]) == (1, "local-RelayFunction")
+    assert alone("receipt --no-scan", FUNCTION, "1")[0]["state"] == "committed"
+    [letter] = alone("dlq list", FUNCTION)["dead_letters"]
+    assert alone("dlq show", FUNCTION, letter["id"])["reason"] == "Poison: fault"
+    assert alone("dlq redrive", FUNCTION)["redriven"] == [letter["id"]]
+    assert alone("outbox replay --since 1h", FUNCTION)["sent"] == 1
+    assert "cloudformation" not in {request.service for request in stack.requests}
+
+
+@pytest.mark.parametrize(("words", "hint"), [("", "--stack"), ("billing", "whole name")])
+def test_a_missing_or_unknown_function_is_an_error(stack, cli, words, hint):
+    ran = cli(f"status {words} --stack=")
+    assert (ran.code, hint in ran.err) == (2, True)
+
+
+def test_a_function_does_not_take_another_queues_dead_letters(stack, cli):
+    policy = stack.client("sqs").get_queue_attributes(
+        QueueUrl=stack.physical_id("Queue"), AttributeNames=["RedrivePolicy"]
+    )
+    stack.client("sqs").create_queue(QueueName="theirs", Attributes=policy["Attributes"])
+    [ours] = stack.send({"id": 1, "fault": 1})
+    stack.drain(dead_letters=1)
+    stack.send("theirs", to="DeadLetters")
+    assert cli("dlq redrive --stack= --json", FUNCTION).json["redriven"] == [ours]
+
+
+def test_status_shows_the_relays_lag_and_parked_messages(stack, cli):
+    refuse(stack, "SendMessageBatch")
+    stack.send({"id": 1}, {"id": 2})
+    stack.poll(), stack.poll()
+    function = [{"Name": "FunctionName", "Value": "local-RelayFunction"}]
+    age = {"MetricName": "IteratorAge", "Dimensions": function, "Value": 2500}
+    stack.client("cloudwatch").put_metric_data(Namespace="AWS/Lambda", MetricData=[age])
+    stack.pause("RelayFunction")
+    ran = cli("status")
+    assert ran.out.splitlines()[-1].split()[:5] == [
+        "local-RelayFunction",
+        "Disabled",
+        "2.5",
+        "s",
+        "2",
+    ]
+    assert "is disabled" in ran.err
+
+
+def test_status_still_shows_the_queues_to_a_role_that_may_not_read_the_table(stack, cli):
+    refuse(stack, "DescribeTable", outside=True), refuse(stack, "Scan", outside=True)
+    ran = cli("status --json")
+    assert (ran.code, ran.json[0]["waiting"], ran.json[0]["relay"]["parked"]) == (0, 0, None)
+    assert "AccessDenied" in ran.err and "No relay" not in ran.err

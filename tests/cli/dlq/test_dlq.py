@@ -371,3 +371,16 @@ def test_a_consumers_letters_do_not_include_another_queues(shop, cli):
     stack.inject(from_elsewhere, "ReceiveMessage", outside=True, times=None)
     cli("dlq discard shop --all --yes")
     assert len(stack.dead_letters()) == 1
+
+
+def test_empty_polls_do_not_end_a_pass_while_letters_remain(shop, cli):
+    stack = shop()
+    bury(stack, "a", "b")
+    stack.inject(lambda *_: Response.of({}), "ReceiveMessage", outside=True, times=8)
+    assert len(cli("dlq list --json").json["dead_letters"]) == 2
+
+
+def test_progress_is_printed_when_there_is_no_terminal(shop, cli, monkeypatch):
+    bury(shop(), "a", "b")
+    monkeypatch.setattr("onceward.cli.common.output._PROGRESS_SECONDS", 0)
+    assert "2 of about 2" in cli("dlq list").err

@@ -11,6 +11,7 @@ from onceward.cli import init, send, status
 from onceward.cli.check.command import check
 from onceward.cli.common.output import CliError, note
 from onceward.cli.dlq import commands as dlq
+from onceward.cli.dlq import viewing
 from onceward.cli.local import invoke, serve
 from onceward.cli.local.run import run as run_command
 from onceward.cli.outbox.command import replay
@@ -39,8 +40,9 @@ app.command()(send.send)
 app.command()(status.status)
 app.command()(receipt)
 app.add_typer(dlq_app, name="dlq")
-dlq_app.command("list")(dlq.list_letters)
-dlq_app.command()(dlq.show)
+dlq_app.command("list")(viewing.list_letters)
+dlq_app.command()(viewing.show)
+dlq_app.command()(viewing.export)
 dlq_app.command()(dlq.redrive)
 dlq_app.command()(dlq.discard)
 app.add_typer(outbox_app, name="outbox")

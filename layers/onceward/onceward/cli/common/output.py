@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import re
 import sys
+import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import UTC, datetime
@@ -12,6 +13,7 @@ from decimal import Decimal
 
 # Control characters, line separators, marks that reorder text, and lone surrogates.
 _UNSAFE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+_PROGRESS_SECONDS = 10
 
 
 class CliError(Exception):
@@ -79,9 +81,18 @@ def to_json(value: object, indent: int | None = None) -> str:
 
 @contextmanager
 def progress(label: str, total: int | None = None) -> Iterator[Callable[[int], None]]:
-    """Yields `advance(n)`. Draws a bar only when standard error is a terminal."""
+    """Yields `advance(n)`. Draws a bar on a terminal, and elsewhere prints a line now and then."""
     if not sys.stderr.isatty():
-        yield lambda _: None
+        so_far, last = 0, time.monotonic()
+
+        def advance(done: int) -> None:
+            nonlocal so_far, last
+            so_far += done
+            if time.monotonic() - last >= _PROGRESS_SECONDS:
+                last = time.monotonic()
+                note(f"{label}: {so_far:,}{f' of about {total:,}' if total else ''}")
+
+        yield advance
         return
     from rich.console import Console
     from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn

@@ -1,12 +1,11 @@
-"""`onceward dlq`: list, show, redrive and discard dead letters."""
+"""`onceward dlq redrive` and `discard`, which remove dead letters."""
 
 from __future__ import annotations
 
 import sys
-import time
-from collections import Counter, defaultdict
+from collections import Counter
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
@@ -16,9 +15,7 @@ from onceward.cli.common.output import (
     count,
     note,
     print_json,
-    print_table,
     say,
-    timestamp,
 )
 from onceward.cli.deployed.options import (
     Consumer,
@@ -29,126 +26,8 @@ from onceward.cli.deployed.options import (
     Stack,
     connect,
 )
-
-Ids = Annotated[
-    list[str] | None,
-    typer.Option("--id", metavar="ID", help="Only this message. Repeat it for several."),
-]
-Reason = Annotated[
-    str | None,
-    typer.Option("--reason", metavar="TEXT", help="Only those whose reason contains this."),
-]
-Everything = Annotated[bool, typer.Option("--all", help="Every dead letter.")]
-
-
-def list_letters(
-    consumer: Consumer = None,
-    stack: Stack = None,
-    reason: Reason = None,
-    limit: Annotated[
-        int, typer.Option(min=0, metavar="N", help="Rows for each reason. JSON has them all.")
-    ] = 20,
-    profile: Profile = None,
-    region: Region = None,
-    endpoint_url: Endpoint = None,
-    as_json: Json = False,
-) -> None:
-    """List dead letters by reason, and whether their effects have committed."""
-    from onceward.cli.dlq.selection import Selection
-
-    selection = Selection(
-        connect(stack, consumer, profile, region, endpoint_url), consumer, reason=reason
-    )
-    with selection.pages("Reading") as pages:
-        letters = [letter.summary() for page in pages for letter in page.chosen]
-    groups: dict[tuple[str | None, str], list[dict[str, Any]]] = defaultdict(list)
-    for letter in letters:
-        groups[letter["consumer"], letter["reason"]].append(letter)
-    if as_json:
-        reasons = [
-            {"consumer": name, "reason": why, "count": len(members)}
-            for (name, why), members in groups.items()
-        ]
-        unread = sum(selection.unread.values())
-        print_json({"reasons": reasons, "dead_letters": letters, "unread": unread})
-    else:
-        for (name, why), members in sorted(groups.items(), key=lambda group: -len(group[1])):
-            _print_group(name or "unknown queue", why, members, limit)
-        say(f"{count(len(letters), 'dead letter')}{' read' if selection.unread else ''}.")
-    selection.report()
-
-
-def _print_group(consumer: str, reason: str, letters: list[dict[str, Any]], limit: int) -> None:
-    tally = Counter(letter["committed"] for letter in letters)
-    committed = ", ".join(f"{number:,} {answer}" for answer, number in tally.most_common())
-    say(f"{consumer}: {reason}")
-    say(f"{count(len(letters), 'message')}; effects committed: {committed}")
-    rows = []
-    for letter in letters[:limit]:
-        failure = letter["failure"] or {}
-        row = [letter["id"], letter["sent_at"], letter["group"], failure.get("where")]
-        calls = f"; it has made {count(n, 'call')}" if (n := letter["calls_made"]) else ""
-        rows.append([*row, f"{letter['committed']}: {letter['committed_why']}{calls}"])
-    if rows:
-        print_table(["id", "sent", "group", "raised at", "committed"], rows)
-        if len(letters) > limit:
-            say(f"... and {len(letters) - limit:,} more (see --limit)")
-    say()
-
-
-def show(
-    words: Annotated[list[str], typer.Argument(metavar="[CONSUMER] ID")],
-    stack: Stack = None,
-    profile: Profile = None,
-    region: Region = None,
-    endpoint_url: Endpoint = None,
-    as_json: Json = False,
-) -> None:
-    """Show one dead letter: its failure record, calls, attributes and body."""
-    from onceward.cli.dlq.selection import Selection
-
-    if len(words) > 2:
-        raise CliError("give one message id, after the consumer if you name it")
-    consumer = words[0] if len(words) == 2 else None
-    selection = Selection(
-        connect(stack, consumer, profile, region, endpoint_url), consumer, words[-1:]
-    )
-    with selection.pages("Searching") as pages:
-        letters = [letter.with_content() for page in pages for letter in page.chosen]
-    if not selection.report():
-        raise typer.Exit(1)
-    if as_json:
-        print_json(letters[0])
-    else:
-        _print_letter(letters[0])
-
-
-def _print_letter(letter: dict[str, Any]) -> None:
-    facts = {
-        "Id": letter["id"],
-        "Consumer": letter["consumer"],
-        "Sent": letter["sent_at"],
-        "Group": letter["group"],
-        "Reason": letter["reason"],
-    }
-    if failure := letter["failure"]:
-        when = timestamp(failure["time"])
-        facts["Outcome"] = f"{failure['outcome']} on receive {failure['attempt']}, at {when}"
-        facts["Raised at"] = failure["where"]
-        facts["Receipt id"] = ", ".join(failure["receipts"])
-    facts["Committed"] = f"{letter['committed']}: {letter['committed_why']}"
-    for name, value in facts.items():
-        if value:
-            say(f"{name:<12}{value}")
-    for call in letter["calls"]:
-        result = "result stored" if call["has_result"] else "no result stored: ask the provider"
-        key = f"provider key {call['provider_key']}"
-        say(f"{'Call':<12}{call['name']}: {call['state']}, {key}, {result}")
-    for name, value in letter["attributes"].items():
-        say(f"{'Attribute':<12}{name} = {value.get('StringValue', value.get('BinaryValue'))}")
-    say()
-    for line in letter["body"].split("\n"):
-        say(line)
+from onceward.cli.dlq.options import Everything, Ids, Reason
+from onceward.cli.dlq.saving import dated
 
 
 def redrive(
@@ -164,6 +43,18 @@ def redrive(
             help="kept: its calls stand as they were made. undone: you have reversed them.",
         ),
     ] = None,
+    body: Annotated[
+        str | None,
+        typer.Option(metavar="FILE", help="A corrected body for the one --id. '-' is stdin."),
+    ] = None,
+    edits: Annotated[
+        str | None,
+        typer.Option(metavar="FILE", help='Redrive these, corrected: {"id", "body"} on each line.'),
+    ] = None,
+    save: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Keep the originals here, not in originals-TIME.jsonl."),
+    ] = None,
     rate: Annotated[
         float | None, typer.Option(metavar="N", help="At most this many messages a second.")
     ] = None,
@@ -173,25 +64,34 @@ def redrive(
     endpoint_url: Endpoint = None,
     as_json: Json = False,
 ) -> None:
-    """Send dead letters back to their queue: all, or by id or reason."""
+    """Send dead letters back to their queue: all, or by id or reason, corrected if need be."""
     from onceward.cli.dlq.redrive import Redrive
     from onceward.cli.dlq.selection import Selection
 
     _refuse_both(everything, ids, reason)
     if rate is not None and not rate >= 0.01:
         raise CliError("--rate must be at least 0.01")
+    bodies = _bodies(body, edits, ids or [], everything)
+    ids = ids or list(bodies)
     if calls and not ids:
         raise CliError("--calls needs --id, so that it covers only letters that you have looked at")
-    job = Redrive(dry_run, rate, _decisions(calls or []))
-    selection = Selection(
-        connect(stack, consumer, profile, region, endpoint_url), consumer, ids, reason
-    )
+    decisions = _decisions(calls or [])
+    deployment = connect(stack, consumer, profile, region, endpoint_url)
+    selection = Selection(deployment, consumer, ids, reason)
+    job = Redrive(deployment.dynamodb, save or dated("originals"), dry_run, rate, decisions, bodies)
     job.run(selection)
+    saved = job.originals if job.edited and not dry_run else None
     if as_json:
         unread = sum(selection.unread.values())
-        done = {"redriven": job.moved, "calls": job.settled}
+        done = {"redriven": job.moved, "calls": job.settled, "edits": job.edited, "saved_to": saved}
         print_json({"dry_run": dry_run, **done, "left": job.left, "unread": unread})
     else:
+        for message_id, edit in job.edited.items():
+            say(f"{message_id}{': the edit changes its key' if edit['changes_key'] else ''}")
+            for line in edit["difference"]:
+                say(line)
+        if saved:
+            say(f"The originals are in {saved}.")
         for call in job.settled:
             verb = "would be" if dry_run else "is now"
             say(f"The call {call['name']} ({call['provider_key']}) {verb} {call['state']}.")
@@ -225,7 +125,7 @@ def discard(
     _refuse_both(everything, ids, reason)
     if not everything and not ids and reason is None:
         raise CliError("say which to discard: --id, --reason or --all")
-    path = save or Path(time.strftime("discarded-%Y%m%dT%H%M%SZ.jsonl", time.gmtime()))
+    path = save or dated("discarded")
     selection = Selection(
         connect(stack, consumer, profile, region, endpoint_url), consumer, ids, reason
     )
@@ -247,6 +147,19 @@ def discard(
     else:
         say(f"Discarded {count(len(removed), 'message')}{f', saved in {path}' if removed else ''}.")
     _finish(left, selection.report())
+
+
+def _bodies(body: str | None, edits: str | None, ids: list[str], all_: bool) -> dict[str, str]:
+    """The corrected bodies, by id."""
+    from onceward.cli.dlq.edits import read_body, read_edits
+
+    if edits is not None:
+        if body is not None or ids or all_:
+            raise CliError("--edits names its own letters: leave out --id, --all and --body")
+        return read_edits(edits)
+    if body is not None and len(ids) != 1:
+        raise CliError("--body needs exactly one --id; for several letters, use --edits")
+    return {} if body is None else {ids[0].strip().lower(): read_body(body)}
 
 
 def _decisions(words: list[str]) -> dict[str, str]:

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import os
 from collections import Counter
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from onceward.cli.common.output import CliError, to_json
 from onceward.cli.dlq.letters import Letter
+from onceward.cli.dlq.saving import save
 from onceward.cli.dlq.selection import Selection
 
 
@@ -59,7 +57,7 @@ def remove(
                 else:
                     left[letter.id] = "not among those that you were asked about"
             if letters:
-                _save(path, letters)
+                save(path, [letter.with_content() for letter in letters])
                 ids = [letter.id for letter in letters]
                 deleted = page.reader.delete(ids)
                 removed += [key for key in ids if key in deleted]
@@ -67,26 +65,3 @@ def remove(
                     key: "saved, but could not be deleted" for key in ids if key not in deleted
                 }
     return removed, left
-
-
-def _save(path: Path, letters: Sequence[Letter]) -> None:
-    lines = "".join(to_json(letter.with_content()) + "\n" for letter in letters).encode()
-    try:
-        with open(path, "ab+", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
-            if file.tell():
-                file.seek(-1, os.SEEK_END)
-                if file.read(1) != b"\n":  # an earlier run was killed in mid-line
-                    file.write(b"\n")
-            file.write(lines)
-            file.flush()
-            os.fsync(file.fileno())
-        # A new file survives a power cut only after its folder has been synced too.
-        if os.name == "posix":
-            folder = os.open(path.resolve().parent, os.O_RDONLY)
-            try:
-                os.fsync(folder)
-            finally:
-                os.close(folder)
-    except OSError as error:
-        reason = error.strerror or error
-        raise CliError(f"cannot save to {path} ({reason}); nothing unsaved was deleted") from None

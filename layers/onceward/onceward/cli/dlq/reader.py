@@ -24,6 +24,9 @@ Received = dict[str, Any]
 # command is killed, the messages come back within this time.
 HOLD_SECONDS = 60
 MOST_HELD = 100_000  # SQS allows about 120,000 in flight
+# Even a long poll can come back empty while messages remain. So many in a row end a pass: the
+# second number applies while the queue's count says that there are more.
+_EMPTY_POLLS, _EMPTY_POLLS_IF_UNREAD = 2, 6
 _READERS = 10
 _PAGE = 10
 
@@ -70,18 +73,18 @@ class QueueReader:
         # New messages may keep arriving, so stop after reading about twice the starting count.
         limit = 2 * (self._queue.waiting + self._queue.in_flight) + 1000
         readers = min(_READERS, most // _PAGE, self._queue.waiting // _PAGE) or 1
-        width = readers
+        width, empty = readers, 0
         while len(self._seen) < limit and len(self._held) < MOST_HELD:
-            # A short poll can come back empty while messages remain. Only a long poll proves the
-            # end.
             replies = _each([partial(self._receive, 0)] * width)
             page = [message for reply in replies for message in reply] or self._receive(1)
-            if not page:
+            empty = 0 if page else empty + 1
+            if empty >= (_EMPTY_POLLS_IF_UNREAD if self.unread else _EMPTY_POLLS):
                 return
             width = min(2 * sum(map(bool, replies)), readers) or 1
             fresh = {one["MessageId"]: one for one in page if one["MessageId"] not in self._seen}
             self._seen.update(fresh)
-            yield list(fresh.values())
+            if fresh:
+                yield list(fresh.values())
 
     def delete(self, ids: Iterable[str]) -> set[str]:
         """Returns the ids that SQS confirmed."""

@@ -2,18 +2,27 @@
 
 from __future__ import annotations
 
+import hashlib
 import math
 import time
 from collections import defaultdict
 from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any
 
 from onceward._dynamodb import made_calls
+from onceward._dynamodb.call_records import CallState
 from onceward._dynamodb.made_calls import Unsettled
 from onceward._outbox import services
 from onceward.cli.common.output import note
 from onceward.cli.deployed.deployment import Queue
+from onceward.cli.deployed.items import get_items
 from onceward.cli.deployed.sending import to_queue
+from onceward.cli.dlq.edit_safety import changes_key, check_edit
+from onceward.cli.dlq.edits import difference
 from onceward.cli.dlq.letters import Letter
+from onceward.cli.dlq.saving import save
 from onceward.cli.dlq.selection import Page, Selection
 from onceward.errors import OncewardError
 
@@ -22,9 +31,13 @@ _BEHIND = "behind an earlier dead letter of the same FIFO group"
 
 @dataclass
 class Redrive:
+    dynamodb: Any
+    originals: Path  # where a letter is saved before its edited copy is sent
     dry_run: bool
     rate: float | None  # messages a second
     decisions: dict[str, str] = field(default_factory=dict)  # about calls, by name or provider key
+    edits: dict[str, str] = field(default_factory=dict)  # new bodies, by id
+    edited: dict[str, dict[str, Any]] = field(default_factory=dict)  # what changed, by id
     settled: list[dict[str, str]] = field(default_factory=list)
     moved: list[str] = field(default_factory=list)
     left: dict[str, str] = field(default_factory=dict)  # id to why
@@ -75,7 +88,10 @@ class Redrive:
         # Two letters can have one key. The first one's copy may be running by now, and the
         # decisions were not about any call that it makes.
         if not self._settled_receipts.isdisjoint(letter.stored):
-            return None
+            return "another letter with its key was just redriven; run this again without --calls"
+        body = self.edits.get(letter.id.lower())
+        if body == letter.message["Body"]:  # a line of an export that was left as it was
+            body = None
         try:
             states = made_calls.decide(
                 letter.calls,
@@ -83,6 +99,9 @@ class Redrive:
                 failed_at=letter.record.time if letter.record else 0,
                 new_key=any(call.receipt in letter.by_sqs_id for call in letter.calls),
             )
+            if body is not None:
+                standing = [c for c in letter.calls if states.get(c, c.state) != CallState.UNDONE]
+                check_edit(letter, body, standing, partial(get_items, self.dynamodb, letter.table))
             changes = made_calls.changes_to(letter.stored, states)
             if not self.dry_run:
                 made_calls.store(letter.table, changes)
@@ -90,6 +109,11 @@ class Redrive:
             return str(error)
         except OncewardError as error:
             return f"the decision about its calls was not stored ({error})"
+        if body is not None:
+            self.edited[letter.id] = {
+                "difference": difference(letter.message["Body"], body),
+                "changes_key": changes_key(letter, body),
+            }
         self._settled_receipts.update(changes)
         self.settled += [
             {"id": letter.id, "name": call.name, "provider_key": call.provider_key, "state": state}
@@ -108,9 +132,12 @@ class Redrive:
                 self.left[letter.id] = _BEHIND
             else:
                 by_queue[queue].append(letter)
+        bodies = {one.id: self.edits[one.id.lower()] for one, _ in movable if one.id in self.edited}
+        if edited := [letter for letter, _ in movable if letter.id in bodies]:
+            save(self.originals, [x.with_content() | {"new_body": bodies[x.id]} for x in edited])
         sent = []
         for queue, letters in by_queue.items():
-            results = to_queue(queue, [_copy(letter, queue) for letter in letters])
+            results = to_queue(queue, [_copy(one, queue, bodies.get(one.id)) for one in letters])
             for letter, result in zip(letters, results, strict=True):
                 if isinstance(result, str):
                     sent.append(letter.id)
@@ -127,13 +154,15 @@ class Redrive:
         return bool(deleted) or not sent
 
 
-def _copy(letter: Letter, queue: Queue) -> services.Entry:
+def _copy(letter: Letter, queue: Queue, body: str | None) -> services.Entry:
     # A FIFO queue drops a deduplication id that it saw in the last five minutes, so the copy needs
     # a new one. Deriving it from the message id makes it safe to repeat a killed redrive.
+    # An edit is part of it, or a different copy that a killed redrive sent would hide this one.
+    edit = "" if body is None else "-" + hashlib.sha256(body.encode()).hexdigest()[:16]
     return services.queue_entry(
-        letter.message["Body"],
+        body or letter.message["Body"],
         attributes=letter.attributes,
         group=letter.group,
-        deduplication_id=f"redrive-{letter.id}" if queue.fifo else None,
+        deduplication_id=f"redrive-{letter.id}{edit}" if queue.fifo else None,
         trace=letter.system.get("AWSTraceHeader"),
     )

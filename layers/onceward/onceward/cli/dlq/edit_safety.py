@@ -1,0 +1,103 @@
+"""Decides whether a dead letter may be sent with another body.
+
+Receipts and calls are stored under a message's key, and an edit can change that key. So a letter
+with nothing under its key may be edited freely, and any other must be shown to keep it.
+"""
+
+from __future__ import annotations
+
+import uuid
+from collections.abc import Callable, Collection, Iterable
+from contextlib import suppress
+from typing import Any
+
+from onceward._data import exact_json
+from onceward._data.values import Attributes
+from onceward._decode.envelopes import Payload
+from onceward._dynamodb.made_calls import MadeCall, Unsettled
+from onceward._dynamodb.receipts import is_completed, receipt_id
+from onceward.cli.dlq.edits import pretty
+from onceward.cli.dlq.keys import payloads_of
+from onceward.cli.dlq.letters import Letter
+
+_COMMITTED = (
+    "its key has a receipt, so an edit could repeat committed effects; if it is another event,"
+    " send that with `onceward send` and discard the letter"
+)
+_CALLED = (
+    "it has made calls, and the edit may change its key, so they would be made again;"
+    " keep the key, or reverse the calls and declare them undone"
+)
+
+
+def check_edit(
+    letter: Letter,
+    body: str,
+    standing: Collection[MadeCall],
+    get: Callable[[Iterable[str]], dict[str, Attributes]],
+) -> None:
+    """Raises Unsettled unless the edit is safe. `standing` are the calls that are not undone."""
+    if pretty(body) is None and pretty(letter.message["Body"]) is not None:
+        raise Unsettled("the letter is JSON, and its corrected body is not")
+    if letter.verdict.committed == "unknown":
+        raise Unsettled(
+            f"an edit could repeat effects, as it may have committed ({letter.verdict.why});"
+            " redrive it unchanged, and edit it if it comes back"
+        )
+    old, new = payloads_of(letter.message), payloads_of(letter.message | {"Body": body})
+    places = [_possible_ids(letter.rules.key_of(payload)) for payload in old]
+    # A body that today's model rejects has no receipt id in its failure record. But an earlier
+    # deploy may have accepted a copy of it, so look under the key that the body spells.
+    unparsed = letter.record is not None and letter.record.error_type == "InvalidMessage"
+    guessed = get(set().union(*places) - set(letter.receipt_ids)) if unparsed else {}
+    used = {key: item for key, item in letter.stored.items() if is_completed(item)} | guessed
+    used |= {call.receipt: letter.stored[call.receipt] for call in standing}
+    for key, item in used.items():
+        # Finding the stored id among ours proves that we read the key as the handler does.
+        at = [n for n, ids in enumerate(places) if key in ids and len(old) == len(new)]
+        kept = at and all(_key(letter, old[n]) == _key(letter, new[n]) for n in at)
+        if is_completed(item) and not (kept and all(_same(old[n], new[n]) for n in at)):
+            raise Unsettled(_COMMITTED)
+        if not kept:
+            raise Unsettled(_CALLED)
+
+
+def changes_key(letter: Letter, body: str) -> bool:
+    """Whether the edit is seen to replace one key with another."""
+    pairs = zip(
+        payloads_of(letter.message), payloads_of(letter.message | {"Body": body}), strict=False
+    )
+    return any(_key(letter, old) not in (None, _key(letter, new)) for old, new in pairs)
+
+
+def _key(letter: Letter, payload: Payload) -> str | None:
+    key = letter.rules.key_of(payload)
+    return None if key is None else receipt_id(*key)
+
+
+def _same(old: Payload, new: Payload) -> bool:
+    if old.not_json or new.not_json:
+        return old.text == new.text
+    return exact_json.encode(old.value) == exact_json.encode(new.value)
+
+
+def _possible_ids(found: tuple[str, Any] | None) -> set[str]:
+    """A model may turn "1" into 1, or write a UUID in its usual form, before the key is taken."""
+    if found is None:
+        return set()
+    prefix, key = found
+    return {receipt_id(prefix, _converted(key, how)) for how in (None, int, str, _usual_uuid)}
+
+
+def _converted(key: Any, how: Callable[[Any], Any] | None) -> Any:
+    if isinstance(key, list):
+        return [_converted(part, how) for part in key]
+    if isinstance(key, dict):
+        return {name: _converted(part, how) for name, part in key.items()}
+    with suppress(ValueError, TypeError, ArithmeticError):
+        return how(key) if how else key
+    return key
+
+
+def _usual_uuid(key: Any) -> str:
+    return str(uuid.UUID(str(key)))

@@ -1,0 +1,159 @@
+"""`onceward dlq list`, `show` and `export`, which leave the queue as it was."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from typing import Annotated, Any
+
+import typer
+
+from onceward.cli.common.options import Json
+from onceward.cli.common.output import (
+    CliError,
+    count,
+    print_json,
+    print_table,
+    say,
+    timestamp,
+    to_json,
+)
+from onceward.cli.deployed.options import (
+    Consumer,
+    Endpoint,
+    Profile,
+    Region,
+    Stack,
+    connect,
+)
+from onceward.cli.dlq.options import Ids, Reason
+
+
+def list_letters(
+    consumer: Consumer = None,
+    stack: Stack = None,
+    reason: Reason = None,
+    limit: Annotated[
+        int, typer.Option(min=0, metavar="N", help="Rows for each reason. JSON has them all.")
+    ] = 20,
+    profile: Profile = None,
+    region: Region = None,
+    endpoint_url: Endpoint = None,
+    as_json: Json = False,
+) -> None:
+    """List dead letters by reason, and whether their effects have committed."""
+    from onceward.cli.dlq.selection import Selection
+
+    selection = Selection(
+        connect(stack, consumer, profile, region, endpoint_url), consumer, reason=reason
+    )
+    with selection.pages("Reading") as pages:
+        letters = [letter.summary() for page in pages for letter in page.chosen]
+    groups: dict[tuple[str | None, str], list[dict[str, Any]]] = defaultdict(list)
+    for letter in letters:
+        groups[letter["consumer"], letter["reason"]].append(letter)
+    if as_json:
+        reasons = [
+            {"consumer": name, "reason": why, "count": len(members)}
+            for (name, why), members in groups.items()
+        ]
+        unread = sum(selection.unread.values())
+        print_json({"reasons": reasons, "dead_letters": letters, "unread": unread})
+    else:
+        for (name, why), members in sorted(groups.items(), key=lambda group: -len(group[1])):
+            _print_group(name or "unknown queue", why, members, limit)
+        say(f"{count(len(letters), 'dead letter')}{' read' if selection.unread else ''}.")
+    selection.report()
+
+
+def _print_group(consumer: str, reason: str, letters: list[dict[str, Any]], limit: int) -> None:
+    tally = Counter(letter["committed"] for letter in letters)
+    committed = ", ".join(f"{number:,} {answer}" for answer, number in tally.most_common())
+    say(f"{consumer}: {reason}")
+    say(f"{count(len(letters), 'message')}; effects committed: {committed}")
+    rows = []
+    for letter in letters[:limit]:
+        failure = letter["failure"] or {}
+        row = [letter["id"], letter["sent_at"], letter["group"], failure.get("where")]
+        calls = f"; it has made {count(n, 'call')}" if (n := letter["calls_made"]) else ""
+        rows.append([*row, f"{letter['committed']}: {letter['committed_why']}{calls}"])
+    if rows:
+        print_table(["id", "sent", "group", "raised at", "committed"], rows)
+        if len(letters) > limit:
+            say(f"... and {len(letters) - limit:,} more (see --limit)")
+    say()
+
+
+def show(
+    words: Annotated[list[str], typer.Argument(metavar="[CONSUMER] ID")],
+    stack: Stack = None,
+    profile: Profile = None,
+    region: Region = None,
+    endpoint_url: Endpoint = None,
+    as_json: Json = False,
+) -> None:
+    """Show one dead letter: its failure record, calls, attributes and body."""
+    from onceward.cli.dlq.selection import Selection
+
+    if len(words) > 2:
+        raise CliError("give one message id, after the consumer if you name it")
+    consumer = words[0] if len(words) == 2 else None
+    selection = Selection(
+        connect(stack, consumer, profile, region, endpoint_url), consumer, words[-1:]
+    )
+    with selection.pages("Searching") as pages:
+        letters = [letter.with_content() for page in pages for letter in page.chosen]
+    if not selection.report():
+        raise typer.Exit(1)
+    if as_json:
+        print_json(letters[0])
+    else:
+        _print_letter(letters[0])
+
+
+def _print_letter(letter: dict[str, Any]) -> None:
+    facts = {
+        "Id": letter["id"],
+        "Consumer": letter["consumer"],
+        "Sent": letter["sent_at"],
+        "Group": letter["group"],
+        "Reason": letter["reason"],
+    }
+    if failure := letter["failure"]:
+        when = timestamp(failure["time"])
+        facts["Outcome"] = f"{failure['outcome']} on receive {failure['attempt']}, at {when}"
+        facts["Raised at"] = failure["where"]
+        facts["Receipt id"] = ", ".join(failure["receipts"])
+    facts["Committed"] = f"{letter['committed']}: {letter['committed_why']}"
+    for name, value in facts.items():
+        if value:
+            say(f"{name:<12}{value}")
+    for call in letter["calls"]:
+        result = "result stored" if call["has_result"] else "no result stored: ask the provider"
+        key = f"provider key {call['provider_key']}"
+        say(f"{'Call':<12}{call['name']}: {call['state']}, {key}, {result}")
+    for name, value in letter["attributes"].items():
+        say(f"{'Attribute':<12}{name} = {value.get('StringValue', value.get('BinaryValue'))}")
+    say()
+    for line in letter["body"].split("\n"):
+        say(line)
+
+
+def export(
+    consumer: Consumer = None,
+    stack: Stack = None,
+    ids: Ids = None,
+    reason: Reason = None,
+    profile: Profile = None,
+    region: Region = None,
+    endpoint_url: Endpoint = None,
+) -> None:
+    """Print ids and bodies as JSON Lines, to correct for `redrive --edits`. The letters stay."""
+    from onceward.cli.dlq.selection import Selection
+
+    deployment = connect(stack, consumer, profile, region, endpoint_url)
+    selection = Selection(deployment, consumer, ids, reason)
+    with selection.pages("Reading") as pages:
+        for letter in (letter for page in pages for letter in page.chosen):
+            say(to_json({"id": letter.id, "reason": letter.reason, "body": letter.message["Body"]}))
+    if not selection.report():
+        raise typer.Exit(1)

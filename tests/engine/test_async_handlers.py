@@ -1,12 +1,14 @@
 """`async def` handlers, on one event loop that lasts."""
 
 import asyncio
+import contextlib
 import threading
 import time
 
 import pytest
 
-from onceward import Consumer
+from onceward import Consumer, Pause
+from onceward._aws import event_loop
 from tests.support import count, ids, items, value
 
 
@@ -49,12 +51,13 @@ def test_an_async_handler_that_hangs_goes_alone(consume, blocks):
         await asyncio.sleep(0.01)
         count(message, tx)
 
-    stack = consume(handler, timeout=2)
+    stack, loop = consume(handler, timeout=2), event_loop._current()
     stack.send(*ids("a", "hang", "b"))
     invocation = stack.deliver()
     wake.set()
     assert invocation.outcomes == ["committed", "failed", "committed"]
     assert invocation.results[1].where.endswith("in handler")
+    assert loop.responsive.wait(5) and event_loop._current() is loop
 
 
 def test_a_call_that_the_handler_times_out_is_cancelled_and_remembered(consume):
@@ -92,3 +95,79 @@ def test_plain_handlers_beside_async_ones_still_run_one_at_a_time(onceward):
     stack.send(*({"id": n, "type": kind} for n in range(4) for kind in ("plain", "async")))
     stack.drain()
     assert (value(stack), most) == (4, [1] * 4)
+
+
+def test_a_call_that_completes_after_the_handler_gave_up_on_it_is_undone(onceward):
+    consumer, started, refunds = Consumer("test"), threading.Event(), []
+    consumer.undo("charge")(lambda result, idempotency_key: refunds.append(result))
+
+    def charge(*, idempotency_key):
+        started.set()
+        time.sleep(0.05)
+        return "charge"
+
+    @consumer.handler(key="id")
+    async def handler(message: dict, tx):
+        call = asyncio.ensure_future(tx.call("charge", charge))
+        await asyncio.to_thread(started.wait, 5)
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(call, 0.001)
+
+    stack = onceward(consumer)
+    stack.send(*ids("a"))
+    assert (stack.deliver().outcomes, refunds) == (["committed"], ["charge"])
+
+
+def test_calls_that_a_failing_handler_leaves_behind_end_with_its_run(consume):
+    async def fail():
+        raise ValueError
+
+    async def handler(message: dict, tx):
+        if message["id"] == "bad":
+            await asyncio.gather(*(tx.call(name, dict) for name in "abc"), fail())
+        await asyncio.sleep(0.05)
+
+    stack = consume(handler)
+    stack.send(*ids("bad", "good"))
+    assert stack.deliver().outcomes == ["failed", "committed"]
+
+
+def test_a_fan_out_uses_a_bounded_number_of_threads(consume, monkeypatch):
+    monkeypatch.setattr(event_loop, "MAX_THREADS", 2)
+    monkeypatch.setattr(event_loop, "_slots", {})
+    running, most = [], []
+
+    def mail(*, idempotency_key):
+        running.append(1)
+        time.sleep(0.02)
+        most.append(len(running))
+        running.pop()
+
+    async def handler(message: dict, tx):
+        await asyncio.gather(*(tx.call(name, mail) for name in "abc"))
+
+    stack = consume(handler)
+    stack.send(*ids("x", "y"))
+    stack.drain()
+    assert (len(most), max(most) <= 2) == (6, True)
+
+
+def test_a_call_under_way_when_its_handler_pauses_is_finished_and_not_repeated(consume):
+    calls, started = [], asyncio.Event()
+
+    async def charge(*, idempotency_key):
+        calls.append(idempotency_key)
+        started.set()
+        await asyncio.sleep(0.05)
+
+    async def limited():
+        if not calls:
+            await started.wait()
+            raise Pause(after=0)
+
+    async def handler(message: dict, tx):
+        await asyncio.gather(tx.call("charge", charge), limited())
+
+    stack = consume(handler)
+    stack.send(*ids("a"))
+    assert (stack.deliver().outcomes, len(calls)) == (["committed"], 1)

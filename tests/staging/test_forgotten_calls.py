@@ -2,7 +2,8 @@
 
 import contextlib
 from datetime import datetime
-from urllib.error import URLError
+from functools import partial
+from urllib.error import HTTPError, URLError
 
 import pytest
 from pydantic import BaseModel
@@ -152,12 +153,6 @@ def test_an_undo_that_raises_fails_the_message_and_is_tried_again(shop, provider
     assert provider.kept == []
 
 
-def wrapped(cause):
-    error = URLError(cause)
-    error.__cause__ = cause
-    return error
-
-
 def test_a_dead_letter_is_not_undone(shop, provider):
     stack = shop(provider.refund, give_up=KeyError())
     outside(stack, lambda: restock(stack, 0))
@@ -165,9 +160,21 @@ def test_a_dead_letter_is_not_undone(shop, provider):
     assert provider.kept == [50]
 
 
-@pytest.mark.parametrize(
-    "error", [Killed(), TimeoutError(), wrapped(TimeoutError()), ConnectionResetError()], ids=repr
-)
+def wrapped(cause):
+    error = URLError(cause)
+    error.__cause__ = cause
+    return error
+
+
+def http(status):
+    return HTTPError("", status, "", None, None)
+
+
+IN_DOUBT = [http(504), KeyError("id"), Killed(), TimeoutError(), ConnectionResetError()]
+IN_DOUBT += [ExceptionGroup("", [TimeoutError()]), wrapped(TimeoutError())]
+
+
+@pytest.mark.parametrize("error", IN_DOUBT, ids=repr)
 def test_a_call_with_no_answer_may_have_been_made(shop, provider, error):
     provider.errors = [error]
     stack = shop(provider.refund)
@@ -177,7 +184,9 @@ def test_a_call_with_no_answer_may_have_been_made(shop, provider, error):
     assert "tx.call('charge') may have been made" in stack.dead_letters()[0].reason
 
 
-@pytest.mark.parametrize("error", [ConnectionRefusedError(), Retry(), ValueError()], ids=repr)
+@pytest.mark.parametrize(
+    "error", [http(429), ConnectionRefusedError(), Retry(), ValueError()], ids=repr
+)
 def test_a_call_that_was_refused_can_be_dropped(shop, provider, error):
     provider.errors = [error]
     stack = shop()
@@ -311,3 +320,41 @@ def test_two_callers_that_must_both_run_again_do_not_give_way_to_each_other(cons
     stack.inject(set_back, "TransactWriteItems", times=None)
     stack.send(*ids("a", "b", "mate"))
     assert stack.deliver().outcomes[2] == "committed"
+
+
+@pytest.mark.parametrize(
+    "bind", [partial, lambda charge, cents: lambda **key: charge(cents, **key).cents]
+)
+def test_an_amount_that_is_bound_into_the_function_counts_as_an_argument(consume, provider, bind):
+    def handler(message: dict, tx):
+        tx.call("charge", bind(provider.charge, tx.get(items["stock"])["price"]))
+
+    stack = consume(handler)
+    restock(stack, 1)
+    outside(stack, lambda: restock(stack, 1, price=60))
+    stack.send(*ids("a"))
+    assert "other arguments" in stack.deliver().results[0].reason
+
+
+@pytest.mark.parametrize(
+    "inner", [lambda tx: tx.put(items["a"], {}), lambda tx: tx.call("b", dict)]
+)
+def test_tx_cannot_be_used_inside_a_calls_function(consume, inner):
+    def handler(message: dict, tx):
+        tx.call("outer", lambda idempotency_key: inner(tx))
+
+    stack = consume(handler)
+    stack.send(*ids("a"))
+    assert "inside the function" in stack.deliver().results[0].reason
+
+
+def test_a_name_cannot_be_tried_again_with_other_arguments(consume, provider):
+    def handler(message: dict, tx):
+        for cents in (5, 6):
+            with contextlib.suppress(Exception):
+                tx.call("charge", provider.charge, cents)
+
+    provider.errors = [ValueError()]
+    stack = consume(handler)
+    stack.send(*ids("a"))
+    assert ("other arguments" in stack.deliver().results[0].reason, provider.requests) == (True, 1)

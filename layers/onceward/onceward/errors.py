@@ -28,8 +28,17 @@ class Retry(OncewardError):
         super().__init__(reason or self._default_reason)
         self.after = after if isinstance(after, timedelta | None) else _seconds(after)
 
+    @property
+    def seconds(self) -> float | None:
+        """`after` in seconds. A subclass may have set it to a number, or to nonsense."""
+        try:
+            after = self.after if isinstance(self.after, timedelta) else _seconds(self.after)
+        except UsageError:
+            return None
+        return after.total_seconds()
 
-def _seconds(after: float | Decimal | str) -> timedelta:
+
+def _seconds(after: Any) -> timedelta:
     """Text is taken too, because the value is often a Retry-After header."""
     try:
         return timedelta(seconds=min(max(float(after), 0), 86400))

@@ -11,8 +11,8 @@ import asyncio
 import threading
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from contextvars import ContextVar
 from typing import Any, Generic, TypeVar
+from weakref import WeakKeyDictionary
 
 from onceward._aws import threads
 
@@ -21,18 +21,33 @@ T = TypeVar("T")
 # A loop that cannot run a callback in this many seconds is blocked by code that does not await.
 BLOCKED_SECONDS = 0.25
 
+# For the reads and calls of all async handlers together. Lambda allows 1,024 threads in all.
+MAX_THREADS = 400
+
+_slots: WeakKeyDictionary[asyncio.AbstractEventLoop, asyncio.Semaphore] = WeakKeyDictionary()
 _lock = threading.Lock()
-_current: tuple[asyncio.AbstractEventLoop, threading.Thread] | None = None
 
 
-def _loop() -> asyncio.AbstractEventLoop:
-    global _current
+class _Loop:
+    def __init__(self) -> None:
+        self.loop = asyncio.new_event_loop()
+        self.responsive = threading.Event()
+        self.responsive.set()
+        self.thread = threading.Thread(target=_spin, args=(self.loop,), daemon=True)
+        self.thread.start()
+
+
+# Normally just one. A spare stands in only for as long as the ones before it are blocked.
+_loops: list[_Loop] = []
+
+
+def _current() -> _Loop:
     with _lock:
-        if _current is None or not _current[1].is_alive():  # a fork keeps no threads
-            loop = asyncio.new_event_loop()
-            _current = loop, threading.Thread(target=_spin, args=(loop,), daemon=True)
-            _current[1].start()
-        return _current[0]
+        for each in _loops:
+            if each.responsive.is_set() and each.thread.is_alive():  # a fork keeps no threads
+                return each
+        _loops.append(_Loop())
+        return _loops[-1]
 
 
 def _spin(loop: asyncio.AbstractEventLoop) -> None:
@@ -42,32 +57,21 @@ def _spin(loop: asyncio.AbstractEventLoop) -> None:
             return loop.run_forever()
 
 
-class _Scope:
-    """The jobs that one use of `in_thread` has run."""
-
-    def __init__(self) -> None:
-        self.jobs: list[Job[Any]] = []
-        self.cancelled = False
-
-
-_scope: ContextVar[_Scope | None] = ContextVar("scope", default=None)
-
-
 class Job(Generic[T]):
     """An awaitable that an ordinary thread runs on the loop, and that any thread can cancel."""
 
     def __init__(self, awaitable: Awaitable[T]) -> None:
         self._awaitable = awaitable
-        self._loop = _loop()
+        self._loop = _current().loop
         self._cancelled = False
         self._end: threads.Mailbox[tuple[Any, BaseException | None]] = threads.Mailbox()
         self.task: asyncio.Task[None] | None = None
         self.thread = 0
 
     def run(self) -> T:
-        if scope := _scope.get():
-            scope.jobs.append(self)
-            self._cancelled |= scope.cancelled
+        if errand := threads.errand.get():
+            errand.on_cancel.append(self.cancel)
+            self._cancelled |= errand.cancelled
         self._loop.call_soon_threadsafe(self._start)
         value, error = self._end.get()
         if error is not None:
@@ -100,10 +104,10 @@ async def in_thread(function: Callable[[], T]) -> T:
     """
     loop = asyncio.get_running_loop()
     done: asyncio.Future[tuple[Any, BaseException | None]] = loop.create_future()
-    scope = _Scope()
+    errand, started = threads.Errand(), False
 
     def work() -> None:
-        _scope.set(scope)
+        threads.errand.set(errand)
         end: tuple[Any, BaseException | None]
         try:
             end = function(), None
@@ -111,29 +115,34 @@ async def in_thread(function: Callable[[], T]) -> T:
             end = None, error
         loop.call_soon_threadsafe(done.set_result, end)
 
-    threads.start(work)
     try:
-        value, error = await asyncio.shield(done)
+        async with _slots.setdefault(loop, asyncio.Semaphore(MAX_THREADS)):
+            threads.start(work)
+            started = True
+            value, error = await asyncio.shield(done)
     except asyncio.CancelledError:
-        scope.cancelled = True
-        for job in scope.jobs:
-            job.cancel()
-        await asyncio.shield(done)
+        errand.cancelled = True
+        for cancel in errand.on_cancel:
+            cancel()
+        if started:
+            await asyncio.shield(done)
+        for abandon in errand.on_abandon:
+            abandon()
         raise
     if error is not None:
         raise error
     return value  # type: ignore[no-any-return]
 
 
-def replace_if_blocked() -> asyncio.Task[Any] | None:
-    """If a task is blocking the loop, return that task and use a new loop from now on."""
-    global _current
-    loop = _loop()
+def set_aside_if_blocked() -> asyncio.Task[Any] | None:
+    """If a task is blocking the loop, return it. New jobs go to a spare loop until it lets go."""
+    current = _current()
     answered = threading.Event()
-    loop.call_soon_threadsafe(answered.set)
-    suspect = asyncio.current_task(loop)
-    if answered.wait(BLOCKED_SECONDS) or suspect is not asyncio.current_task(loop) or not suspect:
+    current.loop.call_soon_threadsafe(answered.set)
+    suspect = asyncio.current_task(current.loop)
+    if answered.wait(BLOCKED_SECONDS) or suspect is not asyncio.current_task(current.loop):
         return None
-    _current = None
-    loop.call_soon_threadsafe(loop.stop)
+    if suspect is not None:
+        current.responsive.clear()
+        current.loop.call_soon_threadsafe(current.responsive.set)
     return suspect

@@ -8,7 +8,7 @@ from __future__ import annotations
 import os
 import threading
 from collections.abc import Callable
-from contextvars import copy_context
+from contextvars import ContextVar, copy_context
 from functools import partial
 from queue import Empty, SimpleQueue
 from typing import Generic, TypeVar
@@ -57,3 +57,15 @@ def _work(jobs: SimpleQueue[Callable[[], object]]) -> None:
     while True:
         jobs.get()()
         _idle.append(jobs)
+
+
+class Errand:
+    """Work that a coroutine has handed to a thread. The coroutine may be cancelled meanwhile."""
+
+    def __init__(self) -> None:
+        self.cancelled = False
+        self.on_cancel: list[Callable[[], object]] = []  # called at once
+        self.on_abandon: list[Callable[[], object]] = []  # called when its result is thrown away
+
+
+errand: ContextVar[Errand | None] = ContextVar("errand", default=None)

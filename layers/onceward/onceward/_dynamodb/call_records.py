@@ -71,6 +71,14 @@ def replacing(stored: Attributes | None, attributes: Attributes) -> Change:
     return Change(receipts.unchanged(stored), Write(revised, replaces=True))
 
 
+def spoilt(record: Attributes) -> Attributes:
+    """The record of a call that is undone.
+
+    After a rollback, code that knows of no undo would reuse its result. This makes it fail instead.
+    """
+    return record | {"validation": "undone"}
+
+
 def release(item: Item, claim: Attributes, *, maybe_made: bool) -> Attributes | None:
     """Let a call that has no result be tried again. Returns what its record then holds."""
     write = Write(claim | _LAPSED, replaces=True) if maybe_made else DELETE

@@ -32,9 +32,9 @@ def promised(max_receives: int) -> int:
 def last_chance(max_receives: int, first_failure: int) -> int:
     """The receive on which a FIFO message that keeps failing is given up.
 
-    SQS delivers its followers along with it, so they lose a receive whenever it does. It leaves
-    them a third of the receives, up to 3. One that itself began to fail late, after waiting as a
-    follower, still gets three tries if that leaves one receive over, and otherwise two.
+    SQS delivers its followers along with it, so they lose a receive whenever it does. With 10
+    receives, it is given up on the 7th, which leaves them three more. If it was a follower itself
+    and first failed on the 7th or 8th, it is given up on the 9th. If later, it uses the 10th.
     """
     leaving_some = max_receives - min(max_receives // 3, 3)
     three_tries = min(first_failure + 2, max_receives - 1)
@@ -54,8 +54,9 @@ class Chances(NamedTuple):
 def paced(wanted: float, chances: Chances, chance: float) -> int:
     """The wait that is wanted, or a longer one if that would use up the receives too fast.
 
-    The first half of the waits are left alone. After that, the last chance is not before the
-    promised time, the one before it not before a quarter of that time, and so on.
+    For the first half of its chances, a message waits just as long as it wants. After that it is
+    held to a timetable: its last chance comes no sooner than the promised time, the one before
+    that no sooner than a quarter of that time, and so on.
     """
     waits_left = chances.last - chances.current
     early = waits_left > 1 and waits_left >= chances.current - chances.first + 1

@@ -78,8 +78,8 @@ class Committer:
                 Member(task, task.plan, group, tries.pack_limit, tries.setbacks > 0, tries.leads)
             )
             self._cache.in_flight.update(task.plan.changes)
-        # While other messages are waiting, retry the whole transaction. Retrying one message at a
-        # time would make each of them time out in turn.
+        # A busy item is normally polled with one message, which is cheapest. While other messages
+        # are waiting, retry the whole transaction instead, or each would time out in turn.
         lanes = packing.lanes(members, polling=not self._is_hurried())
         if wait:
             self._take_in(list(commit.commit(lanes)))

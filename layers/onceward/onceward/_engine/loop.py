@@ -67,7 +67,11 @@ class Loop:
         self.troubles = self._committer.troubles
 
     def process(self, messages: Sequence[Received], *, last: bool, patient: bool) -> None:
-        """Give every message an outcome. `last` says that no later round needs any time."""
+        """Give every message an outcome.
+
+        `last` says that no later round needs any time. With `patient`, any one handler may use all
+        the time that is left.
+        """
         self._unopened, self._last_round = deque(messages), last
         self._halfway = (time.monotonic() + self._deadlines.run_by) / 2
         window, committer = self._window, self._committer

@@ -81,8 +81,8 @@ class Scheduler:
         is_async = subject.parsed.handler.function in self._settings.async_handlers
         if not (self._has_room(task, is_async) and self._is_its_turn(task)):
             return False
-        # Runs that were stopped for a read come first. A slow one should not have to be repeated
-        # because of what they go on to stage.
+        # Earlier tasks are waiting for a shared read. What they then stage could force this run
+        # to be repeated, so a slow handler waits for them.
         quick = subject.parsed.handler in self._settings.recent.quick
         if self._gathered and not quick:
             return False
@@ -143,10 +143,8 @@ class Scheduler:
         tries.error = ending.error
         # Even with after=0 it waits a little longer each time, so that it cannot spin.
         seconds = pauses.retry_pause(tries.pauses, random.random())
-        after = ending.error.after
-        seconds = max(
-            seconds, 2 ** min(tries.pauses - 1, 5) if after is None else after.total_seconds()
-        )
+        asked = ending.error.seconds
+        seconds = max(seconds, 2 ** min(tries.pauses - 1, 5) if asked is None else asked)
         # On its last chance, pausing would leave its followers to be dead-lettered without a run.
         message = task.message
         if self._settler.has_followers(message) and self._settler.is_last_chance(message):

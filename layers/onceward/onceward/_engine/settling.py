@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import inspect
 import traceback
 from collections.abc import Iterable
+from contextlib import suppress
 
 from onceward._aws.source_queue import Policies
 from onceward._data import reasons
@@ -33,6 +35,16 @@ _NEVER_POISON = (Retry, StoreError, SetupError, UsageError, HandlerTimeout, Give
 
 def is_unrecognised(error: BaseException | None) -> bool:
     return isinstance(error, InvalidMessage) and error.unrecognised
+
+
+def _release_locals(error: BaseException) -> None:
+    """A traceback would keep the whole run in memory until the end of the batch."""
+    resumable = inspect.CO_COROUTINE | inspect.CO_GENERATOR | inspect.CO_ASYNC_GENERATOR
+    for frame, _ in traceback.walk_tb(error.__traceback__):
+        # Clearing a coroutine's frame would close it, and other messages may be relying on it.
+        if not frame.f_code.co_flags & resumable:
+            with suppress(RuntimeError):  # it is still running
+                frame.clear()
 
 
 class Settler:
@@ -166,8 +178,7 @@ class Settler:
             words = handler.schema_words if handler else set()
             reason = reasons.of_error(error, words, self._settings.log_content)
             where = reasons.where(error, handler.function) if handler else None
-        # A traceback keeps the whole run in memory. That of a hung handler is still in use.
-        if error is not None and not isinstance(error, HandlerTimeout):
-            traceback.clear_frames(error.__traceback__)
+        if error is not None:
+            _release_locals(error)
         key = task.identity and task.identity[0]
         task.move(DONE, Result(task.message.id, outcome, key, error_type, reason, where, error))

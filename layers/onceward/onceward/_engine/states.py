@@ -60,7 +60,7 @@ class Subject:
 
 @dataclass(slots=True)
 class Tries:
-    """What has gone wrong for a task so far. It shapes the next try, never the outcome's truth."""
+    """What has gone wrong for a task so far in this invocation."""
 
     gathers: int = 0  # runs that were stopped so that a read could be shared
     doubts: int = 0  # failures that turned out to rest on an outdated read
@@ -69,7 +69,7 @@ class Tries:
     unanswered: int = 0  # those among them that may have gone through
     error: BaseException | None = None  # the latest setback or pause
     pack_limit: int = MAX_ACTIONS
-    leads: bool = False  # it has made a pack fail, so no plan should come before it in one
+    leads: bool = False  # one of its items is busy, so it goes first in its pack
     contested: Item | None = None  # an item that it lost to another task of this batch
     read_ahead: bool = False  # its items have been read ahead, which is tried only once
 

@@ -16,7 +16,7 @@ from types import FrameType, TracebackType
 from typing import TypeVar
 
 from onceward._engine.deadlines import Deadlines
-from onceward._engine.states import Task
+from onceward._engine.states import RUNNING, Task
 from onceward._staging.endings import Again, Ending, Failed, Gate, Paused
 from onceward.errors import HandlerTimeout, Interrupt, Pause, ProcessEnding
 
@@ -71,6 +71,10 @@ class Timer:
             self.set_alarm(watch)
             return function()
         finally:
+            self.clear_alarm(watch)
+
+    def clear_alarm(self, watch: Watch) -> None:
+        if watch is self._watched:
             self._watched = None
             signal.setitimer(signal.ITIMER_REAL, 0)
 
@@ -120,17 +124,26 @@ class Watch:
     def call(self, function: Callable[[], Ending | None]) -> Ending | None:
         """No exception gets past this, or it would take the rest of the batch down."""
         gate = self.gate
+
+        def run() -> Ending | None:
+            try:
+                return function()
+            finally:
+                gate.close()
+
         try:
-            ending = self._timer.interruptible(self, function)
+            ending = self._timer.interruptible(self, run)
         except ProcessEnding:
             raise
         except BaseException as error:
-            ending = Paused(error) if isinstance(error, Pause) else Failed(error)
+            self._timer.clear_alarm(self)  # it may have rung just as it was being cleared
+            ending = Failed(error)
+            if isinstance(error, Pause) and self.task.state is RUNNING:  # a validator cannot pause
+                ending = Paused(error)
             stopped = gate.ending
             if isinstance(stopped, Failed) and isinstance(error, Interrupt):
                 # The interrupt passed through the handler, so it knows the line to blame.
                 stopped.error.__traceback__ = stopped.error.__traceback__ or error.__traceback__
-        gate.returned = True
         if gate.ending is None:
             self._timer.longest = max(self._timer.longest, self.seconds)
         return gate.ending or ending

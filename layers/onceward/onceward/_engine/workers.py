@@ -46,7 +46,7 @@ class Workers:
             self.in_background(run.execute, partial(self._ended, run))
             return
         ending = copy_context().run(run.execute)
-        run.watch.gate.shut(ending)  # a thread that the handler left behind may still be asking
+        run.watch.gate.shut(ending)  # so that a thread of the handler's lets go of the engine
         with self._engine:
             self._ended(run, ending)
 
@@ -113,37 +113,34 @@ class Workers:
         ]
         victims = self._victims_of_a_blocked_loop() if any(r.is_async for r in overdue) else []
         for run in victims:
-            self._stop(run, Again())
+            self._ended(run, Again())
         if overdue and (now >= run_by or others_wait()):
             for run in overdue:
                 if run not in victims:
-                    self._stop(run, run.watch.time_up(_stack(run)))
+                    self._ended(run, run.watch.time_up(_stack(run)))
 
     def stop_all(self) -> None:
         for run in list(self.running.values()):
-            self._stop(run, Again())
+            self._ended(run, Again())
 
     def _victims_of_a_blocked_loop(self) -> list[Run]:
         """One async handler that blocks, as with `time.sleep`, makes all the others look hung."""
         from onceward._aws import event_loop
 
-        if (culprit := event_loop.replace_if_blocked()) is None:
+        if (culprit := event_loop.set_aside_if_blocked()) is None:
             return []
         runs = [run for run in self.running.values() if run.is_async]
         others = [r for r in runs if all(job.task is not culprit for job in r.watch.gate.jobs)]
         if len(others) == len(runs):  # a task that some handler started, and we cannot tell whose
             for run in runs:
-                self._stop(run, run.watch.time_up(_stack(run)))
+                self._ended(run, run.watch.time_up(_stack(run)))
             return []
         return others
-
-    def _stop(self, run: Run, ending: Ending) -> None:
-        run.watch.gate.shut(ending)
-        self._ended(run, ending)
 
     def _ended(self, run: Run, ending: Ending) -> None:
         if self.running.get(run.task) is run:  # or else it was stopped, and has only now returned
             del self.running[run.task]
+            run.watch.gate.shut(ending)  # it may have left threads or tasks behind
             self._finish(run, ending)
 
 

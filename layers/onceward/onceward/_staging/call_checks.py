@@ -2,36 +2,29 @@
 
 from __future__ import annotations
 
+import hashlib
 import inspect
 import re
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
+from collections.abc import Callable
+from contextlib import suppress
+from decimal import Decimal
+from functools import partial
 from typing import Any
 
-from onceward._data import reasons
+from onceward._data import exact_json, reasons
 from onceward._staging import call_arguments
 from onceward._staging.endings import Gate
 from onceward.errors import UsageError
 
-# True while the function of a `tx.call` or an undo is running.
-calling: ContextVar[bool] = ContextVar("calling", default=False)
-
-# HTTP libraries share no base class for these, but they agree on the words.
-_UNANSWERED = re.compile(
+# After these errors the service may have done the work: its answer never came, or could not be
+# read, or is hidden among several tries. Libraries share no base class for them, but they do agree
+# on the words.
+_IN_DOUBT = re.compile(
     "Timeout|TimedOut|ConnectionReset|ConnectionAborted|ConnectionClosed|BrokenPipe|Disconnected"
-    "|IncompleteRead|ReadError|ProtocolError"
+    "|IncompleteRead|ReadError|ProtocolError|DecodeError|ValidationError|KeyError|RetryError"
 )
 _NEVER_SENT = re.compile("(Connect|Connection|Pool)Timeout")
-
-
-@contextmanager
-def inside_call() -> Iterator[None]:
-    token = calling.set(True)
-    try:
-        yield
-    finally:
-        calling.reset(token)
+_DOUBTFUL_STATUSES = (500, 502, 504)
 
 
 def label_of(name: Any, function: Any) -> str:
@@ -67,16 +60,39 @@ def arguments_of(
         gate.misuse(f"tx.call({label}): {error}")
 
 
-def is_unanswered(error: BaseException) -> bool:
-    """Whether the request may have got through, and only its answer was lost."""
-    seen: set[int] = set()
-    cause: BaseException | None = error
-    unanswered = False
-    while cause is not None and id(cause) not in seen:
-        seen.add(id(cause))
-        names = " ".join(kind.__name__ for kind in type(cause).__mro__)
-        if _NEVER_SENT.search(names):
-            return unanswered
-        unanswered = unanswered or bool(_UNANSWERED.search(names))
-        cause = cause.__cause__ or cause.__context__
-    return unanswered
+def bound_numbers(function: Any) -> str | None:
+    """The amounts that a partial or a lambda carries, which are arguments in all but name.
+
+    Other bound values are left out, as they are usually clients, tokens or timeouts.
+    """
+    found: list[Any] = []
+    if isinstance(function, partial):
+        found = [*function.args, *function.keywords.values()]
+    elif getattr(function, "__name__", None) == "<lambda>":
+        for cell in function.__closure__ or ():
+            with suppress(ValueError):  # the variable has no value yet
+                found.append(cell.cell_contents)
+    numbers = [exact_json.canonical(each) for each in found if type(each) in (int, Decimal)]
+    return hashlib.sha256(repr(numbers).encode()).hexdigest()[:16] if numbers else None
+
+
+def leaves_doubt(error: BaseException | None, depth: int = 0) -> bool:
+    """Whether the service may have done the work, although the call's function raised this."""
+    if error is None or depth > 10:
+        return False
+    names = " ".join(kind.__name__ for kind in type(error).__mro__)
+    if _NEVER_SENT.search(names):
+        return False
+    if _IN_DOUBT.search(names) or _http_status(error) in _DOUBTFUL_STATUSES:
+        return True
+    inner = error.exceptions if isinstance(error, BaseExceptionGroup) else ()
+    return any(leaves_doubt(e, depth + 1) for e in (*inner, error.__cause__ or error.__context__))
+
+
+def _http_status(error: BaseException) -> Any:
+    """Wherever urllib, requests, httpx, aiohttp, botocore or a provider's client keeps it."""
+    response = getattr(error, "response", None)
+    if isinstance(response, dict):
+        return response.get("ResponseMetadata", {}).get("HTTPStatusCode")
+    names = ("status_code", "status", "http_status")
+    return next(filter(None, (getattr(x, n, None) for x in (error, response) for n in names)), None)

@@ -17,15 +17,23 @@ from decimal import Decimal
 from functools import partial
 from typing import Any, NamedTuple, NoReturn, Protocol
 
-from onceward._aws import sdk
+from onceward._aws import sdk, threads
 from onceward._data.plans import Change, Plan
 from onceward._data.values import Attributes
 from onceward._dynamodb import call_records, receipts
 from onceward._dynamodb.call_records import CallRecords, CallState
 from onceward._dynamodb.receipts import Idempotency, Identity
 from onceward._staging import call_checks, call_results
-from onceward._staging.endings import Again, Failed, Gate
-from onceward.errors import CallMismatch, InvalidEffect, OncewardError, ProcessEnding, Retry
+from onceward._staging.endings import Again, Failed, Gate, Paused, calling
+from onceward.errors import (
+    CallMismatch,
+    Interrupt,
+    InvalidEffect,
+    OncewardError,
+    Pause,
+    ProcessEnding,
+    Retry,
+)
 from onceward.tables import Item
 
 Function = Callable[..., Any]
@@ -80,11 +88,17 @@ class _Call(NamedTuple):
     key: str  # for the remote service
     name: str
     label: str  # how reasons name it
+    bound: str | None = None  # a hash of the numbers that its function carries
+
+    def differs_from(self, record: Attributes) -> bool:
+        rebound = self.bound is not None and record.get("bound", self.bound) != self.bound
+        return bool(rebound or record["validation"] != self.identity.fingerprint)
 
     def about(self) -> Attributes:
         """What its record holds besides Powertools' own attributes."""
         claimed_at = Decimal(time.time_ns() // 1000)
-        return {"name": self.name, "label": self.label, "key": self.key, "claimed_at": claimed_at}
+        about = {"name": self.name, "label": self.label, "key": self.key, "claimed_at": claimed_at}
+        return about | {"bound": self.bound} if self.bound else about
 
 
 class Calls:
@@ -97,7 +111,7 @@ class Calls:
         self._lock = threading.RLock()  # held while the list of calls is read or written
         self._names: set[str] = set()
         self._accounted: set[str] = set()  # digests that this run has reached or dealt with
-        self._under_way: set[str] = set()
+        self._first_tries: dict[str, Any] = {}  # the arguments that each name was first used with
 
     def make(
         self,
@@ -112,25 +126,38 @@ class Calls:
         with self._lock:
             if name in self._names:
                 self._gate.misuse(f"tx.call({label}) was used twice: give each call its own name")
+            if self._first_tries.setdefault(name, arguments) != arguments:
+                # Both would go out under one key, and a later run could not tell them apart.
+                self._gate.misuse(
+                    f"tx.call({label}) was tried again with other arguments: "
+                    "give each call its own name"
+                )
             self._names.add(name)
-            self._under_way.add(name)
+            self._gate.calls_under_way.add(name)
         try:
             with sdk.deadline(self._tools.deadline):  # the handler's own threads have none
-                call = self._prepare(name, label, arguments)
+                call = self._prepare(name, label, arguments, call_checks.bound_numbers(function))
                 record = self._perform(call, partial(function, *args, **kwargs), function)
         except BaseException:
             self._names.discard(name)
             raise
         finally:
-            self._under_way.discard(name)
+            self._gate.calls_under_way.discard(name)
+        if errand := threads.errand.get():
+            errand.on_abandon.append(partial(self._disown, call))
         try:
             return call_results.load(json.loads(record["data"]), function)
         except ValueError as error:
             self._fail(InvalidEffect(f"tx.call({label}) was made, but {error}"))
 
+    def _disown(self, call: _Call) -> None:
+        """The handler will never see this call's result, so the call counts as left out."""
+        self._accounted.discard(call.digest)
+        self._names.discard(call.name)
+
     def finish(self) -> None:
         """The handler has returned. Deal with each call that an earlier run made and it did not."""
-        if self._under_way:
+        if self._gate.calls_under_way:
             self._gate.misuse("the handler returned while a tx.call was still running")
         dropped = [
             digest
@@ -140,15 +167,15 @@ class Calls:
         if dropped:
             self._undo(dropped, "but this run does not make it")
 
-    def _prepare(self, name: str, label: str, arguments: Any) -> _Call:
+    def _prepare(self, name: str, label: str, arguments: Any, bound: str | None) -> _Call:
         """Find the record for this call, after undoing any that has other arguments."""
         memory, undone = self._memory, 0
         while True:
             call = self._identify(name if not undone else [name, undone], arguments, name, label)
-            state = memory.states.get(call.digest)
+            call, state = call._replace(bound=bound), memory.states.get(call.digest)
             if state != CallState.UNDONE:
                 record = self._look_up(call)
-                changed = record and record["validation"] != call.identity.fingerprint
+                changed = record and call.differs_from(record)
                 if state == CallState.KEPT or not (changed or state == CallState.UNDOING):
                     self._accounted.add(call.digest)
                     return call
@@ -206,13 +233,16 @@ class Calls:
                 self._fail(CallMismatch(f"tx.call({shown}) cannot be undone, as {error}"))
             undo = undos[digest]._replace(name=name, label=f"the undo of {shown}")
             self._wait_if_claimed(memory.record(undo.digest), undo.label)
-            steps.append((digest, undo, partial(function, result)))
-        for digest, undo, bound in steps:
+            steps.append((digest, record, undo, partial(function, result)))
+        for digest, record, undo, bound in steps:
+            item = call_records.record_item(memory.receipt, digest)
+            self._tools.records.store(item, call_records.spoilt(record))
             try:
                 self._perform(undo, bound, bound, undoes=digest)
             except Exception as error:
                 self._fail(error)  # the handler must not take it for a failure of its own call
-            # The next claim stores this. Until then, the undo's own record says that it is done.
+            # The stored list still says UNDOING, until a claim or the commit replaces it. After a
+            # crash, the next run would find the undo's completed record and come to the same end.
             memory.states[digest] = CallState.UNDONE
         self._accounted.update(digests)
 
@@ -232,14 +262,17 @@ class Calls:
 
         def claimed(claim: Any) -> Any:
             record = self._claim(call, receipts.attributes_of(claim) | about, listed)
-            maybe_made = earlier is not None
+            maybe_made = earlier is not None  # an earlier try left its claim behind
             try:
                 self._host.await_turn()
-                maybe_made = True
+                errand = threads.errand.get()
+                if (errand and errand.cancelled) or (self._gate.returned and not undoes):
+                    raise Interrupt  # nobody is waiting for the result any more
+                maybe_made = True  # from here on, unless its error shows otherwise
                 try:
                     return call_results.dump(self._invoke(bound, call.key), function)
                 except Exception as error:
-                    maybe_made = earlier is not None or call_checks.is_unanswered(error)
+                    maybe_made = earlier is not None or call_checks.leaves_doubt(error)
                     raise
             except BaseException as error:
                 # The remote service may still be working on a call that we interrupted.
@@ -260,9 +293,12 @@ class Calls:
         return earlier
 
     def _invoke(self, bound: Function, key: str) -> Any:
-        with call_checks.inside_call():
+        token = calling.set(self._gate)
+        try:
             result = bound(idempotency_key=key)
             return self._gate.wait_for(result) if inspect.isawaitable(result) else result
+        finally:
+            calling.reset(token)
 
     def _claim(self, call: _Call, attributes: Attributes, listed: Mapping[str, str]) -> Attributes:
         memory = self._memory
@@ -283,7 +319,8 @@ class Calls:
                     return record
             except OncewardError as error:
                 stop = Failed(error)
-        if not receipts.is_completed(record):  # the record may have been written without the list
+        # The claim may have stored the record and then failed on the list. Take the record back.
+        if not receipts.is_completed(record):
             call_records.release(item, record, maybe_made=bool(memory.record(call.digest)))
         return self._gate.stop(stop)
 
@@ -294,7 +331,7 @@ class Calls:
             self._fail(Retry(problem, after=max(left, 0) + 1))
 
     def _fail(self, error: BaseException) -> NoReturn:
-        self._gate.stop(Failed(error))
+        self._gate.stop(Paused(error) if isinstance(error, Pause) else Failed(error))
 
 
 def _written(item: Item, change: Change) -> Attributes:

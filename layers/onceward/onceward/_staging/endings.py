@@ -5,9 +5,11 @@ from __future__ import annotations
 import inspect
 import threading
 from collections.abc import Awaitable, Callable, Coroutine
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
+from onceward._aws import threads
 from onceward._data.plans import Plan
 from onceward.errors import Discard, Interrupt, Pause, UsageError
 from onceward.tables import Item
@@ -56,6 +58,10 @@ class Again:
 Ending = Planned | Failed | Paused | Again
 
 
+# While the function of a `tx.call` or an undo is running, the gate of the run that called it.
+calling: ContextVar[Gate | None] = ContextVar("calling", default=None)
+
+
 class Gate:
     """Stands between a handler and its effects. Once it is shut, nothing gets through.
 
@@ -67,6 +73,7 @@ class Gate:
         self.ending: Ending | None = None
         self.returned = False  # the handler has returned or raised
         self.jobs: list[Job[Any]] = []  # its coroutines that are running on the event loop
+        self.calls_under_way: set[str] = set()
         self._awaitables: list[tuple[str, Coroutine[Any, Any, Any]]] = []
         self._lock = threading.RLock()
 
@@ -94,6 +101,20 @@ class Gate:
             raise UsageError("tx was used after its handler returned")
         if self.ending is not None:
             raise Interrupt
+        if calling.get() is self:
+            self.misuse(
+                "tx was used inside the function of a tx.call. A later run gets the stored result "
+                "and skips that function, so return what it found, and use tx in the handler"
+            )
+
+    def close(self) -> None:
+        """The handler is done. Let any call that it left running on another thread finish.
+
+        Stopping one would leave us not knowing whether it was made.
+        """
+        self.returned = True
+        while self.calls_under_way and self.ending is None:
+            threads.Mailbox[None]().poll(0.005)
 
     def wait_for(self, awaitable: Awaitable[T]) -> T:
         """From an ordinary thread, run a coroutine on the event loop. `shut` cancels it."""

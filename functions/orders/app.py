@@ -56,17 +56,18 @@ def restock(delivery: Delivery, tx: Transaction) -> None:
 
 @consumer.handler(type="placed", key="order_id")
 def checkout(order: Order, tx: Transaction) -> None:
-    state = {"status": "placed"}
+    item = orders[order.order_id]
+    # A call waits until what is staged is known to hold, so what can be refused comes before it.
+    tx.put(item, {"status": "placed", **order.model_dump()}, if_absent=True)
     try:
         with tx.savepoint():  # every line or none
             for sku, quantity in order.quantities.items():
                 tx.add(stock[sku], "available", -quantity, floor=0)
     except ConditionFailed:
-        state = {"status": "rejected"}
-    else:
-        if order.card_token:
-            state |= take_payment(tx, order.card_token, order.cents)
-    tx.put(orders[order.order_id], order.model_dump() | state, if_absent=True)
+        tx.update(item, {"status": "rejected"})
+        return
+    if order.card_token:
+        tx.update(item, take_payment(tx, order.card_token, order.cents))
 
 
 # Another invocation can take the last of the stock while the card is being charged. The checkout

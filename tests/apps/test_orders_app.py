@@ -68,6 +68,14 @@ def test_a_declined_checkout_keeps_its_stock_and_stays_unpaid(stack):
     assert (state(stack), available(stack)) == (("placed", "declined"), [3, 0])
 
 
+def test_a_checkout_whose_id_is_taken_charges_nothing(stack, payments):
+    stack.seed("orders", {"order_id": "o1", "status": "shipped"})
+
+    send(stack, CHECKOUT, dead_letters=1)
+
+    assert (state(stack), available(stack), payments.requests) == (("shipped", None), [5, 1], [])
+
+
 def test_of_several_checkouts_for_the_last_unit_only_one_is_charged(stack, payments):
     for name in "abc":
         stack.send(CHECKOUT | {"order_id": name}, to="orders", group=name)

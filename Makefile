@@ -6,7 +6,7 @@ SAM := SAM_CLI_TELEMETRY=0 .tools/sam/bin/sam
 # Puts Lambda's Python first, so that the layer is built with bytecode.
 WITH_RUNTIME := PATH="$(CURDIR)/.tools/runtime/bin:$$PATH"
 
-.PHONY: help install demo test lint format build build-here test-built test-wheel bench simulate soak mutants e2e pins
+.PHONY: help install demo test test-lowest lint format build build-here test-built test-wheel bench simulate soak mutants e2e pins
 
 help:  ## List the targets
 	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / { printf "make %-11s %s\n", $$1, $$2 }' Makefile
@@ -18,6 +18,9 @@ demo: install  ## Run the ledger on a local stack and audit its balances
 
 test: install  ## Run the tests, offline. ARGS go to pytest
 	$(BIN)/pytest --numprocesses auto --maxprocesses 4 $(ARGS)
+
+test-lowest: .tools/lowest/installed  ## Run the tests on the lowest versions that we allow
+	.tools/lowest/bin/pytest --numprocesses auto --maxprocesses 4 $(ARGS)
 
 lint: install  ## Check style, types, imports and the template
 	$(BIN)/ruff check
@@ -63,8 +66,11 @@ e2e: install  ## Test a deployed stack: make e2e STACK=name
 	$(BIN)/pytest tests/e2e --stack $(or $(STACK),$(error name the stack: make e2e STACK=name)) $(ARGS)
 
 COMPILE := $(UV) pip compile --quiet --no-header --no-annotate
+# The layer's floors are forced, or SAM's translator would lift Pydantic's. boto3's is botocore's too.
+FLOORS := sed 's/>=/==/; s/,<.*//; /^boto3/{p;s/boto3/botocore/;}' layers/onceward/requirements.txt
 pins: $(UV)  ## Pin the dependencies again. ARGS=--upgrade moves them to the newest
 	$(COMPILE) --universal --python-version 3.11 pyproject.toml --extra local --group dev --group bench -o .ci/pins/dev.txt $(ARGS)
+	$(FLOORS) | $(COMPILE) --universal --python-version 3.11 pyproject.toml --extra local --resolution lowest-direct --override - > .ci/pins/lowest.txt
 	$(COMPILE) --universal --python-version 3.11 --group sam -o .ci/pins/sam.txt $(ARGS)
 	$(COMPILE) --universal --python-version 3.11 --group ministack -o .ci/pins/ministack.txt $(ARGS)
 	$(COMPILE) --universal --python-version 3.13 --group runtime -o .ci/pins/runtime.txt $(ARGS)
@@ -87,6 +93,13 @@ $(UV):
 .tools/%/installed: .ci/pins/%.txt | install
 	$(UV) venv --quiet --clear --python $(BIN)/python $(@D)
 	$(UV) pip install --quiet --python $(@D) -r $<
+	@touch $@
+
+.tools/lowest/installed: .ci/pins/lowest.txt .ci/pins/dev.txt pyproject.toml | install
+	$(UV) venv --quiet --clear --python $(BIN)/python $(@D)
+	$(UV) pip install --quiet --python $(@D) --no-deps -r $< -e .
+	awk -F == 'NR == FNR { low[$$1]; next } !($$1 in low)' $< .ci/pins/dev.txt | cat - $< | \
+		$(UV) pip install --quiet --python $(@D) -c - cryptography httpx hypothesis pytest-xdist
 	@touch $@
 
 # A pyenv shim fails unless its version is selected. With no Python 3.13 at hand, uv fetches one.

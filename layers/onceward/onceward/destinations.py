@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from onceward.errors import SetupError
 
@@ -19,20 +19,34 @@ def _require(value: object, pattern: str, expected: str) -> None:
         raise SetupError(f"a destination must be in the function's Region, unlike {value}")
 
 
+def _require_bucket(name: str | None) -> None:
+    if name is not None:
+        expected = "payload_bucket takes a bucket's name (!Ref in a template)"
+        _require(name, r"[a-z0-9][a-z0-9.-]{1,61}[a-z0-9]", expected)
+
+
 @dataclass(frozen=True, slots=True)
 class Queue:
+    """An SQS queue. With `payload_bucket`, a large body goes to S3 and a pointer is sent."""
+
     url: str
+    payload_bucket: str | None = field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
         _require(self.url, r"https?://\S+/\S+", "Queue takes a queue's URL (!Ref in a template)")
+        _require_bucket(self.payload_bucket)
 
 
 @dataclass(frozen=True, slots=True)
 class Topic:
+    """An SNS topic. With `payload_bucket`, a large body goes to S3 and a pointer is sent."""
+
     arn: str
+    payload_bucket: str | None = field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
         _require(self.arn, r"arn:[\w-]+:sns:\S+", "Topic takes a topic's ARN (!Ref in a template)")
+        _require_bucket(self.payload_bucket)
 
 
 @dataclass(frozen=True, slots=True)

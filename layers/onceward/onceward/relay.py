@@ -12,9 +12,16 @@ from typing import Any
 from onceward._aws import sdk, telemetry
 from onceward._data.reasons import error_code
 from onceward._dynamodb.relay_items import StreamRecord, with_outbox
-from onceward._outbox import outgoing, sending
+from onceward._outbox import delays, hops, outgoing, sending
 from onceward._outbox.parking import Parked
 from onceward.errors import SetupError
+
+_ADVICE = {
+    delays.NO_ROLE: f"this delay needs EventBridge Scheduler: set {delays.ROLE_VARIABLE} on the "
+    "relay, then run `onceward outbox replay`",
+    hops.TOO_MANY: "handlers seem to be publishing in a loop: end it, or raise the relay's "
+    f"{hops.VARIABLE}, then run `onceward outbox replay`",
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,6 +41,8 @@ class Relay:
         self._table = os.environ.get("IDEMPOTENCY_TABLE", "")
         if not self._table:
             raise SetupError("set IDEMPOTENCY_TABLE to the name of the idempotency table")
+        self._scheduler = delays.Scheduler.from_environment(self._table)
+        self._max_hops = hops.limit()
         telemetry.start("dynamodb")
 
     def __call__(self, event: Any, context: Any) -> dict[str, list[dict[str, str]]]:
@@ -41,10 +50,10 @@ class Relay:
         records = with_outbox(event, outgoing.ATTRIBUTE)
         # Sending stops early, so that there is time to park what was not sent.
         with sdk.deadline(start + remaining * 0.6):
-            sent, leftovers = _send(records)
+            accepted, leftovers = _send(records, self._scheduler, self._max_hops)
         with sdk.deadline(start + remaining - min(remaining / 10, 1)):
             errors = self._park(leftovers)
-        _report(sent, leftovers, errors)
+        _report(accepted, leftovers, errors)
         unfinished = {left.record for left, error in zip(leftovers, errors, strict=True) if error}
         failures = [record.sequence for record in records if record in unfinished]
         return {"batchItemFailures": [{"itemIdentifier": sequence} for sequence in failures]}
@@ -61,40 +70,47 @@ class Relay:
         return [None if result is None else error_code(result) for result in results]
 
 
-def _send(records: list[StreamRecord]) -> tuple[int, list[_Leftover]]:
-    """Returns how many messages were sent, and those that were not."""
+def _send(
+    records: list[StreamRecord], scheduler: delays.Scheduler, max_hops: int
+) -> tuple[dict[str, int], list[_Leftover]]:
+    """Returns how many messages were sent and scheduled, and those that were neither."""
     leftovers, work = [], []
     for record in records:
         try:
-            work += [(record, *pair) for pair in sending.unpack(record.stored)]
+            work += [(record, *pair) for pair in sending.unpack(record.stored, scheduler)]
         except ValueError:
             leftovers.append(
                 _Leftover(record, None, 1, Parked.unreadable(record.stored, record.receipt))
             )
+    for _, messages, chain in work:
+        if hops.count(messages[0].id) > max_hops:
+            chain.error = hops.TOO_MANY
     sending.deliver([chain for _, _, chain in work])
-    sent = 0
+    totals = {"Sent": 0, "Scheduled": 0}
     for record, messages, chain in work:
         # A request that outlived the deadline may still add to this list, so count it once.
         accepted = len(chain.accepted)
-        sent += accepted
+        totals["Scheduled" if chain.service == delays.SERVICE else "Sent"] += accepted
         if rest := messages[accepted:]:
             # If one invocation is too short even for its first record, every retry would be too,
             # and the shard would be blocked. So the remainder of that record is parked.
             reason = chain.error or ("OutOfTime" if record is records[0] else None)
             parked = Parked.of(rest, record.receipt, reason) if reason else None
             leftovers.append(_Leftover(record, chain.target, len(rest), parked))
-    return sent, leftovers
+    return totals, leftovers
 
 
-def _report(sent: int, leftovers: list[_Leftover], errors: list[str | None]) -> None:
+def _report(accepted: dict[str, int], leftovers: list[_Leftover], errors: list[str | None]) -> None:
     groups: Counter[tuple[str | None, str | None, str | None]] = Counter()
     for left, error in zip(leftovers, errors, strict=True):
         groups[left.target, left.parked.reason if left.parked else None, error] += left.count
-    totals = {"Sent": sent, "Parked": 0, "Unsent": 0}
+    totals = accepted | {"Parked": 0, "Unsent": 0, "Looped": 0}
     for (target, reason, error), count in groups.items():
         totals["Unsent" if error else "Parked"] += count
         facts = {"destination": target, "count": count, "reason": reason or error}
         if error is None:
+            totals["Looped"] += count if reason == hops.TOO_MANY else 0
+            facts["advice"] = _ADVICE.get(reason or "")
             telemetry.logger("relay").error("Messages parked", extra=facts)
         else:
             facts["parking_error"] = error if reason else None

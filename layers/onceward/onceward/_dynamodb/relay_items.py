@@ -3,6 +3,7 @@
 It does without `wire`, which would make the relay import Pydantic.
 """
 
+import json
 from typing import Any, NamedTuple
 
 from onceward._aws import sdk
@@ -42,3 +43,21 @@ def with_outbox(event: Any, attribute: str) -> list[StreamRecord]:
 def put(table: str, item: dict[str, str | int]) -> None:
     typed = {name: {"S" if isinstance(v, str) else "N": str(v)} for name, v in item.items()}
     sdk.request("dynamodb", "put_item", TableName=table, Item=typed)
+
+
+def release(table: str, item_id: str, outbox: str, expires: int) -> str:
+    """The UpdateItem request, as JSON, that turns a delayed message's item into an outbox.
+
+    Made a second time, or for an item that a replay has taken, it changes nothing.
+    """
+    update = "REMOVE #messages SET #outbox = #messages, committed_at = due_at, expiration = :end"
+    return json.dumps(
+        {
+            "TableName": table,
+            "Key": {"id": {"S": item_id}},
+            "UpdateExpression": update,
+            "ConditionExpression": "attribute_exists(#messages)",
+            "ExpressionAttributeNames": {"#outbox": outbox, "#messages": "messages"},
+            "ExpressionAttributeValues": {":end": {"N": str(expires)}},
+        }
+    )

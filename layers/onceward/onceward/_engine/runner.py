@@ -20,7 +20,7 @@ from onceward._engine.pace import Pace
 from onceward._engine.received import Received
 from onceward._engine.settings import Settings
 from onceward._engine.timer import Watch
-from onceward._outbox import outgoing
+from onceward._outbox import outgoing, publishing
 from onceward._staging.calls import Calls, Tools
 from onceward._staging.draft import Draft
 from onceward._staging.endings import Again, Ending, Failed, Planned
@@ -89,7 +89,7 @@ class Run:
         if self._discarded:
             extras["discarded"] = True
         elif draft.outbox:
-            extras[outgoing.ATTRIBUTE] = outgoing.join(draft.outbox)
+            extras[outgoing.ATTRIBUTE] = publishing.seal(draft.outbox)
         plan = draft.plan(with_writes=not self._discarded)
         plan.changes[subject.receipt] = receipts.change(
             record, subject.calls.stored, subject.parsed.event_type, extras

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import json
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from onceward.errors import InvalidEffect
 
 ATTRIBUTE = "outbox"
 VERSION = 1
+DELAYED_VERSION = 2
 ID_ATTRIBUTE = "onceward-id"
 TRACE_ATTRIBUTE = "X-Amzn-Trace-Id"  # SNS can carry a message's trace only as an attribute
 ID_RESOURCE = "onceward:"
@@ -18,6 +19,11 @@ ID_RESOURCE = "onceward:"
 MAX_STORED_BYTES = 350 * 1024
 MAX_TOPIC_BYTES = 255 * 1024  # SNS's 256 KiB, less our id and trace
 MAX_ATTRIBUTES = 8  # SQS's 10, less our id and trace
+SIZE_ATTRIBUTES = ("ExtendedPayloadSize", "SQSLargePayloadSize")  # these mark a pointer to S3
+# Release 1's relay knows nothing of delays, and parks a whole outbox if it cannot read one field.
+# So a delayed message is stored as an ordinary one for this queue, which cannot exist, with its
+# real address and its time in `source`. That relay parks it unchanged, and sends the others.
+_NO_QUEUE = "onceward:delayed-message-needs-a-newer-relay"
 
 _REFUSED_TEXT = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
 _ATTRIBUTE_NAME = re.compile(r"(?!aws\.|amazon\.|.{257})[\w-]+(\.[\w-]+)*", re.ASCII | re.I)
@@ -36,6 +42,7 @@ class Outgoing:
     source: str | None = None
     detail_type: str | None = None
     trace: str | None = None
+    due: int | None = None  # not to arrive before this time, in milliseconds since 1970
 
     @property
     def fifo(self) -> bool:
@@ -57,12 +64,13 @@ class Outgoing:
         ]
         if any(not text or _REFUSED_TEXT.search(text) for text in texts):
             problem = "its body or an attribute is empty or holds a control character"
-        elif len(self.attributes) > MAX_ATTRIBUTES:
+        elif len(self.attributes) - any(map(self.attributes.get, SIZE_ATTRIBUTES)) > MAX_ATTRIBUTES:
             problem = f"it has more than {MAX_ATTRIBUTES} attributes"
         elif not all(map(_ATTRIBUTE_NAME.fullmatch, self.attributes)):
             problem = "attribute names take letters, digits, '_', '-' and '.', and no 'AWS.' prefix"
         elif self.service == "sns" and self.size > MAX_TOPIC_BYTES:
             problem = f"it has {self.size} bytes, and a topic takes {MAX_TOPIC_BYTES}"
+            problem += ": give it a payload_bucket"
         elif self.fifo and self.group is None:
             problem = "a FIFO destination needs group="
         elif self.group is not None and not re.fullmatch(r"[!-~]{1,128}", self.group):
@@ -77,6 +85,10 @@ class Outgoing:
 
 
 def encode_one(message: Outgoing) -> str:
+    if message.due is not None:
+        real = {name: getattr(message, name) for name in ("service", "target", "source", "due")}
+        source = json.dumps({"version": DELAYED_VERSION, **real}, separators=(",", ":"))
+        message = replace(message, service="sqs", target=_NO_QUEUE, source=source, due=None)
     fields = {name: value for name, value in vars(message).items() if value}
     return json.dumps(fields, ensure_ascii=False, separators=(",", ":"))
 
@@ -94,7 +106,16 @@ def decode(stored: str) -> list[Outgoing]:
     try:
         outbox = json.loads(stored)
         if outbox["version"] == VERSION:
-            return [Outgoing(**message) for message in outbox["messages"]]
-    except (KeyError, TypeError) as error:
+            return [_restored(Outgoing(**message)) for message in outbox["messages"]]
+    except (AttributeError, KeyError, TypeError) as error:
         raise ValueError("the stored outbox is malformed") from error
     raise ValueError("the stored outbox is of a newer format than this release reads")
+
+
+def _restored(message: Outgoing) -> Outgoing:
+    if message.target != _NO_QUEUE:
+        return message
+    real = json.loads(message.source or "")
+    if real.pop("version") != DELAYED_VERSION or type(real["due"]) is not int:
+        raise ValueError("a delayed message is of a newer format than this release reads")
+    return replace(message, **real)

@@ -5,11 +5,11 @@ from __future__ import annotations
 import time
 from collections import defaultdict, deque
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from onceward._aws import resending, sdk
 from onceward._data.reasons import error_code
-from onceward._outbox import outgoing, services
+from onceward._outbox import delays, outgoing, services
 from onceward._outbox.outgoing import Outgoing
 from onceward._outbox.services import Entry, Failure
 
@@ -48,7 +48,7 @@ class Chain:
         return self.entries[len(self.accepted)]
 
 
-def unpack(stored: str) -> list[tuple[list[Outgoing], Chain]]:
+def unpack(stored: str, scheduler: delays.Scheduler) -> list[tuple[list[Outgoing], Chain]]:
     """A stored outbox as chains: one for each FIFO group, and one for any other message.
 
     Raises ValueError if any part of it cannot be read.
@@ -61,34 +61,58 @@ def unpack(stored: str) -> list[tuple[list[Outgoing], Chain]]:
             # Measuring raises for a field that is not text. Found later, such a field would fail
             # a whole batch of other messages.
             services.size([message.id, message.target, services.entry_of(message)])
-            groups[(message.target, message.group) if message.fifo else message.id].append(message)
-    except (AttributeError, TypeError, RecursionError) as error:
+            in_order = message.fifo and message.due is None
+            groups[(message.target, message.group) if in_order else message.id].append(message)
+        return [_chain(group, scheduler) for group in groups.values()]
+    except (AttributeError, TypeError, OverflowError, OSError, RecursionError) as error:
         raise ValueError("the stored outbox is malformed") from error
-    return [
-        (group, Chain(group[0].service, group[0].target, list(map(services.entry_of, group))))
-        for group in groups.values()
-    ]
+
+
+def _chain(messages: list[Outgoing], scheduler: delays.Scheduler) -> tuple[list[Outgoing], Chain]:
+    first = messages[0]
+    if first.due is None:
+        return messages, Chain(first.service, first.target, list(map(services.entry_of, messages)))
+    # A request that is made later than this only makes the message later.
+    wait = first.due / 1000 - time.time()
+    if wait <= 0:
+        return _chain([replace(message, due=None) for message in messages], scheduler)
+    if not delays.needs_schedule(first, wait):
+        entries = [services.entry_of(message, wait) for message in messages]
+        return messages, Chain(first.service, first.target, entries)
+    entries = [delays.entry_of(message, scheduler) for message in messages]
+    error = None if scheduler.role else delays.NO_ROLE
+    return messages, Chain(delays.SERVICE, first.target, entries, error=error)
 
 
 def deliver(chains: Sequence[Chain]) -> None:
-    """Send what can be sent before the deadline. Each chain then tells how far it got."""
+    """Send what can be sent before the deadline. Each chain then tells how far it got.
+
+    A chain that has an error already is left as it is.
+    """
     destinations: dict[tuple[str, str], list[Chain]] = defaultdict(list)
     for chain in chains:
-        destinations[chain.service, chain.target].append(chain)
+        if chain.error is None:
+            # Scheduler has one quota and one state of health, wherever its messages will go.
+            target = "" if chain.service == delays.SERVICE else chain.target
+            destinations[chain.service, target].append(chain)
     senders = []
     for (service, target), waiting in destinations.items():
         width = min(_SENDERS, _ALL_SENDERS // len(destinations))
         # A bus gets one sender, as each would look the bus up and that request has a low quota.
         width = 1 if service == "events" or target.endswith(".fifo") else max(width, 1)
         shares: dict[int, list[Chain]] = defaultdict(list)
-        for index, chain in enumerate(waiting):  # ten at a time, so that batches are full
-            shares[index // services.MAX_ENTRIES % width].append(chain)
+        for index, chain in enumerate(waiting):  # a request's worth at a time, so that each is full
+            shares[index // _per_request(service) % width].append(chain)
         senders += [_Sender(service, target, share) for share in shares.values()]
     for sender, error in zip(senders, sdk.parallel([one.send for one in senders]), strict=True):
         # If time ran out for a sender that was making progress or had not started, its destination
         # is not at fault. Its chains get no error, so the caller can try them again.
         if error is not None and (not isinstance(error, sdk.OutOfTime) or sender.stuck):
             sender.give_up(error_code(error))
+
+
+def _per_request(service: str) -> int:
+    return 1 if service == delays.SERVICE else services.MAX_ENTRIES
 
 
 class _Sender:
@@ -154,11 +178,12 @@ class _Sender:
         return self._record(batch, results)
 
     def _take(self) -> list[Chain]:
-        most = 1 if self._alone else services.MAX_ENTRIES
-        self._alone = max(self._alone - 1, 0)
+        if self._alone or _per_request(self._service) == 1:
+            self._alone = max(self._alone - 1, 0)
+            return [self._waiting.popleft()]
         batch: list[Chain] = []
         room = services.MAX_BYTES[self._service]
-        while self._waiting and len(batch) < most:
+        while self._waiting and len(batch) < services.MAX_ENTRIES:
             room -= services.size(self._waiting[0].head)
             if batch and room < 0:
                 break

@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import base64
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from onceward._aws import sdk
+from onceward._outbox import delays
 from onceward._outbox.outgoing import ID_ATTRIBUTE, ID_RESOURCE, TRACE_ATTRIBUTE, Outgoing
 
 Entry = dict[str, Any]
 
 MAX_ENTRIES = 10
 MAX_BYTES = {"sqs": 1024 * 1024, "sns": 256 * 1024, "events": 999_999}
-_PASSING = ("Throttl", "Internal", "Unavailable")
+MAX_ATTRIBUTES = 10
+_PASSING = ("Throttl", "Internal", "Unavailable", "TransactionConflict")
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,7 +28,8 @@ class Failure:
     lasting: bool  # sending it again would fail in the same way
 
 
-def entry_of(message: Outgoing) -> Entry:
+def entry_of(message: Outgoing, wait: float = 0) -> Entry:
+    """Only a standard queue can be asked to `wait`, in seconds."""
     if message.service == "events":
         return _present(
             EventBusName=message.target,
@@ -44,8 +48,10 @@ def entry_of(message: Outgoing) -> Entry:
             group=message.group,
             deduplication_id=message.id if message.fifo else None,
             trace=message.trace,
-        )
-    if message.trace:  # SNS has no field for an entry's trace
+        ) | _present(DelaySeconds=math.ceil(wait))
+    # SNS has no field for an entry's trace. It drops a raw delivery with too many attributes, which
+    # a pointer's own attribute could cause, and then the trace gives way.
+    if message.trace and len(attributes) < MAX_ATTRIBUTES:
         attributes[TRACE_ATTRIBUTE] = _text(message.trace)
     return _present(
         Message=message.body,
@@ -75,7 +81,7 @@ def queue_entry(
 def size(value: Any) -> int:
     """An entry's size in bytes. Field names count too, so the service never counts more."""
     if isinstance(value, dict):
-        return sum(size(name) + size(member) for name, member in value.items())
+        return sum(size(k) + size(member) for k, member in value.items() if k != "DelaySeconds")
     if isinstance(value, list):
         return sum(map(size, value))
     return len(value if isinstance(value, bytes) else value.encode())
@@ -89,6 +95,8 @@ def confirm(service: str, target: str) -> None:
 
 def send(service: str, target: str, entries: Sequence[Entry]) -> list[str | Failure]:
     """One request. For each entry, the id that the service gave it, or why it gave none."""
+    if service == delays.SERVICE:
+        return [delays.schedule(entry) for entry in entries]
     client = sdk.client(service)
     results: dict[int, str | Failure] = {}
     if service == "events":

@@ -1,0 +1,51 @@
+"""Puts a large body in S3, and publishes a pointer to it in the extended clients' format."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
+
+from onceward._aws import sdk
+from onceward._outbox import outgoing
+from onceward._outbox.outgoing import Outgoing
+
+# A receipt costs two write units for each KB, so with a bucket it is kept below this size.
+INLINE_BYTES = 64 * 1024
+MIN_BYTES = 512  # a shorter body takes no more room than its pointer
+MAX_BYTES = 32 * 1024 * 1024  # for all that one message offloads; a consumer reads as much
+_POINTER_CLASS = "software.amazon.payloadoffloading.PayloadS3Pointer"
+
+
+class Payload(NamedTuple):
+    bucket: str
+    key: str
+    data: bytes
+
+
+def offloaded(message: Outgoing, data: bytes, bucket: str, place: str) -> tuple[Outgoing, Payload]:
+    """The message with a pointer for its body, and what must be in S3 before it is committed.
+
+    The key depends on the content, so a run that does not commit cannot overwrite the object of
+    one that did. It also depends on the message's `place`, because an extended client may delete
+    the object that it has read, and another message may have the same body.
+    """
+    digest = hashlib.sha256(f"{place}\n".encode(errors="replace"))
+    digest.update(data)
+    key = f"onceward/{digest.hexdigest()}"
+    pointer = [_POINTER_CLASS, {"s3BucketName": bucket, "s3Key": key}]
+    attributes = {k: v for k, v in message.attributes.items() if k not in outgoing.SIZE_ATTRIBUTES}
+    attributes[outgoing.SIZE_ATTRIBUTES[0]] = {"DataType": "Number", "StringValue": str(len(data))}
+    body = json.dumps(pointer, separators=(",", ":"))
+    return replace(message, body=body, attributes=attributes), Payload(bucket, key, data)
+
+
+def upload(payloads: Sequence[Payload]) -> None:
+    put = partial(sdk.request, "s3", "put_object")
+    jobs = [partial(put, Bucket=each.bucket, Key=each.key, Body=each.data) for each in payloads]
+    for result in sdk.parallel(jobs):
+        if isinstance(result, Exception):
+            raise result

@@ -13,6 +13,7 @@ import boto3
 from botocore.config import Config
 
 from onceward._aws import sdk
+from onceward._outbox import delays
 from onceward.cli.common.output import CliError
 from onceward.local.names import choose, short_name
 
@@ -187,12 +188,23 @@ class Deployment:
             )
         return tables
 
+    def scheduler_roles(self) -> dict[str, str | None]:
+        """Each idempotency table, with the role that its relay gives to schedules, if any."""
+        roles: dict[str, str | None] = dict.fromkeys(self.tables())
+        for kind, name in self._logical:
+            variables = self._variables(name) if kind == "AWS::Lambda::Function" else {}
+            if variables.get("IDEMPOTENCY_TABLE") and (role := variables.get(delays.ROLE_VARIABLE)):
+                roles[variables["IDEMPOTENCY_TABLE"]] = role
+        return roles
+
     def table_of(self, function: str) -> str | None:
+        return self._variables(function).get("IDEMPOTENCY_TABLE")
+
+    def _variables(self, function: str) -> dict[str, str]:
         environment = self.configuration(function).get("Environment") or {}
         if problem := environment.get("Error"):
             raise CliError(f"cannot read the variables of {function}: {problem.get('Message')}")
-        table: str | None = environment.get("Variables", {}).get("IDEMPOTENCY_TABLE")
-        return table
+        return dict(environment.get("Variables", {}))
 
     def _resources(self, cloudformation: Any, stack: str) -> Iterator[tuple[tuple[str, str], str]]:
         """Each resource's (type, name) and logical id, including those in nested stacks."""

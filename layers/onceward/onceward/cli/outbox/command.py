@@ -59,7 +59,7 @@ def replay(
 
     deployment = connect(None if function else stack, function, profile, region, endpoint_url)
     job = Replay(deployment.dynamodb, start, end)
-    job.find(deployment.tables())
+    job.find(deployment.scheduler_roles())
     job.send(dry_run)
     rows = [vars(tally) for tally in job.tallies.values()]
     total, failed = (sum(row[name] for row in rows) for name in ("sent", "failed"))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
@@ -12,12 +12,12 @@ from typing import Any
 
 from onceward._data.values import Attributes
 from onceward._dynamodb import wire
-from onceward._outbox import outgoing, parking, sending
+from onceward._outbox import delays, outgoing, parking, sending
 from onceward.cli.common.output import CliError, progress, timestamp
 from onceward.cli.deployed.items import scan
 
 _RECEIPT_NAMES = ("id", "committed_at", "expiration", outgoing.ATTRIBUTE)
-_PARKED_NAMES = ("messages", "receipt", "parked_at")
+_PARKED_NAMES = ("messages", "receipt", "parked_at", "due_at")
 _USUAL_LIFETIME = 60 * 86400
 _LONGEST_WAIT = 14 * 86400
 _AT_ONCE = 1000
@@ -49,12 +49,14 @@ class Replay:
         # parked.
         self._found: dict[tuple[str, str], list[_Stored]] = {}
         self._lifetimes: set[tuple[int, str]] = set()
+        self._roles: Mapping[str, str | None] = {}
         self.tallies: dict[str, Tally] = {}
         self.unreadable: list[str] = []
         self.fifo = 0  # messages that a FIFO destination may have dropped as repeats
 
-    def find(self, tables: Sequence[str]) -> None:
-        now = time.time()
+    def find(self, tables: Mapping[str, str | None]) -> None:
+        """`tables` gives each idempotency table with the role that its schedules run under."""
+        now, self._roles = time.time(), tables
         for table in tables:
             scan(self._dynamodb, table, _RECEIPT_NAMES + _PARKED_NAMES, partial(self._visit, table))
         # A subscriber whose receipts have expired would repeat its effects. We cannot tell which
@@ -74,6 +76,11 @@ class Replay:
                 table, item["id"], item["messages"], int(item["parked_at"]), parked=True
             )
             self._found.setdefault((table, item["receipt"]), []).append(stored)
+        elif item["id"].startswith(delays.PREFIX) and "messages" in item:
+            if item["due_at"] + delays.OVERDUE_SECONDS < time.time():  # its schedule has failed
+                due = int(item["due_at"])
+                stored = _Stored(table, item["id"], item["messages"], due, parked=True)
+                self._found[table, item["id"]] = [stored]
         elif "committed_at" in item and "expiration" in item:
             committed = int(item["committed_at"])
             self._lifetimes.add((int(item["expiration"]) - committed, item["id"].partition("#")[0]))
@@ -101,7 +108,8 @@ class Replay:
         parked_ids: set[str] = set()
         for stored in items:
             try:
-                sequences = sending.unpack(stored.messages)
+                scheduler = delays.Scheduler(stored.table, self._roles[stored.table])
+                sequences = sending.unpack(stored.messages, scheduler)
             except ValueError:
                 self.unreadable.append(stored.id)
                 continue

@@ -11,7 +11,7 @@ from onceward._data.values import Attributes
 from onceward._decode.envelopes import MAX_RECORDS
 from onceward._dynamodb import failure_records, made_calls
 from onceward._dynamodb.made_calls import MadeCall
-from onceward._outbox import outgoing, parking
+from onceward._outbox import delays, outgoing, parking
 from onceward.local.invocation import Invocation
 from onceward.local.names import StackError
 from onceward.local.runtime.explanations import full_reason
@@ -129,9 +129,17 @@ class Contents:
 
     def parked(self) -> list[Attributes]:
         """The messages that the relay could not send."""
+        return self._relay_items(parking.PREFIX)
+
+    def scheduled(self) -> list[Attributes]:
+        """The delayed messages that wait for a schedule, in the order of their `due_at`."""
+        waiting = (item for item in self._relay_items(delays.PREFIX) if "messages" in item)
+        return sorted(waiting, key=lambda item: item["due_at"])
+
+    def _relay_items(self, prefix: str) -> list[Attributes]:
         names = (self.blueprint.resources[table].name for table in self.idempotency_tables)
         with self._cloud.lock:
-            return [item for name in names for item in tables.scan(name, parking.PREFIX).values()]
+            return [item for name in names for item in tables.scan(name, prefix).values()]
 
     def stored(self, table: str) -> list[outgoing.Outgoing]:
         """The published messages in an idempotency table's receipts, sent or not."""

@@ -25,6 +25,7 @@ from onceward.local.runtime.clock import Clock
 from onceward.local.runtime.in_process import InProcess
 from onceward.local.runtime.pollers import Poller, QueuePoller, StreamPoller
 from onceward.local.services.moto_patches import dynamodb, sns, sqs
+from onceward.local.services.scheduler import Waits
 from onceward.local.services.server import Server
 from onceward.local.template import single_handler
 from onceward.local.template.blueprint import FUNCTION, QUEUE, Blueprint, Handler
@@ -203,8 +204,11 @@ class LocalStack(Contents):
     def drain(
         self, on_invocation: Callable[[Invocation], object] | None = None
     ) -> list[Invocation]:
-        """Deliver until no queue or stream has anything left, skipping the waits."""
-        start = len(self.invocations)
+        """Deliver until no queue or stream has anything left, skipping the waits.
+
+        A message that is delayed by more than 15 minutes waits for `clock.advance`.
+        """
+        start, waits = len(self.invocations), Waits(self.requests)
         while True:
             batch = self.poll()
             for invocation in batch:
@@ -212,7 +216,9 @@ class LocalStack(Contents):
                     on_invocation(invocation)
                 self._check_progress(invocation)
             if not batch:
-                dues = [poller.due_at() for poller in self.pollers if poller.enabled]
+                with self._cloud.lock:
+                    dues = [waits.next_at()]
+                dues += [poller.due_at() for poller in self.pollers if poller.enabled]
                 if all(due is None for due in dues):
                     return self.invocations[start:]
                 self.clock.advance(min(d for d in dues if d is not None) + _OVERSHOOT - time.time())

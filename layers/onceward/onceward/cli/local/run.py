@@ -40,8 +40,9 @@ def run(
 ) -> None:
     """Send files of messages through the queues, locally.
 
-    Drains the queues after each file, skipping the waits, and reports the outcomes, the items that
-    changed and the dead letters. Exits 1 if a message is dead-lettered, unsent or left waiting.
+    Drains the queues after each file, skipping the waits. Delays of over 15 minutes end after the
+    last file. Reports the outcomes, the items that changed and the dead letters. Exits 1 if a
+    message is dead-lettered, unsent or left waiting.
     """
     template = find_template(template)
     paths = [path for given in files or [template.parent / "messages"] for path in _files(given)]
@@ -55,6 +56,7 @@ def run(
             _send(stack, queue, entries, its_groups)
             with progress(path.name) as advance:
                 stack.drain(lambda invocation: advance(len(invocation.deleted)))
+        later = _send_delayed(stack)
         invocations, changes = stack.invocations, stack.changes(before)
         letters = stack.dead_letters()
         parked, stranded = stack.parked(), len(stack.stranded())
@@ -79,6 +81,7 @@ def run(
                 "parked": parked,
                 "stranded": stranded,
                 "waiting": waiting,
+                "scheduled": later,
             }
         )
     else:
@@ -100,10 +103,20 @@ def run(
                 f"{count(stranded, 'published message')} will never be sent: "
                 "no Relay reads the idempotency table's stream."
             )
+        if later:
+            say(f"{count(later, 'delayed message')} would follow after the end of this run.")
         for queue, number in waiting.items():
             say(f"{count(number, 'message')} stayed in {queue}, whose mapping is disabled.")
     if letters or parked or stranded or waiting:
         raise typer.Exit(1)
+
+
+def _send_delayed(stack: LocalStack) -> int:
+    """Skip to each message that the files have delayed. Returns how many those delay in turn."""
+    for due in sorted({int(item["due_at"]) for item in stack.scheduled()}):
+        stack.clock.advance(due - stack.clock.now())
+        stack.drain()
+    return len(stack.scheduled())
 
 
 def _files(given: Path) -> list[Path]:

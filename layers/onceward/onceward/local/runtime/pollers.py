@@ -189,6 +189,7 @@ class StreamPoller(Poller):
         return unlimited if value < 0 else value
 
     def _catch_up(self) -> None:
+        self._cloud.fire_schedules()  # they write to a table, so only a stream can notice them
         with self._cloud.lock:
             shard = dynamodb.backend().get_table(self.spec.source.name).stream_shard
             if shard is None:

@@ -23,7 +23,7 @@ from onceward.local.faults import Injection, Killed
 from onceward.local.invocation import Invocation
 from onceward.local.names import REGION
 from onceward.local.protocol import Request, Response
-from onceward.local.services import discovery, resources, tables
+from onceward.local.services import discovery, resources, scheduler, tables
 from onceward.local.services.moto_patches import dynamodb, sqs
 from onceward.local.template.blueprint import Blueprint
 
@@ -117,6 +117,11 @@ class Cloud:
             if invocation:
                 invocation.kill(f"Runtime.ExitError: {request.fault} {request.operation}")
             raise
+
+    def fire_schedules(self) -> None:
+        with self.lock:
+            for request in scheduler.take_due():
+                self._serve(request)
 
     def _serve(self, request: Request) -> Response:
         if request.service == "cloudformation":

@@ -7,6 +7,7 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from onceward._outbox import delays
 from onceward.destinations import Bus, Queue, Topic
 from onceward.local.names import StackError
 from onceward.local.template import blueprint as types
@@ -37,7 +38,10 @@ def around(
     table = _table(Table(receipts, key="id"), {})
     table.properties["StreamSpecification"] = {"StreamViewType": "NEW_IMAGE"}
     table.properties["TimeToLiveSpecification"] = {"AttributeName": "expiration", "Enabled": True}
-    variables = {"Variables": {"IDEMPOTENCY_TABLE": table.name, **(env or {})}}
+    role = Resource("SchedulerRole", "AWS::IAM::Role", f"{name}-scheduler").arn
+    ours = {"IDEMPOTENCY_TABLE": table.name, delays.ROLE_VARIABLE: role}
+    variables = {"Variables": {**ours, **(env or {})}}
+    buckets = filter(None, (getattr(part, "payload_bucket", None) for part in parts))
 
     dead = _queue("DeadLetters", f"{name}-dead-letters" + ".fifo" * fifo)
     queue = _queue("Queue", f"{name}-queue" + ".fifo" * fifo)
@@ -54,6 +58,7 @@ def around(
 
     resources = [
         *(_part(part, key_types or {}) for part in parts),
+        *(Resource(f"{bucket}Bucket", "AWS::S3::Bucket", bucket) for bucket in buckets),
         table,
         dead,
         queue,

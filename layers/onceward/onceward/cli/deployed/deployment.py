@@ -191,10 +191,13 @@ class Deployment:
     def scheduler_roles(self) -> dict[str, str | None]:
         """Each idempotency table, with the role that its relay gives to schedules, if any."""
         roles: dict[str, str | None] = dict.fromkeys(self.tables())
-        for kind, name in self._logical:
-            variables = self._variables(name) if kind == "AWS::Lambda::Function" else {}
-            if variables.get("IDEMPOTENCY_TABLE") and (role := variables.get(delays.ROLE_VARIABLE)):
-                roles[variables["IDEMPOTENCY_TABLE"]] = role
+        for mapping in self.mappings:
+            for table in roles:
+                if f":table/{table.rpartition('/')[2]}/stream/" in mapping.get(
+                    "EventSourceArn", ""
+                ):
+                    role = self._variables(mapping["FunctionArn"]).get(delays.ROLE_VARIABLE)
+                    roles[table] = roles[table] or role
         return roles
 
     def table_of(self, function: str) -> str | None:

@@ -140,6 +140,6 @@ def post(url: str, body: dict[str, Any], idempotency_key: str) -> Any:
     except HTTPError as error:
         error.close()
         if error.code == 429:
-            wait = error.headers.get("Retry-After", "")  # it may also be a date
-            raise Pause("payments are limited", after=wait if wait.isdecimal() else None) from error
+            wait = error.headers.get("Retry-After")
+            raise Pause("payments are limited", after=wait) from error
         raise

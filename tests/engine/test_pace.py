@@ -2,6 +2,7 @@
 
 import time
 from dataclasses import dataclass
+from email.utils import formatdate
 from typing import Annotated
 
 import pytest
@@ -94,3 +95,8 @@ def test_a_pause_from_a_validator_is_a_retry(consume):
     stack = consume(handler)
     stack.send(*ids("a"))
     assert delays(stack.deliver()) == [7]
+
+
+def test_a_retry_after_header_may_be_a_date():
+    header = formatdate(time.time() + 90, usegmt=True)
+    assert Pause(after=header).seconds == pytest.approx(90, abs=5)

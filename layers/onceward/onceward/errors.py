@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from datetime import timedelta
+from datetime import UTC, datetime, timedelta
 from decimal import Decimal
 from typing import TYPE_CHECKING, Any
 
@@ -39,8 +39,12 @@ class Retry(OncewardError):
 
 
 def _seconds(after: Any) -> timedelta:
-    """Text is taken too, because the value is often a Retry-After header."""
+    """Text is taken too, because the value is often a Retry-After header: seconds, or a date."""
     try:
+        if isinstance(after, str) and after.endswith("GMT"):
+            from email.utils import parsedate_to_datetime  # slow to import, and seldom needed
+
+            after = (parsedate_to_datetime(after) - datetime.now(UTC)).total_seconds()
         return timedelta(seconds=min(max(float(after), 0), 86400))
     except (TypeError, ValueError, OverflowError):
         raise UsageError("after= takes a timedelta or a number of seconds") from None

@@ -63,7 +63,7 @@ def process(
                 settler.abandon_unopened(members, refusal)
             unreported += members
     with telemetry.invocation(context), sdk.deadline(deadlines.report_by):
-        report.summarise(messages, loop.troubles, loop._cache)
+        report.summarise(messages, loop.troubles, settler.publishing)
         report.tell_sqs(unreported, delete=False)
     settings.recent.fade()
     return [message.result for message in messages]

@@ -9,12 +9,10 @@ import random
 import time
 from collections import Counter
 from collections.abc import Sequence
-from datetime import timedelta
 from typing import Any
 
 from onceward._aws import sdk, source_queue, telemetry
 from onceward._data.reasons import error_code, frames
-from onceward._dynamodb.cache import ItemCache
 from onceward._dynamodb.commit import Trouble
 from onceward._dynamodb.writes import MAX_BATCH_WRITE
 from onceward._engine import backoff
@@ -24,7 +22,6 @@ from onceward._engine.pace import Pace
 from onceward._engine.received import Received
 from onceward._engine.settings import Settings
 from onceward._engine.settling import is_unrecognised
-from onceward._outbox import outgoing
 from onceward.errors import Retry
 from onceward.outcomes import Outcome
 
@@ -136,9 +133,8 @@ class Report:
     def _wanted(self, message: Received, chance: float) -> float:
         """The wait that suits the way it failed, if it had receives without end."""
         result, now = message.result, time.monotonic()
-        after = result.error.after if isinstance(result.error, Retry) else None
-        if isinstance(after, timedelta):
-            return after.total_seconds()
+        if isinstance(result.error, Retry) and (asked := result.error.seconds) is not None:
+            return asked
         if result.outcome is Outcome.DEFERRED and self._pace.halted:
             return self._pace.resumes_at - now
         if result.outcome is Outcome.DEFERRED and self._committed:
@@ -168,7 +164,7 @@ class Report:
             self._logger.warning("Message failed", extra=details, exc_info=error)
 
     def summarise(
-        self, messages: Sequence[Received], troubles: Counter[Trouble], cache: ItemCache
+        self, messages: Sequence[Received], troubles: Counter[Trouble], publishing: int
     ) -> None:
         outcomes = Counter(message.result.outcome for message in messages)
         details = {
@@ -190,18 +186,11 @@ class Report:
         counts["Throttles"] = troubles[Trouble.THROTTLE]
         oldest = min(message.milliseconds("SentTimestamp") for message in messages)
         counts["MessageAge"] = max(round(time.time() - oldest / 1000, 3), 0)
-        if publishing := self._publishing(messages, cache):
+        if publishing:
             counts["Publishing"] = publishing
         # An alarm expects the relay to run after each Publishing. It may have run already, so the
         # metrics are dated at the start of the invocation, as Lambda's own are.
         telemetry.emit(self._settings.name, counts, at=messages[0].at)
-
-    def _publishing(self, messages: Sequence[Received], cache: ItemCache) -> int:
-        """How many of the receipts that were committed hold messages for the relay."""
-        results = (task.result for message in messages for task in message.tasks)
-        keys = (r.key for r in results if r and r.key and r.outcome is Outcome.COMMITTED)
-        receipts = (cache.known.get(self._settings.table[key]) or {} for key in keys)
-        return sum(outgoing.ATTRIBUTE in receipt for receipt in receipts)
 
 
 def _counts_as_stuck(message: Received, delay: int) -> bool:

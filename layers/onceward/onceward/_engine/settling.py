@@ -16,6 +16,7 @@ from onceward._engine.history import History
 from onceward._engine.received import Received
 from onceward._engine.settings import Settings
 from onceward._engine.states import COMMITTING, DONE, FAILING, Task
+from onceward._outbox import outgoing
 from onceward._staging.endings import Planned
 from onceward.errors import (
     GivenUp,
@@ -57,6 +58,7 @@ class Settler:
         self._last_of_group = {message.group: message for message in messages}
         self._halted: dict[str | None, Received] = {}  # where each stopped group has stopped
         self._failed: set[Received] = set()  # FIFO messages with a failed task
+        self.publishing = 0  # how many commits have left messages for the relay
 
     def acknowledge(self, task: Task, receipt: Attributes | None) -> None:
         """The only way to an outcome that deletes a message from its queue.
@@ -72,6 +74,7 @@ class Settler:
         if task.state is not COMMITTING and not reply_lost:
             return self._finish(task, Outcome.DUPLICATE)
         if "discarded" not in receipt:
+            self.publishing += outgoing.ATTRIBUTE in receipt
             return self._finish(task, Outcome.COMMITTED)
         reason = task.held.discarded if isinstance(task.held, Planned) else None
         return self._finish(task, Outcome.DISCARDED, reason)

@@ -59,10 +59,10 @@ class Invocation:
         """Each metric's total, from the lines in CloudWatch's embedded format."""
         totals: Counter[str] = Counter()
         for line in self._json_lines():
-            for group in line.get("_aws", {}).get("CloudWatchMetrics", ()):
-                for metric in group["Metrics"]:
-                    value = line[metric["Name"]]
-                    totals[metric["Name"]] += sum(value) if isinstance(value, list) else value
+            groups = line.get("_aws", {}).get("CloudWatchMetrics", ())
+            for name in {metric["Name"] for group in groups for metric in group["Metrics"]}:
+                value = line[name]
+                totals[name] += sum(value) if isinstance(value, list) else value
         return totals
 
     def _json_lines(self) -> list[dict[str, Any]]:

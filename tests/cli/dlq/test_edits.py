@@ -106,6 +106,13 @@ def test_a_letter_that_has_called_must_keep_its_key(shop, edit):
     assert (stack.charges, value(stack)) == ([5], 5)
 
 
+def test_a_call_that_release_1_made_counts_too(shop, edit):
+    stack = shop({"id": 1, "address": "?"})
+    [receipt] = stack.dead_letters()[0].record["receipts"]
+    stack.seed("idempotency", {"id": f"{receipt}#call#{'0' * 32}", "status": "COMPLETED"})
+    assert (edit(stack, {"id": 2}).code, edit(stack, {"id": 1}).code) == (1, 0)
+
+
 def test_a_key_that_only_the_model_can_find_counts_as_changed(shop, edit):
     stack = shop({"id": 7, "orderId": 1, "cents": 5, "address": "?"}, model=Aliased)
     fixed = {"id": 7, "orderId": 2, "cents": 5}

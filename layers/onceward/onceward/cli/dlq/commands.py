@@ -65,6 +65,7 @@ def redrive(
     as_json: Json = False,
 ) -> None:
     """Send dead letters back to their queue: all, or by id or reason, corrected if need be."""
+    from onceward.cli.dlq.edit_safety import EditCheck
     from onceward.cli.dlq.redrive import Redrive
     from onceward.cli.dlq.selection import Selection
 
@@ -78,7 +79,8 @@ def redrive(
     decisions = _decisions(calls or [])
     deployment = connect(stack, consumer, profile, region, endpoint_url)
     selection = Selection(deployment, consumer, ids, reason)
-    job = Redrive(deployment.dynamodb, save or dated("originals"), dry_run, rate, decisions, bodies)
+    originals = save or dated("originals")
+    job = Redrive(EditCheck(deployment.dynamodb), originals, dry_run, rate, decisions, bodies)
     job.run(selection)
     saved = job.originals if job.edited and not dry_run else None
     if as_json:

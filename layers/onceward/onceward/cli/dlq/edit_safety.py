@@ -7,8 +7,10 @@ with nothing under its key may be edited freely, and any other must be shown to 
 from __future__ import annotations
 
 import uuid
-from collections.abc import Callable, Collection, Iterable
+from collections import defaultdict
+from collections.abc import Callable, Collection
 from contextlib import suppress
+from itertools import starmap
 from typing import Any
 
 from onceward._data import exact_json
@@ -16,6 +18,7 @@ from onceward._data.values import Attributes
 from onceward._decode.envelopes import Payload
 from onceward._dynamodb.made_calls import MadeCall, Unsettled
 from onceward._dynamodb.receipts import is_completed, receipt_id
+from onceward.cli.deployed.items import get_items, scan
 from onceward.cli.dlq.edits import pretty
 from onceward.cli.dlq.keys import payloads_of
 from onceward.cli.dlq.letters import Letter
@@ -30,36 +33,53 @@ _CALLED = (
 )
 
 
-def check_edit(
-    letter: Letter,
-    body: str,
-    standing: Collection[MadeCall],
-    get: Callable[[Iterable[str]], dict[str, Attributes]],
-) -> None:
-    """Raises Unsettled unless the edit is safe. `standing` are the calls that are not undone."""
-    if pretty(body) is None and pretty(letter.message["Body"]) is not None:
-        raise Unsettled("the letter is JSON, and its corrected body is not")
-    if letter.verdict.committed == "unknown":
-        raise Unsettled(
-            f"an edit could repeat effects, as it may have committed ({letter.verdict.why});"
-            " redrive it unchanged, and edit it if it comes back"
-        )
-    old, new = payloads_of(letter.message), payloads_of(letter.message | {"Body": body})
-    places = [_possible_ids(letter.rules.key_of(payload)) for payload in old]
-    # A body that today's model rejects has no receipt id in its failure record. But an earlier
-    # deploy may have accepted a copy of it, so look under the key that the body spells.
-    unparsed = letter.record is not None and letter.record.error_type == "InvalidMessage"
-    guessed = get(set().union(*places) - set(letter.receipt_ids)) if unparsed else {}
-    used = {key: item for key, item in letter.stored.items() if is_completed(item)} | guessed
-    used |= {call.receipt: letter.stored[call.receipt] for call in standing}
-    for key, item in used.items():
-        # Finding the stored id among ours proves that we read the key as the handler does.
-        at = [n for n, ids in enumerate(places) if key in ids and len(old) == len(new)]
-        kept = at and all(_key(letter, old[n]) == _key(letter, new[n]) for n in at)
-        if is_completed(item) and not (kept and all(_same(old[n], new[n]) for n in at)):
-            raise Unsettled(_COMMITTED)
-        if not kept:
-            raise Unsettled(_CALLED)
+class EditCheck:
+    def __init__(self, dynamodb: Any) -> None:
+        self._dynamodb = dynamodb
+        self._unlisted: dict[str, set[str]] = {}
+
+    def check(self, letter: Letter, body: str, standing: Collection[MadeCall]) -> None:
+        """Raises Unsettled unless the edit is safe. `standing` are the calls not undone."""
+        if pretty(body) is None and pretty(letter.message["Body"]) is not None:
+            raise Unsettled("the letter is JSON, and its corrected body is not")
+        if letter.verdict.committed == "unknown":
+            raise Unsettled(
+                f"an edit could repeat effects, as it may have committed ({letter.verdict.why});"
+                " redrive it unchanged, and edit it if it comes back"
+            )
+        old, new = payloads_of(letter.message), payloads_of(letter.message | {"Body": body})
+        # The records that each receipt id may belong to. Finding a stored id among these proves
+        # that we read the key as the handler does.
+        places: dict[str, list[int]] = defaultdict(list)
+        for index, payload in enumerate(old):
+            for key in _possible_ids(letter.rules.key_of(payload)):
+                places[key].append(index)
+        # A body that today's model rejects has no receipt id in its failure record. But an earlier
+        # deploy may have accepted a copy of it, so look under the key that the body spells.
+        unparsed = letter.record is not None and letter.record.error_type == "InvalidMessage"
+        guesses = places.keys() - letter.receipt_ids if unparsed else set()
+        guessed = get_items(self._dynamodb, letter.table, guesses)
+        stored, called = letter.stored | guessed, {call.receipt for call in standing}
+        for key in [*letter.receipt_ids, *guesses]:
+            pairs = [(old[n], new[n]) for n in places[key] if len(old) == len(new)]
+            kept = pairs and all(_key(letter, a) == _key(letter, b) for a, b in pairs)
+            if is_completed(stored.get(key)) and not (kept and all(starmap(_same, pairs))):
+                raise Unsettled(_COMMITTED)
+            if not kept and (key in called or key in guessed or self._has_unlisted(letter, key)):
+                raise Unsettled(_CALLED)
+
+    def _has_unlisted(self, letter: Letter, key: str) -> bool:
+        """Release 1 kept no list of a message's calls, so only a scan can find their records."""
+        if letter.table not in self._unlisted:
+            found = self._unlisted[letter.table] = set()
+
+            def visit(item: Attributes) -> None:
+                receipt, is_call, _ = item["id"].rpartition("#call#")
+                if is_call and "name" not in item:  # listing a call gives its record a name
+                    found.add(receipt)
+
+            scan(self._dynamodb, letter.table, ["id", "name"], visit)
+        return key in self._unlisted[letter.table]
 
 
 def changes_key(letter: Letter, body: str) -> bool:

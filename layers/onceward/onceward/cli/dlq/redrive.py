@@ -7,7 +7,6 @@ import math
 import time
 from collections import defaultdict
 from dataclasses import dataclass, field
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,9 +16,8 @@ from onceward._dynamodb.made_calls import Unsettled
 from onceward._outbox import services
 from onceward.cli.common.output import note
 from onceward.cli.deployed.deployment import Queue
-from onceward.cli.deployed.items import get_items
 from onceward.cli.deployed.sending import to_queue
-from onceward.cli.dlq.edit_safety import changes_key, check_edit
+from onceward.cli.dlq.edit_safety import EditCheck, changes_key
 from onceward.cli.dlq.edits import difference
 from onceward.cli.dlq.letters import Letter
 from onceward.cli.dlq.saving import save
@@ -31,7 +29,7 @@ _BEHIND = "behind an earlier dead letter of the same FIFO group"
 
 @dataclass
 class Redrive:
-    dynamodb: Any
+    edit_check: EditCheck
     originals: Path  # where a letter is saved before its edited copy is sent
     dry_run: bool
     rate: float | None  # messages a second
@@ -101,7 +99,7 @@ class Redrive:
             )
             if body is not None:
                 standing = [c for c in letter.calls if states.get(c, c.state) != CallState.UNDONE]
-                check_edit(letter, body, standing, partial(get_items, self.dynamodb, letter.table))
+                self.edit_check.check(letter, body, standing)
             changes = made_calls.changes_to(letter.stored, states)
             if not self.dry_run:
                 made_calls.store(letter.table, changes)

@@ -53,9 +53,7 @@ def receipt(
     else:
         say(f"{consumer} has no receipt for {' '.join(key)}: not committed, or expired since.")
     if len(rows) < len(found):
-        note(
-            "A message with this key has begun calls and not committed. See `dlq show` if it dies."
-        )
+        note("A message with this key has begun a tx.call, and has not committed.")
     elif not rows and not search and message_type is None:
         note("A consumer with several handlers needs --type or a scan.")
     if all(row["state"] == "in progress" for row in rows):

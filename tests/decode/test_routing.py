@@ -56,7 +56,7 @@ def test_the_event_type_is_what_the_prefix_and_the_fingerprint_do_not_say():
 
     assert parse(handlers_of(None), body).event_type is None
     assert parse(handlers_of(None, fingerprint="id"), body).event_type == "a"
-    assert parse(handlers_of("a"), event).event_type == "Placed"
+    assert parse(handlers_of("a"), event).event_type == "s\nPlaced"
     assert parse(handlers_of(None, **outside), body, kind="b").event_type == "b"
     assert parse(handlers_of("b", **outside), body, kind="b").event_type is None
     assert parse(handlers_of("b", **outside, original_type=None), body, kind="b").event_type == "b"

@@ -15,11 +15,8 @@ _NOT_SCHEMAS = ("default", "expected", "members", "metadata", "custom_error_cont
 
 
 def validator(adapter: TypeAdapter[Any]) -> Any:
-    try:
-        # By default Pydantic would reuse each model's own validator, and ignore the changes.
-        return SchemaValidator(_changed(adapter.core_schema), _use_prebuilt=False)
-    except TypeError:  # before Pydantic 2.13
-        return adapter
+    # By default Pydantic would reuse each model's own validator, and ignore the changes.
+    return SchemaValidator(_changed(adapter.core_schema), _use_prebuilt=False)
 
 
 def _changed(node: Any) -> Any:

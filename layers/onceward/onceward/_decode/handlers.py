@@ -10,14 +10,16 @@ from functools import cached_property
 from types import SimpleNamespace
 from typing import Any
 
-from pydantic import PydanticUserError, TypeAdapter, ValidationError
+from pydantic import BaseModel, PydanticUserError, TypeAdapter, ValidationError
 
 from onceward._data import exact_json, reasons
+from onceward._decode import annotations as forms
 from onceward._decode import fail_fast, keys
 from onceward._decode.envelopes import Payload
-from onceward.errors import InvalidMessage, SetupError
+from onceward.errors import InvalidMessage, OncewardError, SetupError
 
 LARGE_BODY = 2048  # characters; a smaller one cannot hold enough faults to matter
+HUGE_BODY = 1024 * 1024  # a batch of these would not fit in memory
 
 
 def annotation_of(function: Callable[..., Any], annotation: Any) -> Any:
@@ -40,11 +42,18 @@ class Handler:
             self._adapter.rebuild()
         except (PydanticUserError, NameError) as error:
             raise self._mistake(f"cannot parse messages into {self._kind!r}") from error
+        if model := forms.model_for_one(self._kind):
+            raise self._mistake(f"it gets one message, not Lambda's whole event: use {model}")
+        self._envelope = forms.envelope_of(self._kind)
+        self._unpacks = forms.unpacks(self._adapter.core_schema)
+        self.takes_a_list = forms.is_list(self._kind)
         self._names = keys.field_names(self._kind) if isinstance(self._kind, type) else {}
         self._key = self._expression("key", key)
         if self._key.is_constant:
             raise self._mistake(f"{self._key.label} is the same for every message: name a field")
-        self._fingerprint = fingerprint and self._expression("fingerprint", fingerprint)
+        self.fingerprint = self._expression("fingerprint", fingerprint) if fingerprint else None
+        # Only such a key finds anything in an extended client's pointer, which is a list.
+        self.could_key_a_pointer = self._key.sees_all and not self._names
 
     def _mistake(self, problem: str) -> SetupError:
         return SetupError(f"handler {self.name}: {problem}")
@@ -82,11 +91,16 @@ class Handler:
         return expression
 
     def _body(self, payload: Payload) -> Any:
+        """What the annotation is validated against."""
         if self._kind is str:
-            return exact_json.encode(payload.value) if payload.text is None else payload.text
-        if payload.not_json:
+            return payload.as_text()
+        # A forwarder may send a whole envelope as its body. Then that is the one to validate.
+        wanted = self._envelope and not forms.is_envelope(payload.value, self._envelope)
+        if wanted and (envelope := payload.inside(self._envelope)) is not None:
+            return envelope
+        if payload.not_json and not self._unpacks:
             raise payload.not_json
-        return payload.value
+        return payload.text if payload.not_json else payload.value
 
     def validate(self, payload: Payload) -> Any:
         """A new object each time, as a run may have changed the last."""
@@ -103,9 +117,9 @@ class Handler:
                 return validator.validate_json(exact_json.encode(body))
         except ValidationError as error:
             reason = reasons.of_validation(error, self.schema_words)
-            if error.error_count() <= reasons.MAX_PROBLEMS:
+            if error.error_count() <= reasons.MAX_PROBLEMS and payload.size <= HUGE_BODY:
                 raise InvalidMessage(reason, unrecognised=True) from error
-        # Raised out here so that it does not keep that many problems until the batch ends.
+        # Raised out here so that it does not keep the problems and the body until the batch ends.
         raise InvalidMessage(reason, unrecognised=True)
 
     @cached_property
@@ -122,24 +136,55 @@ class Handler:
             return body
         return {name: body[field] for name, field in self._names.items() if field in body} | body
 
+    def _unpacked(self, payload: Payload, not_json: InvalidMessage) -> Any:
+        try:
+            return self.validate(payload)
+        except OncewardError as error:
+            if not isinstance(error, InvalidMessage):
+                raise
+            problem = str(error)
+        except Exception as error:  # the validator may be one that expects a dict
+            problem = type(error).__name__
+        raise InvalidMessage(f"{not_json}; nor did the model's validator unpack it ({problem})")
+
     def parse(self, payload: Payload) -> Parsed:
         body = self._body(payload)
-        fingerprint = exact_json.canonical(body)  # first, as it refuses what is nested too deep
-        message = self.validate(payload)
+        in_envelope = (
+            self._envelope is not None and isinstance(body, dict) and body is not payload.value
+        )
+        if payload.not_json and self._unpacks and not in_envelope:
+            # The same content can be packed in many ways, as gzip even includes the time. So
+            # what was unpacked stands for the body.
+            body = message = self._unpacked(payload, payload.not_json)
+            if isinstance(message, BaseModel):
+                body = message.model_dump(by_alias=True, exclude_unset=True, warnings=False)
+            whole = body = exact_json.canonical(body)
+        else:
+            whole = exact_json.canonical(body)  # first, as it refuses what is nested too deep
+            message = self.validate(payload)
         given = keys.given(self._key.narrowed(message), body)
         key = self._key.search(given, payload)
         if keys.is_incomplete(key):
             raise InvalidMessage(f"the message lacks its key or a part of it: {self._key.label}")
-        if self._fingerprint:
+        parsed = Parsed(self, payload, key, whole, [message])
+        if in_envelope:  # which differs each time that a message is sent
+            parsed.fingerprint = (
+                payload.text if payload.not_json else exact_json.canonical(payload.value)
+            )
+        elif payload.stated is not None and self._kind is not str:
+            parsed.fingerprint = exact_json.canonical(payload.stated)
+        if self.fingerprint:
             # One that finds nothing would make every reuse of a key a silent duplicate.
-            narrowed = self._fingerprint.search(self._by_alias(fingerprint), payload)
-            fingerprint = fingerprint if keys.is_nothing(narrowed) else narrowed
-        elif isinstance(fingerprint, dict) and hasattr(given, "get"):
+            narrowed = self.fingerprint.search(self._by_alias(whole), payload)
+            parsed.fingerprint_missed = keys.is_nothing(narrowed)
+            if not parsed.fingerprint_missed:
+                parsed.fingerprint = narrowed
+        elif isinstance(parsed.fingerprint, dict) and hasattr(given, "get") and not in_envelope:
             # Where 1 and "1" are one key, they do not make two different messages.
-            for name in self._key.fields & fingerprint.keys():
+            for name in self._key.fields & parsed.fingerprint.keys():
                 if isinstance(value := given.get(name), str | int | float):
-                    fingerprint[name] = value
-        return Parsed(self, payload, key, fingerprint, [message])
+                    parsed.fingerprint[name] = value
+        return parsed
 
 
 @dataclass(slots=True)
@@ -151,6 +196,7 @@ class Parsed:
     _unused: list[Any]
     # What its envelope or attributes say it is, where the fingerprint does not cover that.
     event_type: str | None = None
+    fingerprint_missed: bool = False  # the expression found nothing, so the whole body counts
 
     def message(self) -> Any:
         return self._unused.pop() if self._unused else self.handler.validate(self.payload)

@@ -13,10 +13,11 @@ from dataclasses import dataclass
 from typing import TypedDict
 
 from onceward._decode.key_types import same_expression
-from onceward._decode.routing import Handlers, Route
+from onceward._decode.routing import AFTER_DECODE, AFTER_FETCH, Handlers, Route
 from onceward.errors import SetupError
 
 UNTYPED = ""  # stands for "no type" in a record, as JSON's keys are strings
+DIRECT = "process"  # stands for `Consumer.process` among a reader's queues
 MAX_REMEMBERED = 100  # queues, versions of the code, and types that the untyped handler took
 
 
@@ -74,10 +75,15 @@ def join_name(
     # another queue.
     known = [one for one in readers if not queues.isdisjoint(one["queues"])]
     known += [one for one in readers if code in one["code"]]
-    reader = known[0] if known else _new_reader(handlers)
     prefixes = {route.handler.prefix for route in handlers.routes.values()}
-    for other in () if declared.share_receipts else readers:
-        if (prefixes - _prefixes(reader)) & _prefixes(other):
+    # `process` shares receipts with a queue on purpose. Whichever comes second is judged by the
+    # other's record, so the two cannot disagree about a key.
+    partners = [one for one in readers if queues == {DIRECT} or one["queues"] == [DIRECT]]
+    partners = [one for one in partners if prefixes & _prefixes(one)]
+    known = partners + known if queues == {DIRECT} else known + partners
+    reader = known[0] if known else _new_reader(handlers)
+    for other in () if declared.share_receipts or queues == {DIRECT} else readers:
+        if other["queues"] != [DIRECT] and (prefixes - _prefixes(reader)) & _prefixes(other):
             raise SetupError(
                 f"another function, on the queue {other['queues'][-1].rpartition(':')[2]}, has "
                 f"the consumer name {handlers.original_name!r}, so each would skip the other's "
@@ -181,6 +187,11 @@ def _check_key_change(old: Scheme, route: Route, label: str) -> None:
     change = f"from {old['key']!r} to {route.key!r}"
     if same_expression(old["key"], route.key):
         change = f"its type from ({old['key_types']}) to ({route.key_types})"
+    for mark in (AFTER_DECODE, AFTER_FETCH):
+        if (mark in old["key_types"]) != (mark in route.key_types):
+            change = (
+                f"as {mark.split()[-1]} was {'added' if mark in route.key_types else 'removed'}"
+            )
     raise _refusal(
         f"the key of {label} changed {change}",
         "If every message keeps the same key, or none that was handled can come again, pass "

@@ -78,12 +78,12 @@ class Expression:
         self.is_constant = not called and all(
             node["type"] not in ("field", "current", "identity") for node in nodes
         )
-        self._sees_all = any(node["type"] in ("current", "identity") for node in nodes)
+        self.sees_all = any(node["type"] in ("current", "identity") for node in nodes)
         self._is_field = self._compiled.parsed["type"] == "field"
 
     def narrowed(self, message: Any) -> Any:
         """Of a dict, only the fields that this names: the others need not be copied or be JSON."""
-        if self._sees_all or type(message) is not dict:
+        if self.sees_all or type(message) is not dict:
             return message
         return {name: value for name, value in message.items() if str(name) in self.fields}
 

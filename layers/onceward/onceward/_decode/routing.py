@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import copy
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence, Set
 from dataclasses import dataclass
+from functools import cache
 from types import EllipsisType
 from typing import Any
 
 from onceward._decode import key_types, keys
 from onceward._decode.envelopes import Payload
 from onceward._decode.handlers import Handler, Parsed, annotation_of
-from onceward.errors import InvalidMessage, SetupError
+from onceward.errors import Discard, InvalidMessage, SetupError
 
 
 @dataclass(frozen=True)
@@ -28,32 +29,69 @@ class Route:
     hides_type: bool  # neither its receipts' prefix nor its fingerprints tell two types apart
 
 
+Types = str | Sequence[str] | None
+# These join the description of a key that is stored, so that a deploy which adds or removes one
+# must be declared like any other change of key.
+AFTER_DECODE = " after decode="
+AFTER_FETCH = " after payload_buckets="
+
+
 class Handlers:
     """One handler for each type, and at most one without a type, which takes the rest."""
 
-    def __init__(self, original_name: str, type_field: str) -> None:
+    def __init__(
+        self, original_name: str, type_field: str, *, decodes: bool = False, fetches: bool = False
+    ) -> None:
         self.original_name = original_name
         self.type_field = type_field
         self.routes: dict[str | None, Route] = {}
         self._type = keys.Expression("type_field", type_field)
+        self._decodes, self._fetches = decodes, fetches
         self._admit: Callable[[Payload], None] | None = None
 
     def __bool__(self) -> bool:
         return bool(self.routes)
 
+    @property
+    def take_lists(self) -> bool:
+        return all(route.handler.takes_a_list for route in self.routes.values())
+
     def add(
         self,
         function: Callable[..., Any],
         key: str,
-        kind: str | None,
+        types: Types,
         fingerprint: str | None,
-        original_type: str | EllipsisType | None = ...,
+        original_type: Types | EllipsisType = ...,
         previous_key: str | None = None,
     ) -> None:
-        original = kind if original_type is ... else original_type
-        for setting, value in (("type", kind), ("original_type", original)):
-            if value is not None and not (isinstance(value, str) and 0 < len(value) <= 256):
-                raise SetupError(f"{setting}= takes a string of 1 to 256 characters, not {value!r}")
+        """Several types are the same as registering the function once for each."""
+        kinds = _listed("type", types)
+        originals = kinds if original_type is ... else _listed("original_type", original_type)
+        shared = len(originals) < len(kinds)
+        if len(originals) not in (1, len(kinds)) or isinstance(original_type, Set):
+            raise SetupError("original_type= takes one type, or a list with one for each type")
+        if previous_key is not None:
+            keys.Expression("previous_key", previous_key)
+        for kind, original in zip(kinds, originals * len(kinds), strict=False):
+            self._check_free(kind)
+            prefix = self.original_name if original is None else f"{self.original_name}#{original}"
+            handler = Handler(function, prefix, key, fingerprint)
+            # Only a function, such as attribute('kind'), can find a type outside the body.
+            unseen = bool(fingerprint) or "(" in self.type_field
+            hides_type = unseen and (original is None or shared)
+            starts_anew = original_type is not ... and original == kind
+            self.routes[kind] = Route(
+                handler,
+                kind,
+                key,
+                self._describe(handler, key),
+                starts_anew,
+                previous_key,
+                hides_type,
+            )
+
+    def _check_free(self, kind: str | None) -> None:
         if kind is None and None in self.routes:
             raise SetupError(
                 "two handlers have no type: leave the one that is deployed as it is, and give the "
@@ -61,17 +99,19 @@ class Handlers:
             )
         if kind in self.routes:
             raise SetupError(f"there are two handlers for type={kind!r}")
-        if previous_key is not None:
-            keys.Expression("previous_key", previous_key)
-        prefix = self.original_name if original is None else f"{self.original_name}#{original}"
-        handler = Handler(function, prefix, key, fingerprint)
-        message = next(iter(inspect.signature(function).parameters.values()))
-        types = key_types.describe(key, annotation_of(function, message.annotation))
-        # Only a function, such as attribute('kind'), can find a type outside the body.
-        hides_type = original is None and (bool(fingerprint) or "(" in self.type_field)
-        self.routes[kind] = Route(
-            handler, kind, key, types, original_type == kind, previous_key, hides_type
-        )
+
+    def _describe(self, handler: Handler, key: str) -> str:
+        message = next(iter(inspect.signature(handler.function).parameters.values()))
+        types = key_types.describe(key, annotation_of(handler.function, message.annotation))
+        # Release 1 handed a pointer to the handler as if it were the message.
+        if self._fetches and handler.could_key_a_pointer:
+            types += AFTER_FETCH
+        return types + AFTER_DECODE if self._decodes else types
+
+    def nothing(self, payload: Payload, discard: Discard) -> Parsed:
+        """A body with no record is discarded like any message, and so gets a receipt too."""
+        handler = _discarding(f"{self.original_name}#onceward:empty")
+        return handler.parse(Payload(payload.message_id, text=str(discard)))
 
     def checked_by(self, admit: Callable[[Payload], None]) -> Handlers:
         """A copy that calls `admit`, which may raise, for each message of the untyped handler."""
@@ -85,7 +125,10 @@ class Handlers:
         if route is None:
             raise self._unknown(payload)
         parsed = route.handler.parse(payload)
-        parsed.event_type = payload.detail_type or (kind if route.hides_type else None)
+        if payload.detail_type:  # it only has a meaning together with its source
+            parsed.event_type = f"{payload.source}\n{payload.detail_type}"
+        elif route.hides_type:
+            parsed.event_type = kind
         if route.type is None and self._admit:
             self._admit(payload)
         return parsed
@@ -99,6 +142,24 @@ class Handlers:
             f"the types are: {', '.join(map(str, self.routes))}",
             unrecognised=True,
         )
+
+
+@cache
+def _discarding(prefix: str) -> Handler:
+    def no_record(reason: str, tx: object) -> None:
+        raise Discard(reason)
+
+    return Handler(no_record, prefix, "message_id()", "message_id()")
+
+
+def _listed(setting: str, given: Any) -> list[str | None]:
+    kinds = list(given) if isinstance(given, list | tuple | Set) else [given]
+    for kind in kinds or [given]:
+        if kind is not None and not (isinstance(kind, str) and 0 < len(kind) <= 256):
+            raise SetupError(
+                f"{setting}= takes a string of 1 to 256 characters or a list of them, not {kind!r}"
+            )
+    return kinds
 
 
 def type_of(type_field: keys.Expression, payload: Payload) -> str | None:

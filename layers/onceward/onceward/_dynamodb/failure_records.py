@@ -31,7 +31,8 @@ class FailureRecord:
     reason: str | None = None
     where: str | None = None
     key: str | None = None  # the id of the receipt that failed to commit
-    # Receipt id to fingerprint, for each record of the message that parsed.
+    # Receipt id to fingerprint, for each record of the message that parsed. Of many records, it
+    # holds a sample, and `records` is then their number.
     receipts: dict[str, str] = field(default_factory=dict)
     # Set before a suspected message runs and cleared afterwards. If it stays, the process died.
     running: bool = False
@@ -43,6 +44,10 @@ class FailureRecord:
     # receive, and at what time, it first failed by itself. They are 0 until then.
     first_failure: int = 0
     failing_since: int = 0
+    # For a message of many records: how many, how many have receipts, and which (see `Progress`).
+    records: int = 0
+    done: int = 0
+    progress: str = ""
 
     def to_item(self, prefix: str = PREFIX) -> values.Attributes:
         item = {name: value for name, value in vars(self).items() if value}

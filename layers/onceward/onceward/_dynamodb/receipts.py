@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import os
+import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -22,6 +23,7 @@ from aws_lambda_powertools.utilities.idempotency.exceptions import (
 )
 from aws_lambda_powertools.utilities.idempotency.persistence.datarecord import DataRecord
 
+from onceward._data import values
 from onceward._data.plans import Change, Guard, Write
 from onceward._data.values import ABSENT, Attributes
 from onceward._dynamodb import writes
@@ -29,21 +31,41 @@ from onceward.errors import KeyReused, OncewardError, Retry
 from onceward.tables import Item
 
 LONGEST_INVOCATION = 900  # seconds
+KEY_REUSED = "key reused: a different message has the same key"
+FIELD_MARKS = "fields"  # the attribute that tells in which fields such a message differs
+_WRITE_UNIT = 1024
 _DISABLED = "POWERTOOLS_IDEMPOTENCY_DISABLED"
 _ABSENT = Guard(exists=False)
 # Whoever takes over or changes a record changes one of these.
 _VERSION_OF_A_RECORD = ("status", "expiration", "in_progress_expiration", "revision")
 
 
-@contextmanager
-def always_enabled() -> Iterator[None]:
-    """Hide Powertools' switch for tests, which would run handlers with no receipt."""
-    setting = os.environ.pop(_DISABLED, None)
-    try:
-        yield
-    finally:
-        if setting is not None:
-            os.environ[_DISABLED] = setting
+class _Switch:
+    """Powertools' switch for tests would run handlers with no receipt, so it is hidden.
+
+    The environment belongs to the whole process, so it comes back when the last thread is done.
+    """
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._users = 0
+        self._setting: str | None = None
+
+    @contextmanager
+    def hidden(self) -> Iterator[None]:
+        with self._lock:
+            self._users += 1
+            self._setting = os.environ.pop(_DISABLED, self._setting)
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._users -= 1
+                if not self._users and self._setting is not None:
+                    os.environ[_DISABLED], self._setting = self._setting, None
+
+
+always_enabled = _Switch().hidden
 
 
 def is_expired(stored: Attributes) -> bool:
@@ -188,7 +210,7 @@ class Idempotency:
             if ran:  # it came from an idempotent function of the handler's own
                 raise
             if isinstance(error, IdempotencyValidationError):
-                raise KeyReused("key reused: a different message has the same key") from None
+                raise KeyReused(KEY_REUSED) from None
             raise Retry("its key is in progress in another function") from None
         completed = layer.completed
         self._idle.append(layer)
@@ -208,14 +230,27 @@ def unchanged(stored: Attributes | None) -> Guard:
 
 
 def change(
-    record: DataRecord, stored: Attributes | None, event_type: str | None, extras: Attributes
+    record: DataRecord,
+    stored: Attributes | None,
+    event_type: str | None,
+    extras: Attributes,
+    field_marks: str = "",
 ) -> Change:
     """Stores the receipt, unless someone has written under its id since `stored` was read."""
     item = attributes_of(record) | extras
     item["committed_at"] = Decimal(int(time.time()))
     if event_type is not None:
         item["event_type"] = _hashed(event_type)
+    if field_marks and _has_room(item, record.idempotency_key, field_marks):
+        item[FIELD_MARKS] = field_marks
     return Change(unchanged(stored), Write(item, replaces=True))
+
+
+def _has_room(item: Attributes, receipt_id: str, field_marks: str) -> bool:
+    """The marks only improve an error's text, which is not worth another write unit."""
+    least = values.size(item) + values.size(receipt_id)
+    most = least + len(field_marks) + 64  # for the names, and what `size` leaves out
+    return least // _WRITE_UNIT == most // _WRITE_UNIT
 
 
 def check_event_type(stored: Attributes, event_type: str | None) -> None:

@@ -1,0 +1,136 @@
+"""The records of one message: S3's own, or what the user's `decode` makes of the body."""
+
+from __future__ import annotations
+
+import hashlib
+import inspect
+import typing
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+from pydantic import BaseModel, RootModel
+
+from onceward._data import exact_json, plain
+from onceward._decode import envelopes
+from onceward._decode.envelopes import Payload
+from onceward.errors import Discard, InvalidMessage, UsageError
+
+MAX_DECODED = 100_000  # records from one message
+MAX_PAYLOAD_BYTES = 32 * 1024 * 1024  # the default for an object in S3, and for what `decode` gives
+
+Decode = Callable[[str], Any]
+# A message as text, and the text that its fingerprint is made from, if that is another.
+Written = tuple[str, str | None]
+
+
+class Records:
+    """Decoded records are kept as text, which takes a tenth of the memory, and read one by one."""
+
+    def __init__(self, parts: Sequence[tuple[Payload, Written | None]], size: int) -> None:
+        self._parts = parts
+        self.size = size  # in characters
+
+    def __len__(self) -> int:
+        return len(self._parts)
+
+    def __getitem__(self, index: int) -> Payload:
+        source, written = self._parts[index]
+        if written is None:
+            return source
+        payload = source.part(index)
+        fill(payload, written)
+        return payload
+
+    def digest(self) -> str:
+        """It changes if any record does, as when the file that `decode` reads is replaced."""
+        hashed = hashlib.sha256()
+        for source, written in self._parts:
+            text = source.as_text() if written is None else written[1] or written[0]
+            hashed.update(f"{len(text)} {text}".encode(errors="surrogatepass"))
+        return hashed.hexdigest()[:32]
+
+
+def undecoded(payload: Payload) -> Records:
+    return Records([(part, None) for part in envelopes.split(payload)], payload.size)
+
+
+def decoded(payload: Payload, decode: Decode, limit: int, lists_are_whole: bool) -> Records:
+    """Runs `decode` to its end before any handler runs.
+
+    A damaged archive shows only at its end, and by then its records must not have committed.
+    """
+    sources = envelopes.split(payload)
+    whole = replace(payload, value=None, text=None, not_json=None)
+    parts: list[tuple[Payload, Written | None]] = []
+    size, discard = 0, None
+    for source in sources:
+        before = len(parts)
+        try:
+            for message in _messages(decode(source.as_text()), lists_are_whole):
+                parts.append((whole, text := written(message, "decode")))
+                size += len(text[0])
+                if len(parts) > MAX_DECODED:
+                    raise InvalidMessage(f"decode gave more than {MAX_DECODED} records")
+                if size > limit:
+                    raise InvalidMessage(f"decode gave more than max_payload_bytes ({limit})")
+        except Discard as raised:
+            discard = raised
+            del parts[before:]
+    if sources and not parts:
+        raise discard or Discard("decode gave no record")
+    return Records(parts, size)
+
+
+def _messages(result: Any, lists_are_whole: bool) -> Iterator[Any]:
+    if inspect.isgenerator(result):
+        if (yield from result) is not None:
+            raise UsageError("decode both yields and returns a value, which would be lost")
+    elif isinstance(result, Iterator) or (isinstance(result, list | tuple) and not lists_are_whole):
+        yield from result
+    else:
+        yield result
+
+
+def written(message: Any, origin: str) -> Written:
+    """Through text, a message gets the same key and fingerprint as it would from a queue."""
+    if isinstance(message, bytes | bytearray):
+        return envelopes.text_of(message, f"what {origin} gave"), None
+    if isinstance(message, str):
+        return message, None
+    if message is None:
+        raise UsageError(f"{origin} gave None in place of a message")
+    try:
+        text = exact_json.encode(message)
+    except RecursionError:
+        raise InvalidMessage(f"what {origin} gave is nested too deep") from None
+    except (plain.Refused, TypeError, ValueError) as error:
+        kind = type(message).__name__
+        raise UsageError(f"the {kind} that {origin} gave cannot be written as JSON") from error
+    if not isinstance(message, BaseModel):
+        return text, None
+    stated = exact_json.encode(_without_defaults(exact_json.decode(text), message))
+    return text, None if stated == text else stated
+
+
+def fill(payload: Payload, message: Written) -> None:
+    payload.read(message[0])
+    if message[1] is not None:
+        payload.stated = exact_json.decode(message[1])
+
+
+def _without_defaults(value: Any, source: Any) -> Any:
+    """A default such as the time would make each retry look like another message."""
+    if isinstance(value, list) and isinstance(source, list | tuple) and len(value) == len(source):
+        return list(map(_without_defaults, value, source))
+    if isinstance(value, dict) and isinstance(source, BaseModel):
+        fields = {} if isinstance(source, RootModel) else type(source).model_fields
+        for name, field in fields.items():
+            member, shown = getattr(source, name, None), field.serialization_alias or name
+            is_tag = typing.get_origin(field.annotation) is typing.Literal
+            was_filled = isinstance(member, list | dict | set) and member
+            if not (name in source.model_fields_set or is_tag or was_filled):
+                value.pop(shown, None)
+            elif shown in value:
+                value[shown] = _without_defaults(value[shown], member)
+    return value

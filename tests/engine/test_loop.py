@@ -245,5 +245,7 @@ def test_a_refused_read_is_narrowed_to_the_bad_key(monkeypatch):
 def test_a_failure_that_is_unconfirmed_at_the_deadline_keeps_its_error():
     task = Task(Received({}, "m", "queue", 1, None, 0))
     task.move(states.FAILING, Failed(Poison("no")))
-    Settler(SimpleNamespace(log_content=False), [task.message], None, None).abandon(task)
+    Settler(SimpleNamespace(log_content=False, decode=None), [task.message], None, None).abandon(
+        task
+    )
     assert (task.result.outcome, task.result.reason) == ("failed", "no")

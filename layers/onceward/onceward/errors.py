@@ -112,7 +112,13 @@ class SetupError(OncewardError):
 
 
 class StoreError(OncewardError):
-    """DynamoDB did not serve a request."""
+    """DynamoDB or S3 did not serve a request."""
+
+
+class OutcomeUnknown(Retry):
+    """`Consumer.process` may or may not have committed. The same message again is safe."""
+
+    _default_reason = "DynamoDB did not say whether it committed: process the same message again"
 
 
 class HandlerTimeout(OncewardError):

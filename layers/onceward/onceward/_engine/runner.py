@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 from onceward._aws import sdk, telemetry
 from onceward._data import exact_json
 from onceward._data.values import Attributes
+from onceward._decode import differences
 from onceward._dynamodb import actions, receipts
 from onceward._engine.asks import Ask, Permit, Read, Turn
 from onceward._engine.pace import Pace
@@ -91,8 +92,9 @@ class Run:
         elif draft.outbox:
             extras[outgoing.ATTRIBUTE] = publishing.seal(draft.outbox)
         plan = draft.plan(with_writes=not self._discarded)
+        marks = differences.marks(subject.parsed.key, subject.parsed.fingerprint)
         plan.changes[subject.receipt] = receipts.change(
-            record, subject.calls.stored, subject.parsed.event_type, extras
+            record, subject.calls.stored, subject.parsed.event_type, extras, marks
         )
         actions.measure(plan)
         return Planned(plan, self._discarded)

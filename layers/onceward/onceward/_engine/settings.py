@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any
 
+from onceward._decode.records import MAX_PAYLOAD_BYTES, Decode
 from onceward._decode.routing import Handlers
 from onceward.tables import Table
 
@@ -45,6 +46,10 @@ class Settings:
     log_content: bool
     concurrency: int | None = None
     calls_per_second: float | None = None
+    decode: Decode | None = None
+    payload_buckets: frozenset[str] = frozenset()
+    max_payload_bytes: int = MAX_PAYLOAD_BYTES
+    threaded: bool = False  # even a single plain handler gets a thread of its own
     undos: dict[str, Callable[..., Any]] = field(default_factory=dict)
     async_handlers: set[Callable[..., Any]] = field(default_factory=set)
     recent: Recent = field(default_factory=Recent)
@@ -56,4 +61,4 @@ class Settings:
     @property
     def inline(self) -> bool:
         """Whether handlers run on the thread that Lambda called, one after another."""
-        return not self.async_handlers and self.slots(is_async=False) == 1
+        return not (self.threaded or self.async_handlers) and self.slots(is_async=False) == 1

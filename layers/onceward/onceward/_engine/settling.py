@@ -180,7 +180,8 @@ class Settler:
             handler = task.subject.parsed.handler if task.subject else None
             words = handler.schema_words if handler else set()
             reason = reasons.of_error(error, words, self._settings.log_content)
-            where = reasons.where(error, handler.function) if handler else None
+            function = handler.function if handler else self._settings.decode
+            where = reasons.where(error, function) if function else None
         if error is not None:
             _release_locals(error)
         key = task.identity and task.identity[0]

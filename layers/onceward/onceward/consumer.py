@@ -5,9 +5,10 @@ from __future__ import annotations
 import inspect
 import os
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from datetime import timedelta
+from functools import partial
 from types import EllipsisType
 from typing import Any, TypeVar
 
@@ -20,14 +21,15 @@ from aws_lambda_powertools.utilities.batch import (
 
 from onceward import outcomes
 from onceward._aws import telemetry
-from onceward._decode import envelopes, keys
+from onceward._decode import envelopes, keys, records
 from onceward._decode.identity import Declared
-from onceward._decode.routing import Handlers
+from onceward._decode.routing import Handlers, Types
 from onceward._dynamodb import receipts
-from onceward._engine import invocation
+from onceward._engine import direct, invocation
 from onceward._engine.deploys import DeployCheck
 from onceward._engine.settings import Settings
-from onceward.errors import OncewardError, SetupError
+from onceward.errors import Discard, OncewardError, SetupError
+from onceward.outcomes import Outcome
 from onceward.tables import Table
 
 F = TypeVar("F", bound=Callable[[Any, Any], object])
@@ -39,8 +41,9 @@ MAX_CONCURRENCY = 500  # Lambda allows a function 1,024 threads, and an async ha
 class Consumer:
     """Call it as the Lambda handler. `name` prefixes its receipts.
 
-    `original_name`, `share_receipts` and `previous_type_field` declare changes to a deployed
-    consumer that would otherwise be refused: see docs/changes.md.
+    `decode` and `payload_buckets` are for bodies that are not the message itself: see
+    docs/messages.md. `original_name`, `share_receipts` and `previous_type_field`
+    declare changes to a deployed consumer that would otherwise be refused: see docs/changes.md.
     """
 
     def __init__(
@@ -50,6 +53,9 @@ class Consumer:
         concurrency: int | None = None,
         calls_per_second: float | None = None,
         type_field: str = "type",
+        decode: Callable[[str], Any] | None = None,
+        payload_buckets: str | Iterable[str] = (),
+        max_payload_bytes: int = records.MAX_PAYLOAD_BYTES,
         poison: type[Exception] | Iterable[type[Exception]] = (),
         max_age: timedelta | None = None,
         keep_receipts: timedelta = timedelta(days=60),
@@ -87,35 +93,45 @@ class Consumer:
         _check_duration("keep_receipts", keep_receipts)
         if max_age is not None:
             _check_duration("max_age", max_age)
+        _check_decode(decode)
+        buckets = _buckets(payload_buckets)
+        if type(max_payload_bytes) is not int or max_payload_bytes < 1:
+            raise SetupError(f"max_payload_bytes= takes an int above 0, not {max_payload_bytes!r}")
         self.name = name
         self.table = table
         self._declared = Declared(original_name == name, share_receipts, previous_type_field)
         self._settings = Settings(
             name=name,
             table=Table(table, key="id"),
-            handlers=Handlers(original_name or name, type_field),
+            handlers=Handlers(
+                original_name or name, type_field, decodes=decode is not None, fetches=bool(buckets)
+            ),
             poison=kinds,
             max_age=max_age,
             keep_seconds=int(keep_receipts.total_seconds()),
             log_content=log_content,
             concurrency=concurrency,
             calls_per_second=calls_per_second,
+            decode=decode,
+            payload_buckets=buckets,
+            max_payload_bytes=max_payload_bytes,
         )
-        telemetry.start("dynamodb")
+        telemetry.start("dynamodb", *["s3"] * bool(buckets))
 
     def handler(
         self,
         *,
         key: str,
-        type: str | None = None,
+        type: Types = None,
         fingerprint: str | None = None,
-        original_type: str | EllipsisType | None = ...,
+        original_type: Types | EllipsisType = ...,
         previous_key: str | None = None,
     ) -> Callable[[F], F]:
         """Register `function(message, tx)`. `key` and `fingerprint` are JMESPath expressions.
 
-        A handler without a `type` takes the messages that no other handler does. `original_type`
-        and `previous_key` declare changes to a deployed handler: see docs/changes.md.
+        `type` is one type or a list. A handler without any takes the messages that no other does.
+        `original_type` and `previous_key` declare changes to a deployed handler: see
+        docs/changes.md.
         """
 
         def register(function: F) -> F:
@@ -151,18 +167,56 @@ class Consumer:
         return register
 
     def receipt_ids(self, body: str) -> list[str]:
-        """The ids under which this body's receipts are stored. It makes no request."""
-        payloads = envelopes.unwrap({"messageId": "", "body": body})
-        parsed = map(self._settings.handlers.parse, payloads)
+        """The ids of this body's receipts. It runs `decode`, but follows no pointer to S3."""
+        settings, handlers = self._settings, self._settings.handlers
+        payload = envelopes.opened({"messageId": "", "body": body})
+        payload.pointer(())
+        if settings.decode is None:
+            found = records.undecoded(payload)
+        else:
+            try:
+                found = records.decoded(
+                    payload, settings.decode, settings.max_payload_bytes, handlers.take_lists
+                )
+            except Discard:
+                return []
+        parsed = (handlers.parse(found[index]) for index in range(len(found)))
         return [receipts.receipt_id(one.handler.prefix, one.key) for one in parsed]
 
-    def __call__(self, event: Any, context: Any) -> dict[str, Any]:
-        if not self._settings.handlers:
+    def process(
+        self, message: Any, context: Any = None, *, attributes: Mapping[str, str] | None = None
+    ) -> Outcome:
+        """Run one message with no queue: a dict, a model or JSON text. Any thread may call this.
+
+        Returns COMMITTED, DUPLICATE or DISCARDED, or raises why the message failed. It ends within
+        the time that Lambda's `context` has left, or else within 30 seconds.
+        """
+        context = direct.Allowance() if context is None else context
+        settings, check = self._checked(context)
+        received = direct.received(message, attributes or {}, settings.max_payload_bytes)
+        check.require_direct()
+        return direct.process(settings, received, context)
+
+    async def process_async(
+        self, message: Any, context: Any = None, *, attributes: Mapping[str, str] | None = None
+    ) -> Outcome:
+        """`process`, without blocking the running event loop."""
+        from onceward._aws import event_loop  # importing asyncio would slow every cold start
+
+        job = partial(self.process, message, context, attributes=attributes)
+        return await event_loop.in_thread(job)
+
+    def _checked(self, context: Any) -> tuple[Settings, DeployCheck]:
+        handlers = self._settings.handlers
+        if not handlers:
             raise SetupError(f"consumer {self.name} has no handler: add @consumer.handler(key=...)")
-        records, handlers = _records(event), self._settings.handlers
         check = DeployCheck(self._settings.table, handlers, self._declared, context)
-        settings = replace(self._settings, handlers=handlers.checked_by(check.admit))
-        results = invocation.process(settings, records, context, refusal=check.refusal(records))
+        return replace(self._settings, handlers=handlers.checked_by(check.admit)), check
+
+    def __call__(self, event: Any, context: Any) -> dict[str, Any]:
+        settings, check = self._checked(context)
+        batch = _records(event)
+        results = invocation.process(settings, batch, context, refusal=check.refusal(batch))
         if watcher := outcomes.watcher.get():
             watcher(results)
         pending = iter(results)
@@ -180,6 +234,25 @@ def _check_name(name: Any) -> None:
         raise SetupError(
             f"a consumer's name has 1 to 200 ASCII characters, no space or '#': not {name!r}"
         )
+
+
+def _check_decode(decode: Any) -> None:
+    if decode is None:
+        return
+    if inspect.iscoroutinefunction(decode) or inspect.isasyncgenfunction(decode):
+        raise SetupError("decode= takes a plain function or a generator, not an async one")
+    if not callable(decode):
+        raise SetupError(f"decode= takes a function of the body's text, not {decode!r}")
+
+
+def _buckets(given: Any) -> frozenset[str]:
+    names = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+    for name in names:
+        if not isinstance(name, str) or not re.fullmatch(r"[\w.-]{3,255}", name, re.ASCII):
+            raise SetupError(
+                f"payload_buckets= takes names of buckets, with no ARN, URL or *: not {name!r}"
+            )
+    return frozenset(names)
 
 
 def _check_duration(setting: str, value: Any) -> None:

@@ -61,6 +61,12 @@ class DeployCheck:
             return error
         return None
 
+    def require_direct(self) -> None:
+        """Raises if a message that came by no queue may not run."""
+        self._queue = identity.DIRECT
+        if self._queue not in self._accepted:
+            self._join()
+
     def admit(self, payload: Payload) -> None:
         """Raises unless the handler without a type may take this message.
 
@@ -84,8 +90,9 @@ class DeployCheck:
         handlers, name = self._handlers, self._handlers.original_name
         queues = {self._queue, source or self._queue}
 
-        def change(readers: list[Reader], names: list[str]) -> _Accepted:
-            identity.join_queue(names, name, self._declared)
+        def change(readers: list[Reader], names: list[str] | None = None) -> _Accepted:
+            if names is not None:
+                identity.join_queue(names, name, self._declared)
             reader = identity.join_name(readers, handlers, self._declared, queues, self._code())
             type_field = keys.Expression("type_field", reader["watched"])
             withheld = identity.withheld(reader, handlers) if None in handlers.routes else set()
@@ -94,7 +101,9 @@ class DeployCheck:
             taken = None if reader["taken_any"] else set(reader["taken"])
             return _Accepted(type_field, withheld, taken)
 
-        ids = [registry.CONSUMER_PREFIX + name, registry.QUEUE_PREFIX + self._queue]
+        ids = [registry.CONSUMER_PREFIX + name]
+        if self._queue != identity.DIRECT:
+            ids.append(registry.QUEUE_PREFIX + self._queue)
         self._accepted[self._queue] = self._update(ids, change)
         return self._accepted[self._queue]
 

@@ -36,7 +36,7 @@ class History:
     def __init__(self, settings: Settings) -> None:
         self._consumer = settings.handlers.original_name  # a declared rename keeps its records
         self._table = settings.table
-        self._marked: tuple[Received, int] | None = None
+        self._marked: tuple[Received, bool] | None = None
 
     def read(self, messages: Sequence[Received]) -> None:
         """A first receive has no history, so a healthy batch reads nothing."""
@@ -60,7 +60,7 @@ class History:
 
         If the process then dies, the mark that is left behind says which message was running.
         """
-        marked = (message, len(message.receipts)) if message else None
+        marked = (message, bool(message.receipts)) if message else None
         if marked == self._marked:
             return
         records = [] if self._marked is None else [self._unmarked(self._marked[0])]
@@ -83,6 +83,7 @@ class History:
 
     def _record(self, message: Received, result: Result) -> FailureRecord:
         now, past = int(time.time()), message.history
+        message.fold()
         if past is not None and past.verdict:
             return replace(past, attempt=message.receive_count, time=now)
         # A message that got as far as failing by itself did not kill the process.
@@ -92,7 +93,7 @@ class History:
         own = result.error is not None or result.outcome not in NOT_ITS_FAULT
         failing = message.group and (own or (past and past.first_failure))
         first_failure, failing_since = message.first_failure if failing else (0, 0)
-        return FailureRecord(
+        record = FailureRecord(
             message.id,
             self._consumer,
             result.outcome.value,
@@ -109,6 +110,11 @@ class History:
             first_failure=first_failure,
             failing_since=int(failing_since),
         )
+        if now_at := message.progress:
+            return replace(record, records=now_at.count, done=now_at.done, progress=now_at.stored())
+        if past and not any(task.identity for task in message.tasks):  # it did not get as far
+            return replace(record, records=past.records, done=past.done, progress=past.progress)
+        return record
 
     def _unmarked(self, message: Received) -> writes.Record:
         """The message's record as it was before this invocation marked it."""

@@ -2,22 +2,31 @@
 
 from __future__ import annotations
 
+import time
+from collections.abc import Callable, Iterable
 from decimal import Decimal
 from functools import partial
 
-from onceward._decode import envelopes
+from onceward._aws import telemetry
+from onceward._data.values import Attributes
+from onceward._decode import differences, envelopes, records
+from onceward._decode.envelopes import Payload
+from onceward._decode.handlers import Handler, Parsed
+from onceward._decode.records import Records
 from onceward._dynamodb import receipts
 from onceward._dynamodb.cache import ItemCache
 from onceward._dynamodb.receipts import Idempotency
+from onceward._engine.fetching import Fetcher
 from onceward._engine.history import History, why_barred
-from onceward._engine.received import Received
+from onceward._engine.progress import Progress
+from onceward._engine.received import MAX_RECEIPTS, Received
 from onceward._engine.settings import Settings
 from onceward._engine.settling import Settler
 from onceward._engine.states import FAILING, Subject, Task
 from onceward._engine.timer import Timer
 from onceward._staging.calls import Memory
-from onceward._staging.endings import Failed
-from onceward.errors import InvalidMessage, OncewardError
+from onceward._staging.endings import Ending, Failed, Paused
+from onceward.errors import Discard, KeyReused, OncewardError
 
 
 class _Lapsed(Exception):
@@ -40,41 +49,104 @@ class Intake:
         self._history = history
         self._settler = settler
         self._timer = timer
+        self._fetcher = Fetcher(settings, timer.deadlines.run_by)
+        self._warned: set[Handler] = set()
+
+    def expect(self, messages: Iterable[Received]) -> None:
+        """These will be opened next, so their payloads can be fetched together."""
+        self._fetcher.expect(each for each in messages if not why_barred(each))
 
     def open(self, message: Received) -> list[Task]:
+        """Its tasks. A message of many records gets its `progress` instead: see `go_on`."""
         barred = why_barred(message)
-        if barred and not message.receipts:  # it has never parsed, so parsing may be what kills
+        # A barred message is parsed in case it is a duplicate, unless that may be what kills.
+        if barred and (not message.receipts or self._settings.decode):
             return [_failing(message, barred)]
+        self._mark(message)
+        if message.given:
+            return [
+                self._parse(Task(message), partial(self._settings.handlers.parse, message.given))
+            ]
+        try:
+            payload = envelopes.opened(message.record)
+            if pointer := payload.pointer(self._settings.payload_buckets):
+                if barred:
+                    return [_failing(message, barred)]
+                envelopes.fetched(payload, self._fetcher.take(message, pointer))
+            if self._settings.decode:
+                return self._decode(Task(message), payload, self._settings.decode)
+            return self._tasks(message, records.undecoded(payload))
+        except OncewardError as error:
+            return [_failing(message, error)]
+
+    def _mark(self, message: Received) -> None:
         # Validators are the user's code too, and can end the process. But a single death is far
         # more likely the handler's doing, so this mark is made only after a second.
-        if not barred and (message.deaths or message.unreported > 1):
+        if (message.deaths or message.unreported > 1) and not why_barred(message):
             self._history.mark(message)
-        try:
-            payloads = envelopes.unwrap(message.record)
-        except InvalidMessage as error:
-            return [_failing(message, error)]
-        except (AttributeError, LookupError, TypeError, ValueError):
-            return [_failing(message, InvalidMessage("its envelope or attributes are malformed"))]
-        if not payloads:  # a service's own test event
+
+    def _decode(self, task: Task, payload: Payload, decode: records.Decode) -> list[Task]:
+        handlers, limit = self._settings.handlers, self._settings.max_payload_bytes
+        found: list[Records] = []
+
+        def run() -> None:
+            found.append(records.decoded(payload, decode, limit, handlers.take_lists))
+
+        ending = self._timer.watch(task).call(run)
+        if ending is None:
+            return self._tasks(task.message, found.pop())
+        found.clear()
+        if isinstance(ending, Failed) and isinstance(ending.error, Discard):
+            return [self._parse(task, partial(handlers.nothing, payload, ending.error))]
+        return [_ended(task, ending)]
+
+    def _tasks(self, message: Received, found: Records) -> list[Task]:
+        if not found:  # a service's own test event
             self._settler.acknowledge(task := Task(message), None)
             return [task]
-        return [self._parse(Task(message), payload) for payload in payloads]
+        if len(found) > (1 if self._settings.decode else MAX_RECEIPTS):
+            message.progress = Progress(found, message.history)
+            return []
+        parse = self._settings.handlers.parse
+        return [self._parse(Task(message), partial(parse, found[at])) for at in range(len(found))]
 
-    def _parse(self, task: Task, payload: envelopes.Payload) -> Task:
-        ending = self._timer.watch(task).call(partial(self._identify, task, payload))
-        if ending is not None:  # if time ran out, the task is left to be deferred
-            task.subject = None
-        if isinstance(ending, Failed):
-            task.move(FAILING, Failed(ending.error, certain=True))
-        return task
+    def go_on(self, message: Received, count: int, characters: int) -> list[Task]:
+        """Tasks for the message's next records, until either measure is used up."""
+        progress, run_by = message.progress, self._timer.deadlines.run_by
+        assert progress is not None
+        message.fold()
+        self._mark(message)
+        tasks: list[Task] = []
+        while progress.left and len(tasks) < count and characters > 0 and time.monotonic() < run_by:
+            tasks.append(task := Task(message))
+            progress.places[task], payload = progress.next()
+            characters -= payload.size
+            self._parse(task, partial(self._settings.handlers.parse, payload))
+        message.tasks += tasks
+        return tasks
 
-    def _identify(self, task: Task, payload: envelopes.Payload) -> None:
-        parsed = self._settings.handlers.parse(payload)
+    def _parse(self, task: Task, parse: Callable[[], Parsed]) -> Task:
+        ending = self._timer.watch(task).call(partial(self._identify, task, parse))
+        return task if ending is None else _ended(task, ending)
+
+    def _identify(self, task: Task, parse: Callable[[], Parsed]) -> None:
+        parsed = parse()
         identity = self._idempotency.identify(parsed.handler.prefix, parsed.key, parsed.fingerprint)
         receipt = self._settings.table[identity.id]
         calls = Memory(receipt, Decimal(task.message.milliseconds("SentTimestamp")))
         task.subject = Subject(parsed, identity, receipt, calls)
         task.identity = identity.id, identity.fingerprint
+        if parsed.fingerprint_missed and parsed.handler not in self._warned:
+            self._warned.add(parsed.handler)
+            telemetry.logger(self._settings.name).warning(
+                "Fingerprint found nothing, so the whole body counts",
+                extra={
+                    "consumer": self._settings.name,
+                    "message_id": task.message.id,
+                    "handler": parsed.handler.name,
+                    "expression": parsed.handler.fingerprint and parsed.handler.fingerprint.label,
+                },
+            )
 
     def settle_early(self, task: Task) -> bool:
         """Finish a task that need not run: a duplicate, or one whose FIFO group has stopped.
@@ -107,9 +179,31 @@ class Intake:
         except Exception as error:
             if not (task.state is FAILING and task.failure.certain):
                 receipts.limit_claim(subject.receipt, stored)
+                if str(error) == receipts.KEY_REUSED:
+                    error = _explained(subject.parsed, stored)
                 task.move(FAILING, Failed(error, certain=True))
             return False
         return True
+
+
+def _explained(parsed: Parsed, stored: Attributes) -> KeyReused:
+    handler, marks = parsed.handler, stored.get(receipts.FIELD_MARKS)
+    how = differences.describe(marks, parsed.key, parsed.fingerprint, handler.schema_words)
+    if handler.fingerprint is None:
+        advice = "If a resend may differ so, name the fields that must agree in fingerprint="
+    elif parsed.fingerprint_missed:
+        advice = f"{handler.fingerprint.label} found nothing, so the whole body counts"
+    else:
+        advice = f"They are compared by {handler.fingerprint.label}"
+    return KeyReused(f"{receipts.KEY_REUSED}{f'; {how}' if how else ''}. {advice}")
+
+
+def _ended(task: Task, ending: Ending) -> Task:
+    """The user's code gave the task no subject. If time ran out, it is left to be deferred."""
+    task.subject = None
+    if isinstance(ending, Failed | Paused):
+        task.move(FAILING, Failed(ending.error, certain=True))
+    return task
 
 
 def _failing(message: Received, error: OncewardError) -> Task:

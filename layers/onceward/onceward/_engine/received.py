@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from itertools import islice
 from typing import TYPE_CHECKING, Any
 
+from onceward._decode.envelopes import Payload
 from onceward._dynamodb.failure_records import FailureRecord
+from onceward._engine.progress import Progress
 from onceward.message import system_attribute
 from onceward.outcomes import Outcome, Result
 
@@ -27,6 +30,7 @@ _PRECEDENCE = (
     Outcome.IGNORED,
 )
 NOT_ITS_FAULT = (Outcome.HELD, Outcome.DEFERRED)
+MAX_RECEIPTS = 100  # in a failure record
 
 
 @dataclass(slots=True, eq=False)
@@ -38,6 +42,8 @@ class Received:
     group: str | None  # only on a FIFO queue, where it orders messages
     at: float  # when this invocation began, as `time.time()`
     tasks: list[Task] = field(default_factory=list)
+    progress: Progress | None = None  # if it has many records; `tasks` then holds only some
+    given: Payload | None = None  # if it came by no queue
 
     history: FailureRecord | None = None
     history_lost: bool = False  # it may have a failure record, which could not be read
@@ -90,13 +96,23 @@ class Received:
 
     @property
     def receipts(self) -> dict[str, str]:
-        """Each task's receipt id, with its fingerprint."""
-        found = dict(task.identity for task in self.tasks if task.identity)
+        """Its tasks' receipt ids, each with its fingerprint."""
+        found = dict(islice((task.identity for task in self.tasks if task.identity), MAX_RECEIPTS))
         return found or (self.history.receipts if self.history else {})
+
+    def fold(self) -> None:
+        """Keep memory and the time for each task from growing with the number of records."""
+        if self.progress is not None:
+            self.tasks = self.progress.fold(self.tasks)
 
     @property
     def result(self) -> Result:
-        results = [task.result or Result(self.id, Outcome.UNKNOWN) for task in self.tasks]
-        if len(results) == 1:
-            return results[0]
-        return min(results, key=lambda result: _PRECEDENCE.index(result.outcome))
+        if len(self.tasks) == 1 and self.progress is None:
+            return self.tasks[0].result or Result(self.id, Outcome.UNKNOWN)
+        results = {task: task.result or Result(self.id, Outcome.UNKNOWN) for task in self.tasks}
+        task = min(results, key=lambda task: _PRECEDENCE.index(results[task].outcome))
+        result, progress = results[task], self.progress
+        if progress is None or result.error is None or task not in progress.places:
+            return result
+        place = f"record {progress.places[task] + 1} of {progress.count}"
+        return replace(result, reason=f"{place}: {result.reason}")

@@ -1,0 +1,85 @@
+"""The work of one round that is not in the window yet, and the order in which it gets there."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Iterable
+
+from onceward._engine.intake import Intake
+from onceward._engine.pace import Pace
+from onceward._engine.received import Received
+from onceward._engine.settling import Settler
+from onceward._engine.states import Task
+
+# Neither the window nor the decoded messages that wait take in more once they hold this many
+# characters. An event has at most 6 MB, so only payloads from S3 and decoded ones get here.
+ROOM = 8 * 1024 * 1024
+MAX_WAITING_RECORDS = 100_000
+
+
+class Backlog:
+    def __init__(self, intake: Intake, settler: Settler, messages: Iterable[Received]) -> None:
+        self._intake, self._settler = intake, settler
+        self._unopened = deque(messages)
+        self._partial: list[Received] = []  # opened, with records that are not tasks yet
+        intake.expect(self._unopened)
+
+    def __len__(self) -> int:
+        return len(self._unopened) + len(self._partial)
+
+    def fill(self, tasks: list[Task], size: int, pace: Pace, *, running: bool) -> None:
+        """Add to the window's tasks until it is full. `running` says that a handler is."""
+        weight = _weight(tasks) if self else 0
+        while self and len(tasks) < size and weight < ROOM and not pace.over:
+            # A long message must not use up its batch-mates' time. So it waits while there are
+            # others to open, and then the one that is nearest to its end goes on.
+            message = self._next_to_open() or min(self._partial, key=_left)
+            if message.deaths and running:  # its parsing is marked, as if it ran
+                return
+            if message.progress is None:
+                self._unopened.remove(message)
+                new = message.tasks = self._intake.open(message)
+                if message.progress is not None:
+                    self._partial.append(message)
+            elif self._settler.is_held(Task(message)):
+                self._give_up(message)
+                continue
+            else:
+                new = self._intake.go_on(message, size - len(tasks), ROOM - weight)
+                if not _left(message):
+                    self._partial.remove(message)
+            tasks += new
+            weight += _weight(new)
+
+    def _next_to_open(self) -> Received | None:
+        if not self._partial:
+            return self._unopened[0]
+        waiting = [each.progress for each in self._partial if each.progress]
+        crowded = sum(each.count for each in waiting) >= MAX_WAITING_RECORDS
+        if crowded or len(waiting) >= 32 or sum(each.size for each in waiting) >= ROOM:
+            return None
+        # In a FIFO group, all the records of one message go before any of the next.
+        groups = {each.group for each in self._partial} - {None}
+        return next((each for each in self._unopened if each.group not in groups), None)
+
+    def abandon(self) -> None:
+        """Time is up. The window's tasks must have been abandoned first."""
+        for message in list(self._partial):
+            self._give_up(message)
+        self._settler.abandon_unopened(self._unopened)
+
+    def _give_up(self, message: Received) -> None:
+        """One task stands for all the records that are left, so the message is not acknowledged."""
+        assert message.progress is not None
+        self._partial.remove(message)
+        message.progress.close()
+        message.tasks.append(rest := Task(message))
+        self._settler.abandon(rest)
+
+
+def _left(message: Received) -> int:
+    return message.progress.left if message.progress else 0
+
+
+def _weight(tasks: list[Task]) -> int:
+    return sum([task.subject.parsed.payload.size for task in tasks if task.subject])

@@ -1,0 +1,84 @@
+"""One message that came by no queue: it goes through the same loop, and its failure is raised."""
+
+from __future__ import annotations
+
+import threading
+import time
+import uuid
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from onceward._aws import sdk
+from onceward._aws.source_queue import Policies
+from onceward._decode import records
+from onceward._decode.envelopes import Payload
+from onceward._dynamodb import receipts
+from onceward._engine.deadlines import Deadlines
+from onceward._engine.history import History
+from onceward._engine.loop import Loop
+from onceward._engine.received import Received
+from onceward._engine.settings import Settings
+from onceward._engine.settling import Settler
+from onceward.errors import InvalidMessage, OutcomeUnknown, Retry, UsageError
+from onceward.outcomes import Outcome
+
+DEFAULT_SECONDS = 30
+
+
+class Allowance:
+    """Stands in for a Lambda context that the caller did not give."""
+
+    def __init__(self) -> None:
+        self._end = time.monotonic() + DEFAULT_SECONDS
+
+    def get_remaining_time_in_millis(self) -> int:
+        return max(int((self._end - time.monotonic()) * 1000), 0)
+
+
+class _NoPolicy(Policies):
+    def max_receives(self, arn: str) -> None:
+        return None
+
+
+def received(message: Any, attributes: Mapping[str, str], limit: int) -> Received:
+    """The message often comes from a client, so no envelope is opened and no pointer followed."""
+    if not all(isinstance(part, str) for pair in attributes.items() for part in pair):
+        raise UsageError("attributes= takes a mapping of strings to strings")
+    written = records.written(message, "the caller")
+    if len(written[0]) > limit:
+        raise InvalidMessage(f"the message is larger than max_payload_bytes ({limit})")
+    # Its id is new on each retry. So message_id() finds nothing, and cannot serve as a key.
+    payload = Payload("", dict(attributes))
+    records.fill(payload, written)
+    now = time.time()
+    record = {
+        "messageId": str(uuid.uuid4()),
+        "eventSourceARN": "",
+        "body": written[0],
+        "attributes": {"SentTimestamp": str(int(now * 1000))},
+        "messageAttributes": {
+            name: {"dataType": "String", "stringValue": text} for name, text in attributes.items()
+        },
+    }
+    return replace(Received.of(record, now), given=payload)
+
+
+def process(settings: Settings, message: Received, context: Any) -> Outcome:
+    # Only the main thread can be interrupted. From any other, the handler gets a thread of its
+    # own, so that the caller has an answer by the deadline even if the handler hangs.
+    if threading.current_thread() is not threading.main_thread():
+        settings = replace(settings, threaded=True)
+    remaining = context.get_remaining_time_in_millis() / 1000
+    deadlines, history = Deadlines.of(time.monotonic(), remaining, 1), History(settings)
+    settler = Settler(settings, [message], history, _NoPolicy())
+    loop = Loop(settings, context, deadlines, history, settler)
+    with sdk.deadline(deadlines.commit_by), receipts.always_enabled(), loop.running():
+        loop.process([message], last=True, patient=True)
+    settings.recent.fade()
+    result = message.result
+    if result.outcome.acknowledged:
+        return result.outcome
+    if result.outcome is Outcome.UNKNOWN:
+        raise OutcomeUnknown from result.error
+    raise result.error or Retry("time ran out before the message was committed")

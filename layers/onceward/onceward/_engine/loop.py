@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import time
-from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -13,6 +12,7 @@ from onceward._dynamodb.call_records import CallRecords
 from onceward._dynamodb.receipts import Idempotency
 from onceward._engine import confirming, workers
 from onceward._engine.asks import Ask, Read
+from onceward._engine.backlog import Backlog
 from onceward._engine.committer import Committer
 from onceward._engine.deadlines import Deadlines
 from onceward._engine.history import History
@@ -45,13 +45,13 @@ class Loop:
     ) -> None:
         self._settings, self._deadlines, self._settler = settings, deadlines, settler
         self._size = max(WINDOW, settings.concurrency or 0)
-        self._unopened: deque[Received] = deque()
         self._last_round, self._halfway = True, deadlines.run_by
         self.pace = pace = Pace(settings.calls_per_second, deadlines.run_by)
         self._cache = cache = ItemCache()
         self._timer = timer = Timer(deadlines)
         idempotency = Idempotency(settings.keep_seconds, context)
         self._intake = Intake(settings, cache, idempotency, history, settler, timer)
+        self._unopened = Backlog(self._intake, settler, ())
         self._window = window = Window(cache, self._intake.settle_early)
         self._workers = crew = workers.Workers(
             lambda *end: self._scheduler.finish(*end), self._work_until, inline=settings.inline
@@ -72,7 +72,7 @@ class Loop:
         `last` says that no later round needs any time. With `patient`, any one handler may use all
         the time that is left.
         """
-        self._unopened, self._last_round = deque(messages), last
+        self._unopened, self._last_round = Backlog(self._intake, self._settler, messages), last
         self._halfway = (time.monotonic() + self._deadlines.run_by) / 2
         window, committer = self._window, self._committer
         while self._unopened or window.tasks:
@@ -87,7 +87,7 @@ class Loop:
         self._workers.stop_all()
         for task in window.tasks:
             self._settler.abandon(task)
-        self._settler.abandon_unopened(self._unopened)
+        self._unopened.abandon()
         window.drop_finished(self._size)
         window.disturb()
 
@@ -116,12 +116,7 @@ class Loop:
 
     def _parse_more(self) -> None:
         tasks, opened = self._window.tasks, len(self._window.tasks)
-        while self._unopened and len(tasks) < self._size and not self.pace.over:
-            message = self._unopened[0]
-            if message.deaths and self._workers.running:  # its parsing is marked, as if it ran
-                break
-            message.tasks = self._intake.open(self._unopened.popleft())
-            tasks += message.tasks
+        self._unopened.fill(tasks, self._size, self.pace, running=bool(self._workers.running))
         # A redelivery often has a receipt, and then its handler should not run at all.
         again = (task.subject for task in tasks[opened:] if task.message.receive_count > 1)
         self._cache.load(subject.receipt for subject in again if subject)

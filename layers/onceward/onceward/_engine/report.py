@@ -137,6 +137,9 @@ class Report:
             return asked
         if result.outcome is Outcome.DEFERRED and self._pace.halted:
             return self._pace.resumes_at - now
+        message.fold()
+        if result.outcome is Outcome.DEFERRED and message.progress and message.progress.advanced:
+            return 0
         if result.outcome is Outcome.DEFERRED and self._committed:
             self._deferred += 1
             return backoff.turn(self._deferred - 1, self._committed, now - self._deadlines.start)

@@ -147,7 +147,8 @@ class Scheduler:
         seconds = max(seconds, 2 ** min(tries.pauses - 1, 5) if asked is None else asked)
         # On its last chance, pausing would leave its followers to be dead-lettered without a run.
         message = task.message
-        if self._settler.has_followers(message) and self._settler.is_last_chance(message):
+        last = self._settler.has_followers(message) and self._settler.is_last_chance(message)
+        if last or message.given:  # the caller of `process` decides for itself whether to wait
             task.move(FAILING, Failed(ending.error))
         else:
             pace.pause(seconds, needed)

@@ -179,6 +179,11 @@ def verdict_of(
     ]
     if record.error_type == "InvalidMessage":
         each.append(Verdict("no", "it does not parse or has no key, so no handler ran"))
+    if record.records > len(record.receipts):  # it names only a sample of the receipts
+        why = f"{record.done} of its {record.records} records are known to have receipts"
+        return Verdict(
+            "partly" if record.done else "unknown", why, any(v.would_repeat for v in each)
+        )
     if not each:
         return Verdict("unknown", "its failure record does not name its key")
     if len(each) == 1:

@@ -281,3 +281,38 @@ def test_the_manual_s_example_honours_the_receipts_of_the_code_before_it(oncewar
     stack.send(body | {"type": "credit"}, body | {"type": "fee", "cents": 1})
     stack.drain()
     assert stack.item(app.accounts, "a")["balance"] == 4
+
+
+def test_adding_or_removing_decode_must_be_declared(stack):
+    assert stack.run(version(decode=str)) == "committed"
+    assert "changed as decode= was removed" in stack.run(version())
+    assert stack.run(version({"previous_key": "id"})) == "duplicate"
+    assert stack.run(version(name="d"), queue="2", function="g") == "committed"
+    assert "decode= was added" in stack.run(version(name="d", decode=str), queue="2", function="g")
+
+
+def test_adding_buckets_is_declared_only_by_a_handler_that_could_have_keyed_on_a_pointer(stack):
+    def text(**options):
+        def handle(message: str, tx): ...
+
+        consumer = Consumer("text", **options)
+        consumer.handler(key="@")(handle)
+        return consumer
+
+    assert stack.run(version()) == "committed"
+    assert stack.run(version(payload_buckets="large")) == "duplicate"
+    assert stack.run(text(), queue="2") == "committed"
+    assert "payload_buckets= was added" in stack.run(text(payload_buckets="large"), queue="2")
+
+
+def test_a_list_of_types_keeps_the_receipts_of_each(stack):
+    assert stack.run(version({"type": "credit"})) == "committed"
+    assert stack.run(version({"type": ["refund", "credit"]})) == "duplicate"
+    moved = version({"type": ["refund", "credit"], "original_type": "refund"})
+    assert "handled as type='credit'" in stack.run(moved)
+
+
+def test_a_list_of_types_does_not_hide_the_untyped_handlers_receipts(stack):
+    assert stack.run(version()) == "committed"
+    assert "handled without a type" in stack.run(version({"type": ["credit", "refund"]}))
+    assert stack.run(version({"type": ["credit", "refund"], "original_type": None})) == "duplicate"

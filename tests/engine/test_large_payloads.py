@@ -1,0 +1,147 @@
+"""Pointers to S3, in the forms that AWS's extended clients send."""
+
+import json
+import threading
+
+import pytest
+
+from onceward import Consumer, SetupError
+from onceward._engine.fetching import Fetcher
+from onceward.local import faults
+from tests.support import count, delays, value
+
+CURRENT = "software.amazon.payloadoffloading.PayloadS3Pointer"
+
+
+@pytest.fixture
+def start(consume):
+    def begin(handler=count, options=None, **settings):
+        stack = consume(
+            handler, options={"payload_buckets": ["large"], **(options or {})}, **settings
+        )
+        stack.client("s3").create_bucket(Bucket="large")
+        return stack
+
+    return begin
+
+
+def offload(stack, key, body, claim=None, bucket="large"):
+    data = body if isinstance(body, bytes) else json.dumps(body).encode()
+    if body is not None:
+        stack.client("s3").put_object(Bucket="large", Key=key, Body=data)
+    pointer = [CURRENT, {"s3BucketName": bucket, "s3Key": key}]
+    stack.send(pointer, attributes={"ExtendedPayloadSize": str(claim or len(data))})
+
+
+def fetches(invocation):
+    return [each.method for each in invocation.requests if each.service == "s3"]
+
+
+def test_a_resend_under_another_name_is_a_duplicate_and_no_object_is_deleted(start):
+    stack = start()
+    offload(stack, "one", {"id": "a", "n": 5})
+    offload(stack, "two/é +%", b'\xef\xbb\xbf{"n": 5, "id": "a"}\r\n')
+    stack.send({"id": "a", "n": 5})
+    invocation = stack.deliver()
+    assert (invocation.outcomes, value(stack)) == (["committed", "duplicate", "duplicate"], 5)
+    assert fetches(invocation) == ["GET", "GET"]
+
+
+def test_objects_are_fetched_together(start):
+    stack, meeting = start(), threading.Barrier(4, timeout=10)
+    for name in "abcd":
+        offload(stack, name, {"id": name})
+
+    def together(request, send):
+        meeting.wait()
+        return send()
+
+    stack.inject(together, when=lambda request: request.service == "s3", times=None)
+    assert stack.deliver().outcomes == ["committed"] * 4
+
+
+@pytest.mark.parametrize(("claim", "most"), [(None, 2), (1, 2)])
+def test_no_more_is_fetched_ahead_than_fits_whatever_the_sender_claims(
+    start, monkeypatch, claim, most
+):
+    stack, held, take = start(options={"max_payload_bytes": 100}), [], Fetcher.take
+
+    def watched(self, *arguments):
+        found = take(self, *arguments)
+        held.append(len(self._ready))
+        return found
+
+    monkeypatch.setattr(Fetcher, "take", watched)
+    for name in "abcdef":
+        offload(stack, name, {"id": name, "pad": "x" * 20}, claim)
+    assert stack.deliver().outcomes == ["committed"] * 6
+    assert max(held) == most
+
+
+@pytest.mark.parametrize(
+    ("key", "body", "bucket", "words", "requests"),
+    [
+        ("k", {"id": "a"}, "secret", "payload_buckets=", 0),
+        ("", None, "large", "names no object", 0),
+        ("../secret/k", None, "large", "names no object", 0),
+        ("k", {"id": "secret" * 50}, "large", "over max_payload_bytes (200)", 1),
+        ("k", b"secret\xff", "large", "not UTF-8", 1),
+        ("k", [CURRENT, {"s3BucketName": "large", "s3Key": "k"}], "large", "another pointer", 1),
+    ],
+)
+def test_what_can_never_be_read_is_poison(start, key, body, bucket, words, requests):
+    stack = start(options={"max_payload_bytes": 200})
+    offload(stack, key, body, claim=10, bucket=bucket)
+    stack.send({"id": "mate"})
+    invocation = stack.deliver()
+    reason = invocation.results[0].reason
+    assert (invocation.outcomes, len(fetches(invocation))) == (["poison", "committed"], requests)
+    assert words in reason and "secret" not in reason
+
+
+@pytest.mark.parametrize(
+    ("code", "status"), [("AccessDenied", 403), ("NoSuchKey", 404), ("Oops", 500)]
+)
+def test_a_fault_of_s3_is_never_poison(start, code, status):
+    stack = start(options={"poison": Exception})
+    offload(stack, "k", {"id": "a"})
+    fault = stack.inject(
+        lambda request, send: faults.error(request, code, status),
+        when=lambda request: request.service == "s3",
+        times=4 if status == 500 else 1,
+    )
+    invocation = stack.deliver()
+    assert (invocation.outcomes, invocation.results[0].error_type) == (["failed"], "StoreError")
+    assert fault.fired and delays(invocation)[0] >= 15
+    stack.drain()
+    assert value(stack) == 1
+
+
+def test_a_slow_s3_is_no_hang_and_leaves_time_for_the_others(start):
+    stack, released = start(timeout=1.5), threading.Event()
+    offload(stack, "k", {"id": "a"})
+    stack.send({"id": "mate"})
+
+    def slow(request, send):
+        released.wait(10)
+        return send()
+
+    stack.inject(slow, when=lambda request: request.service == "s3")
+    invocation = stack.deliver()
+    released.set()
+    assert invocation.outcomes == ["failed", "committed"]
+    (failure,) = (each for each in stack.items("idempotency") if "attempt" in each)
+    assert failure["error_type"] == "StoreError" and "overruns" not in failure
+
+
+def test_fifo_followers_wait_for_a_payload(start):
+    stack = start(fifo=True)
+    offload(stack, "missing", None)
+    stack.send({"id": "b"})
+    assert stack.deliver().outcomes == ["failed", "held"]
+
+
+@pytest.mark.parametrize("buckets", [["arn:aws:s3:::large"], ["*"], [None], None, "s3://large"])
+def test_buckets_are_plain_names(onceward, buckets):
+    with pytest.raises(SetupError, match="names of buckets"):
+        Consumer("c", payload_buckets=buckets)

@@ -1,0 +1,271 @@
+"""`decode=`, and messages that hold more records than the window."""
+
+import json
+import time
+from datetime import UTC, datetime
+
+import pytest
+from pydantic import BaseModel, Field
+
+from onceward import Discard, Pause, Poison
+from onceward._decode import records
+from onceward._dynamodb.failure_records import FailureRecord
+from onceward._engine import loop, progress
+from onceward._engine.pace import Pace
+from onceward._engine.window import Window
+from onceward.cli.dlq.letters import verdict_of
+from onceward.decoders import json_array
+from tests.support import append, count, delays, ids, items, receipts, record, remember, value
+
+ARRAY = {"decode": json_array}
+
+
+@pytest.fixture(autouse=True)
+def small_window(monkeypatch):
+    monkeypatch.setattr(loop, "WINDOW", 8)
+    monkeypatch.setattr(progress, "KEPT", 2)
+
+
+def many(count, prefix=""):
+    return ids(*(f"{prefix}{n}" for n in range(count)))
+
+
+def failure(stack):
+    (item,) = (
+        each for each in stack.items("idempotency") if each["id"].startswith("onceward:fail")
+    )
+    return FailureRecord.from_item(item)
+
+
+@pytest.fixture
+def time_for(monkeypatch):
+    """Makes each invocation run out of time once it has made this many runs."""
+
+    def limit(runs, handler=count):
+        made = []
+
+        def counted(message: dict, tx):
+            made.append((message["id"], tx.message.receive_count))
+            handler(message, tx)
+
+        start = Pace.__init__
+
+        def begin(self, *arguments):
+            start(self, *arguments)
+            self.began = len(made)
+
+        monkeypatch.setattr(Pace, "__init__", begin)
+        monkeypatch.setattr(Pace, "over", property(lambda self: len(made) - self.began >= runs))
+        counted.made = made
+        return counted
+
+    return limit
+
+
+class Stamped(BaseModel):
+    id: str
+    at: datetime = Field(default_factory=lambda: datetime.now(UTC))
+
+
+def reusing(body):
+    message = {}
+    for message["id"] in body:
+        yield message
+
+
+@pytest.mark.parametrize(
+    ("decode", "total"),
+    [
+        (lambda body: {"id": body}, 1),
+        (lambda body: json.dumps({"id": body}).encode(), 1),
+        (lambda body: ids(*body), 3),
+        (lambda body: (Stamped(id=name) for name in body), 3),
+        (reusing, 3),
+    ],
+)
+def test_each_record_takes_effect_once(consume, decode, total):
+    stack = consume(count, options={"decode": decode})
+    stack.send("abc", "abc")
+    assert (stack.deliver().outcomes, value(stack)) == (["committed", "duplicate"], total)
+
+
+def test_a_handler_that_takes_a_list_gets_it_whole(consume):
+    def whole(message: list[str], tx):
+        tx.put(items["got"], {"n": message})
+
+    stack = consume(whole, key="[0]", options={"decode": str.split})
+    stack.send("a b")
+    stack.drain()
+    assert value(stack, "got") == ["a", "b"]
+
+
+def test_records_have_ids_of_their_own(consume):
+    stack = consume(count, key="message_id()", options=ARRAY)
+    stack.send([{}, {}, {}])
+    stack.drain()
+    assert value(stack) == 3
+
+
+def raising(error):
+    def decode(body):
+        yield {"id": body}
+        if body == "bad":
+            raise error
+
+    return decode
+
+
+def returning(body):
+    yield {"id": body}
+    return {"id": "lost"} if body == "bad" else None
+
+
+def endless(body):
+    yield {"id": body}
+    while body == "bad":
+        yield {"id": body}
+
+
+@pytest.mark.parametrize(
+    ("decode", "outcome", "error_type"),
+    [
+        (raising(ValueError("secret")), "failed", "ValueError"),
+        (raising(SystemExit("secret")), "failed", "SystemExit"),
+        (raising(Pause()), "failed", "Pause"),
+        (raising(KeyError("secret")), "poison", "KeyError"),
+        (raising(Poison("no")), "poison", "Poison"),
+        (raising(Discard("no")), "discarded", "Discard"),
+        (returning, "failed", "UsageError"),
+        (lambda body: None if body == "bad" else {"id": body}, "failed", "UsageError"),
+        (lambda body: {"id": object() if body == "bad" else body}, "failed", "UsageError"),
+        (lambda body: {"id": body, "pad": "x" * 999 * (body == "bad")}, "poison", "InvalidMessage"),
+        (endless, "poison", "InvalidMessage"),
+    ],
+)
+def test_a_body_that_does_not_decode_fails_alone_and_whole(
+    consume, monkeypatch, caplog, decode, outcome, error_type
+):
+    monkeypatch.setattr(records, "MAX_DECODED", 5)
+    stack = consume(count, options={"decode": decode, "poison": KeyError, "max_payload_bytes": 999})
+    stack.send("bad", "good")
+    invocation = stack.deliver()
+    assert (invocation.outcomes, value(stack)) == ([outcome, "committed"], 1)
+    assert invocation.results[0].error_type == error_type
+    assert "secret" not in str([vars(each) for each in caplog.records] + stack.items("idempotency"))
+
+
+def test_a_decode_that_hangs_is_interrupted(consume):
+    def decode(body):
+        time.sleep(60 * (body == "h"))
+        return {"id": body}
+
+    stack = consume(count, options={"decode": decode}, timeout=1.5)
+    stack.send("h", "a")
+    hung, mate = stack.deliver().results
+    assert (hung.error_type, mate.outcome) == ("HandlerTimeout", "committed")
+    assert hung.where.endswith("in decode")
+
+
+def test_a_convicted_message_is_not_decoded_again(consume):
+    bodies = []
+    stack = consume(count, options={"decode": bodies.append})
+    remember(stack, "a", 3, deaths=3, receipts={"test#1": "f"})
+    fourth = record(stack, "a", 4)
+    assert (stack.invoke("test", {"Records": [fourth]}).outcomes, bodies) == (["poison"], [])
+
+
+def test_a_body_with_no_record_gets_a_receipt(consume):
+    stack = consume(count, options=ARRAY)
+    stack.send([])
+    assert stack.deliver().outcomes == ["discarded"]
+    assert [each["discarded"] for each in receipts(stack)] == [True]
+
+
+@pytest.mark.parametrize("concurrency", [1, 4])
+def test_the_window_and_the_failure_record_stay_small(consume, monkeypatch, concurrency):
+    sizes, walk = [], Window.walk
+    monkeypatch.setattr(Window, "walk", lambda self: sizes.append(len(self.tasks)) or walk(self))
+    stack = consume(count, options=ARRAY | {"concurrency": concurrency})
+    stack.send([*many(30), {"no": "key"}, *many(9, "x")])
+    (result,) = stack.deliver().results
+    assert (result.outcome, value(stack), max(sizes)) == ("poison", 39, 8)
+    assert result.reason.startswith("record 31 of 40: the message lacks its key")
+    stored = failure(stack)
+    assert (stored.records, stored.done, len(stored.receipts)) == (40, 39, 2)
+    verdict = verdict_of(stored, {each["id"]: each for each in receipts(stack)})
+    assert verdict.committed == "partly" and verdict.why.startswith("39 of its 40")
+
+
+def test_progress_is_kept_without_reading_what_is_done(consume, time_for):
+    handler = time_for(16)
+    stack = consume(handler, options=ARRAY)
+    stack.send(many(40))
+    first = stack.deliver()
+    assert (first.outcomes, delays(first), failure(stack).done) == (["deferred"], [0], 16)
+    done = [each["id"] for each in receipts(stack)]
+    assert (
+        verdict_of(failure(stack), {each["id"]: each for each in receipts(stack)}).committed
+        == "partly"
+    )
+    later = stack.drain()
+    assert [each.outcomes for each in later if each.outcomes] == [["deferred"], ["committed"]]
+    assert value(stack) == len(handler.made) == 40
+    asked = b"".join(r.body for each in later for r in each.requests if r.service == "dynamodb")
+    assert not any(receipt.encode() in asked for receipt in done[2:])
+
+
+def test_progress_does_not_count_for_other_records(consume, time_for):
+    file = many(20)
+    stack = consume(time_for(16), options={"decode": lambda body: file})
+    stack.send("the file")
+    stack.deliver()
+    file[:4] = many(4, "new")
+    stack.drain()
+    assert value(stack) == 24
+
+
+def test_progress_outlives_a_receive_that_could_not_decode(consume, time_for):
+    answers = [many(20), None]
+    stack = consume(time_for(16), options={"decode": lambda body: answers.pop(0)})
+    stack.send("the file")
+    assert stack.deliver().outcomes + stack.deliver().outcomes == ["deferred", "failed"]
+    assert failure(stack).done == 16
+
+
+def test_a_long_message_does_not_starve_its_mates(consume, time_for):
+    stack = consume(time_for(16), options=ARRAY)
+    stack.send(many(40), many(3, "a"), ids("b"))
+    assert stack.deliver().outcomes == ["deferred", "committed", "committed"]
+
+
+@pytest.mark.parametrize("concurrency", [1, 4])
+def test_fifo_records_stay_in_order_across_receives(consume, time_for, concurrency):
+    options = ARRAY | {"concurrency": concurrency}
+    stack = consume(time_for(16, append), options=options, fifo=True, max_receives=10)
+    stack.send(many(30), many(2, "a"), ids("b"))
+    assert stack.deliver().outcomes == ["deferred", "held", "held"]
+    stack.drain()
+    assert value(stack, "log", "ids") == [*map(str, range(30)), "a0", "a1", "b"]
+
+
+def test_a_fifo_message_stops_at_a_record_that_fails(consume):
+    def handler(message: dict, tx):
+        if message["id"] == "10" and tx.message.receive_count == 1:
+            raise RuntimeError
+        append(message, tx)
+
+    stack = consume(handler, options=ARRAY, fifo=True)
+    stack.send(many(30), ids("b"))
+    assert stack.deliver().outcomes == ["failed", "held"]
+    assert value(stack, "log", "ids") == [*map(str, range(10))]
+    stack.drain()
+    assert value(stack, "log", "ids") == [*map(str, range(30)), "b"]
+
+
+def test_crashes_and_duplicates_change_nothing(consume):
+    stack = consume(count, options=ARRAY)
+    stack.inject("killed after", "TransactWriteItems", nth=2)
+    stack.inject("reply lost", "TransactWriteItems", nth=3)
+    stack.send(many(30), many(30))
+    stack.drain()
+    assert value(stack) == 30

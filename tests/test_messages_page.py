@@ -1,0 +1,101 @@
+"""The examples of docs/messages.md."""
+
+import base64
+import gzip
+import json
+import re
+from decimal import Decimal
+from pathlib import Path
+
+import pytest
+
+from onceward.testing import load
+
+PAGE = (Path(__file__).parent.parent / "docs" / "messages.md").read_text()
+
+
+@pytest.fixture
+def example(onceward, tmp_path):
+    def start(name, change=("", "")):
+        blocks = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)
+        (code,) = (each for each in blocks if f'Consumer("{name}"' in each)
+        (tmp_path / "example.py").write_text(code.replace(*change))
+        app = load(tmp_path / "example.py", PAYLOAD_BUCKET="large")
+        return app, onceward(app)
+
+    return start
+
+
+def upload(stack, key, data):
+    stack.client("s3").create_bucket(Bucket="large")
+    stack.client("s3").put_object(Bucket="large", Key=key, Body=data)
+
+
+# What amazon-sqs-extended-client 1.0.1 and amazon-sns-extended-client 1.0.1 send, by default and
+# with use_legacy_attribute. The last is from the first Java client.
+@pytest.mark.parametrize("by_sns", [False, True])
+@pytest.mark.parametrize(
+    ("form", "attribute"),
+    [
+        ('["software.amazon.payloadoffloading.PayloadS3Pointer", %s]', "ExtendedPayloadSize"),
+        ('["com.amazon.sqs.javamessaging.MessageS3Pointer", %s]', "SQSLargePayloadSize"),
+        ("%s", "SQSLargePayloadSize"),
+    ],
+)
+def test_large_payloads(example, form, attribute, by_sns):
+    app, stack = example("reports")
+    upload(stack, "k", data := json.dumps({"report_id": "r", "lines": ["x" * 999] * 1100}))
+    body, size = form % '{"s3BucketName": "large", "s3Key": "k"}', str(len(data))
+    if by_sns:
+        envelope = {"Type": "Notification", "TopicArn": "t", "MessageId": "m", "Message": body}
+        stack.send(envelope | {"MessageAttributes": {attribute: {"Type": "Number", "Value": size}}})
+    else:
+        stack.send(body, attributes={attribute: size})
+    stack.drain()
+    assert stack.items(app.reports) == [{"report_id": "r", "lines": 1100}]
+
+
+def test_decoding(example):
+    app, stack = example("readings")
+    readings = [{"reading_id": name, "meter": "m", "units": 2} for name in "aba"]
+    stack.send(base64.b64encode(gzip.compress(json.dumps(readings).encode())).decode())
+    stack.drain()
+    assert stack.item(app.meters, "m")["units"] == 4
+
+
+def test_many_records(example):
+    app, stack = example("payroll")
+    upload(stack, "may pay.csv", "payment_id,account,amount\r\n1,a,0.10\r\n2,a,0.20\r\n")
+    place = {"bucket": {"name": "large"}, "object": {"key": "may+pay.csv"}}
+    stack.send({"Service": "Amazon S3", "Event": "s3:TestEvent"})
+    stack.send(*[{"Records": [{"eventSource": "aws:s3", "s3": place}]}] * 2)
+    assert stack.deliver().outcomes == ["ignored", "committed", "duplicate"]
+    assert stack.item(app.accounts, "a")["balance"] == Decimal("0.3")
+
+
+HOOKS = [
+    {"id": "e", "type": f"invoice.{kind}", "attempt": attempt, "data": {"invoice_id": kind}}
+    for kind, attempt in (("paid", 1), ("voided", 1), ("paid", 2))
+]
+
+
+def test_routing(example):
+    _, stack = example("webhooks")
+    stack.send(*HOOKS)
+    assert stack.deliver().outcomes == ["committed", "committed", "duplicate"]
+
+
+def test_the_reason_for_a_reused_key(example):
+    _, stack = example("webhooks", (', fingerprint="data"', ""))
+    stack.send(*HOOKS)
+    assert f"\n{stack.deliver().results[2].reason}\n" in PAGE
+
+
+def test_without_a_queue(example):
+    app, stack = example("orders")
+    stack.seed(app.stock, {"sku": "s", "left": 3})
+    orders = [json.dumps({"order_id": name, "sku": "s", "count": 2}) for name in "aab"]
+    replies = [app.api({"body": body}, None) for body in [*orders, "{}"]]
+    assert [each["statusCode"] for each in replies] == [200, 200, 409, 422]
+    stack.drain()
+    assert [each.json["order_id"] for each in stack.published()] == ["a"]

@@ -1,10 +1,10 @@
 """The commands with a function's name in place of a stack, and what `status` says of the relay."""
 
 import pytest
-from support import items
 
 from onceward import Consumer, Poison, Queue
 from onceward.local.faults import error
+from tests.support import items
 
 OUT = Queue("https://sqs.us-east-1.amazonaws.com/123456789012/out")
 FUNCTION = "local-billingFunction"

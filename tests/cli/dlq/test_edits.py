@@ -6,10 +6,10 @@ from pathlib import Path
 
 import pytest
 from pydantic import BaseModel, Field
-from support import items, value
 
 from onceward import Consumer, Poison
 from onceward.cli.dlq.edits import difference
+from tests.support import items, value
 
 
 class Order(BaseModel):

@@ -1,10 +1,10 @@
 """An operator's way out for a message that is stuck on a call that it has made."""
 
 import pytest
-from support import items, outside, value
 
 from onceward import Consumer, Poison
 from onceward.local import StackError
+from tests.support import items, outside, value
 
 
 @pytest.fixture

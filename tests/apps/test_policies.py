@@ -6,19 +6,12 @@ import pytest
 
 from demo.payments import DECLINED_CARD, PaymentServer
 from onceward.local import LocalStack, faults
+from onceward.local.services.access import needs
+from onceward.local.template.blueprint import listed
+from onceward.local.template.policies import Role
 
 TEMPLATE = Path(__file__).parents[2] / "template.yaml"
 FUNCTIONS = ["Transfers", "Statements", "Orders", "Relay"]
-# IAM checks these in place of the operation's own name.
-ACTIONS = {
-    "ChangeMessageVisibilityBatch": "ChangeMessageVisibility",
-    "ConditionCheck": "ConditionCheckItem",
-    "Delete": "DeleteItem",
-    "DeleteMessageBatch": "DeleteMessage",
-    "PublishBatch": "Publish",
-    "Put": "PutItem",
-    "Update": "UpdateItem",
-}
 
 
 def transfer(name, cents, source="a", target="b"):
@@ -83,24 +76,9 @@ def live_through_everything(stack, payments):
     assert stack.parked()
 
 
-def needs(request):
-    """The actions that IAM would check for a request, each with the name of its resource."""
-    given = request.params
-    if request.operation == "TransactWriteItems":
-        pairs = [(k, v["TableName"]) for item in given["TransactItems"] for k, v in item.items()]
-    else:
-        one = given.get("TableName") or given.get("QueueUrl") or given.get("TopicArn")
-        pairs = [(request.operation, name) for name in given.get("RequestItems", [one])]
-    return {(f"{request.service}:{ACTIONS.get(action, action)}", name) for action, name in pairs}
-
-
-def listed(value):
-    return value if isinstance(value, list) else [value]
-
-
 @pytest.fixture(scope="module")
 def permissions():
-    """For each function, what it used and what it may, as (action, logical id)."""
+    """For each function, what it used and what it may, as (action, logical id), and its denials."""
     with (
         PaymentServer() as payments,
         LocalStack.from_template(TEMPLATE, {"PaymentApiUrl": payments.url}) as stack,
@@ -108,14 +86,12 @@ def permissions():
         live_through_everything(stack, payments)
         names = {"*": "*"}
         for each in stack.blueprint.resources.values():
-            names |= dict.fromkeys([each.ref, each.arn], each.logical_id)
+            names |= dict.fromkeys([each.name, each.arn], each.logical_id)
             names[each.stream_arn] = f"{each.logical_id}.Stream"
         found = {}
         for name in FUNCTIONS:
             function = stack.blueprint.resources[f"{name}Function"]
-            role = stack.blueprint.resources[names[function.properties["Role"]]].properties
-            assert "ManagedPolicyArns" not in role
-            statements = [s for p in role["Policies"] for s in p["PolicyDocument"]["Statement"]]
+            statements = Role(stack.blueprint, function.logical_id).statements
             assert {s["Effect"] for s in statements if "Condition" not in s} == {"Allow"}
             allowed = {
                 (action, names[arn])
@@ -124,20 +100,22 @@ def permissions():
                 for arn in listed(statement["Resource"])
             }
             requests = [each for each in stack.requests if each.function == function.logical_id]
-            used = {(action, names[on]) for each in requests for action, on in needs(each)}
-            found[name] = used, allowed
+            used = {(action, names[on]) for each in requests for action, on, _ in needs(each)}
+            denied = [each for each in stack.denied() if each.function == function.logical_id]
+            found[name] = used, allowed, denied
     return found
 
 
 @pytest.mark.parametrize("function", FUNCTIONS)
 def test_every_request_is_allowed(permissions, function):
-    used, allowed = permissions[function]
-    assert used - allowed == set()
+    used, _, denied = permissions[function]
+    assert used
+    assert denied == []
 
 
 @pytest.mark.parametrize("function", FUNCTIONS)
 def test_little_else_is_allowed(permissions, function):
-    used, allowed = permissions[function]
+    used, allowed, _ = permissions[function]
     # Lambda itself uses the role to poll and to log.
     by_lambda = {(f"logs:{a}", f"{function}Logs") for a in ("CreateLogStream", "PutLogEvents")}
     if function == "Relay":

@@ -42,6 +42,8 @@ def with_relay():
     function = {
         "InlineCode": "import onceward\nrelay = onceward.Relay()",
         "Handler": "index.relay",
+        "Runtime": "python3.13",
+        "Policies": ["AdministratorAccess"],
         "Events": {"Stream": {"Type": "DynamoDB", "Properties": event}},
     }
     return {
@@ -75,7 +77,8 @@ def checked(tmp_path, run):
 
     def checked(changes, code=IMPORTS + "consumer = Consumer('p')", parameters=None):
         template = yaml_parse((STARTER / "template.yaml").read_text())
-        del template["Resources"]["RelayFunction"]  # a test that wants one adds with_relay()
+        for name in ("RelayFunction", "RelayRole"):  # a test that wants one adds with_relay()
+            del template["Resources"][name]
         for path, value in changes.items():
             *steps, last = path.split(".")
             node = template
@@ -275,9 +278,11 @@ def test_a_function_has_a_value_only_if_the_template_decides_it(
 )
 def test_a_plain_mapping_is_checked_like_an_event(checked, target):
     alias = {"Type": "AWS::Lambda::Alias", "Properties": {"FunctionName": ref("PointsFunction")}}
+    alias["Properties"] |= {"Name": "live", "FunctionVersion": "1"}
     changes = {
         f"{FUNCTION}.Events": None,
         f"{FUNCTION}.Timeout": 60,
+        f"{FUNCTION}.AutoPublishAlias": "published",
         "Resources.Live": alias,
         "Resources.Feed": mapping(FunctionName=target),
     }
@@ -306,7 +311,12 @@ def test_reserved_concurrency_is_shared_by_a_functions_mappings(checked):
 def test_the_queue_that_sam_makes_for_a_topic_is_unsafe(checked):
     event = {"Type": "SNS", "Properties": {"Topic": "arn", "SqsSubscription": True}}
     report = checked({f"{FUNCTION}.Events.Messages": event})
-    assert found(report) == ["partial-responses", "redrive-policy", "visibility"]
+    assert sorted(found(report)) == [
+        "partial-responses",
+        "permissions",
+        "redrive-policy",
+        "visibility",
+    ]
 
 
 def test_a_finding_can_be_accepted_in_the_resources_metadata(checked):

@@ -168,7 +168,7 @@ def test_run_shows_the_text_and_place_of_a_handlers_exception(cli, examples, tmp
     ran = cli("run - --to transfers", stdin='{"type": "open", "account_id": "a"}')
 
     assert ran.code == 1
-    assert "  KeyError: 'colour' (app.py:" in ran.out
+    assert "  KeyError: the key 'colour' is missing (app.py:" in ran.out
 
 
 def test_a_publish_with_no_relay_fails_a_run_and_a_test(cli, onceward, tmp_path):

@@ -154,7 +154,9 @@ def test_a_filter_deletes_what_it_does_not_match(onceward, project):
     more = f"            FilterCriteria: {{Filters: [{{Pattern: '{pattern}'}}]}}"
     stack = onceward(project(more, work="def handler(event, context): pass"))
     stack.send({"kind": "other"}, "text", {"kind": "wanted"})
-    assert [bodies(each) for each in stack.drain()] == [['{"kind":"wanted"}']]
+    with pytest.warns(UserWarning, match="a filter removed"):
+        assert [bodies(each) for each in stack.drain()] == [['{"kind":"wanted"}']]
+    assert [message.body for message in stack.filtered()] == ['{"kind":"other"}', "text"]
     assert stack.waiting() == []
 
 

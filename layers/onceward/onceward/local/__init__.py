@@ -12,13 +12,16 @@ if TYPE_CHECKING:
     from onceward.local.invocation import Invocation
     from onceward.local.names import StackError
     from onceward.local.protocol import Request, Response
-    from onceward.local.services.messages import DeadLetter, Published
+    from onceward.local.services.access import Denial
+    from onceward.local.services.messages import DeadLetter, Filtered, Published
     from onceward.local.services.tables import Change
     from onceward.local.stack import LocalStack
 
 __all__ = [
     "Change",
     "DeadLetter",
+    "Denial",
+    "Filtered",
     "Invocation",
     "LocalStack",
     "Published",
@@ -27,7 +30,15 @@ __all__ = [
     "StackError",
 ]
 
-_MODULES = ("names", "protocol", "invocation", "services.messages", "services.tables", "stack")
+_MODULES = (
+    "names",
+    "protocol",
+    "invocation",
+    "services.access",
+    "services.messages",
+    "services.tables",
+    "stack",
+)
 
 
 def __getattr__(name: str) -> Any:

@@ -14,7 +14,8 @@ class StackError(Exception):
 
 
 def short_name(name: str) -> str:
-    plain = re.sub(r"[-_\s]", "", name.lower()).removesuffix(".fifo")
+    unhashed = re.sub("(?<=[A-Za-z0-9])[0-9A-F]{8}$", "", name)  # CDK's logical ids end in a hash
+    plain = re.sub(r"[-_\s]", "", unhashed.lower()).removesuffix(".fifo")
     return re.sub("(?<=.)(queue|function|table|topic|bus)$", "", plain)
 
 

@@ -23,7 +23,10 @@ from onceward.local.protocol import Request, Response
 from onceward.local.runtime.child_process import ChildProcess
 from onceward.local.runtime.clock import Clock
 from onceward.local.runtime.in_process import InProcess
+from onceward.local.runtime.interrupts import stopping_at_ctrl_c
 from onceward.local.runtime.pollers import Poller, QueuePoller, StreamPoller
+from onceward.local.services.access import Denial
+from onceward.local.services.messages import Filtered
 from onceward.local.services.moto_patches import dynamodb, sns, sqs
 from onceward.local.services.scheduler import Waits
 from onceward.local.services.server import Server
@@ -82,6 +85,7 @@ class LocalStack(Contents):
             LocalStack._open = True
             undo.callback(setattr, LocalStack, "_open", False)
             undo.enter_context(isolated())
+            undo.enter_context(stopping_at_ctrl_c())
             undo.enter_context(self._cloud.intercepting())
             sdk.reset()  # its clients may have been made with the user's own settings
             undo.callback(sdk.reset)
@@ -119,6 +123,8 @@ class LocalStack(Contents):
         with self._cloud.lock:
             self.invocations.clear()
             self.requests.clear()
+            for poller in self.pollers:
+                poller.filtered.clear()
             for name in {each.spec.source.name for each in streams}:
                 read = min(each.position for each in streams if each.spec.source.name == name)
                 dynamodb.trim_stream(name, read)
@@ -137,6 +143,15 @@ class LocalStack(Contents):
     @property
     def requests(self) -> list[Request]:
         return self._cloud.requests
+
+    def denied(self) -> list[Denial]:
+        """What functions have done that their roles do not allow. AWS would have refused it."""
+        with self._cloud.lock:
+            return sorted(self._cloud.denials)
+
+    def filtered(self) -> list[Filtered]:
+        """The messages that an event filter has removed from their queue."""
+        return [message for poller in self.pollers for message in poller.filtered]
 
     def physical_id(self, resource: object) -> str:
         """A queue's URL, a topic's ARN, a table's name."""
@@ -162,6 +177,8 @@ class LocalStack(Contents):
     def _runner(self, name: str) -> InProcess | ChildProcess:
         if name not in self._runners:
             spec = self.blueprint.functions[name]
+            if problem := self.blueprint.resources[name].problem:
+                raise StackError(problem)
             if isinstance(spec.handler, str) and not (spec.code and spec.code.is_dir()):
                 raise StackError(f"the code of {name} is not in a folder: {spec.code or 'no path'}")
             spec = replace(spec, environment=spec.environment | self._env)

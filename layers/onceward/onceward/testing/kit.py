@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import warnings
 from collections.abc import Callable, Collection
 from contextlib import nullcontext
 from types import ModuleType
@@ -78,7 +79,11 @@ class KitStack(LocalStack):
         if self.trial and (rival := self.trial.rival) and rival.invocation == len(self.invocations):
             rival.prepare(self)
         with self._sandbox.entered() if self._sandbox else nullcontext():
-            return super().invoke(function, event)
+            invocation = super().invoke(function, event)
+        if denied := [f"  {each}" for each in self.denied() if each.has_policy]:
+            lines = ["AWS would refuse these requests. Allow them in the template:", *denied]
+            raise AssertionError("\n".join(lines))
+        return invocation
 
     def drain(
         self,
@@ -93,6 +98,13 @@ class KitStack(LocalStack):
         self.drained = True
         if self.trial:  # the check compares dead letters itself
             return invocations
+        for each in self.denied():
+            warnings.warn(f"{each}: the template gives it no policy", stacklevel=2)
+        if removed := self.filtered():
+            queues = ", ".join(sorted({message.queue for message in removed}))
+            warnings.warn(
+                f"a filter removed {len(removed)} of the messages in {queues}", stacklevel=2
+            )
         letters = self.dead_letters()
         if dead_letters not in (None, len(letters)):
             errors = {

@@ -1,6 +1,6 @@
-"""`onceward check`: finds template settings that break the guarantee without any error.
+"""`onceward check`: finds settings that break the guarantee without any error.
 
 To add a rule, write a function in `rules.py` and name it in a table at the end of that file.
-This package may use `cli.common` and the template evaluator in `local.template`. It never calls
-AWS and never runs the user's code.
+This package may use `cli.common`, `local.template` and, in `live.py`, `cli.deployed`. It changes
+nothing on AWS and never runs the user's code.
 """

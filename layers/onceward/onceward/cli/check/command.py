@@ -11,30 +11,49 @@ import typer
 from onceward.cli.common.options import (
     Json,
     Parameters,
-    find_template,
     local_extra,
     parse_parameter,
 )
 from onceward.cli.common.output import CliError, count, print_json, say
+from onceward.cli.deployed.options import Endpoint, Profile, Region, connect
+from onceward.local.template.files import find_template
 
 
 def check(
     template: Annotated[
-        Path | None, typer.Argument(help="The SAM template.  [default: template.yaml]")
+        Path | None, typer.Argument(help="[default: template.yaml, or the one in cdk.out]")
     ] = None,
     parameters: Parameters = None,
     as_json: Json = False,
+    function: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Check this deployed function instead.")
+    ] = None,
+    # This does not read ONCEWARD_STACK, so that a plain `check` never turns to AWS.
+    stack: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Check this deployed stack instead.")
+    ] = None,
+    profile: Profile = None,
+    region: Region = None,
+    endpoint_url: Endpoint = None,
 ) -> None:
-    """Find settings in a SAM template that silently break the guarantee.
+    """Find settings that silently break the guarantee, in a template or in what is deployed.
 
     Exits 1 on a finding.
     """
     with local_extra():
-        from onceward.cli.check.rules import apply_rules
+        from onceward.cli.check import live
+        from onceward.cli.check.findings import Report
+        from onceward.cli.check.rules import apply_rules, judge
         from onceward.cli.check.template import Template
 
-    path = find_template(template)
-    report = apply_rules(Template(path, dict(map(parse_parameter, parameters or []))))
+    if sum(map(bool, (template or parameters, function is not None, stack is not None))) > 1:
+        raise CliError("give one of a template, --function and --stack")
+    if function is None and stack is None:
+        path = find_template(template)
+        report = apply_rules(Template(path, dict(map(parse_parameter, parameters or []))))
+    else:
+        path, deployment = None, connect(stack, function, profile, region, endpoint_url)
+        report = judge(list(live.sources(deployment)), Report())
     findings = sorted(report.findings)
     unchecked = {reason: sorted(rules) for reason, rules in report.unchecked.items()}
     if as_json:
@@ -47,7 +66,8 @@ def check(
         )
     else:
         for finding in findings:
-            say(f"{path}:{finding.line}: {finding.resource} [{finding.rule}] {finding.problem}")
+            place = f"{path}:{finding.line}: " if path else ""
+            say(f"{place}{finding.resource} [{finding.rule}] {finding.problem}")
             say(f"  Fix: {finding.fix}")
         for reason, rules in unchecked.items():
             say(f"Not checked [{', '.join(rules)}]: {reason}.")

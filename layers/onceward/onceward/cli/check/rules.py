@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, field
 
+from onceward.cli.check import permissions
+from onceward.cli.check.findings import Finding, Problems, Report
 from onceward.cli.check.sources import Source, sources_of
 from onceward.cli.check.template import Resource, Template, Undecided
 from onceward.local.template.evaluator import UNKNOWN
@@ -15,28 +16,6 @@ FEWEST_RECEIVES = 5
 # Long enough that a dead letter from Friday night is still there on Monday.
 TIME_TO_NOTICE = 3 * DAY
 _NESTED = ("AWS::Serverless::Application", "AWS::CloudFormation::Stack")
-
-# A rule yields the resource at fault, what is wrong with it, and the fix.
-Problems = Iterator[tuple[Resource, str, str]]
-
-
-@dataclass(frozen=True, slots=True, order=True)
-class Finding:
-    line: int
-    resource: str
-    rule: str
-    problem: str
-    fix: str
-
-
-@dataclass(slots=True)
-class Report:
-    checked: list[str] = field(default_factory=list)
-    findings: set[Finding] = field(default_factory=set)
-    unchecked: dict[str, set[str]] = field(default_factory=dict)  # reason: rules
-
-    def skip(self, rule: str, reason: object) -> None:
-        self.unchecked.setdefault(str(reason), set()).add(rule)
 
 
 def apply_rules(template: Template) -> Report:
@@ -53,19 +32,21 @@ def apply_rules(template: Template) -> Report:
         with suppress(Undecided):
             if any(sources_of(template, resource)):
                 report.skip("all", f"{resource.name}'s condition is false with these parameters")
+    return judge(sources, report)
+
+
+def judge(sources: list[Source], report: Report) -> Report:
     for source in sources:
-        if source.is_stream and not _is_relay(source):
+        if source.is_stream and not source.is_relay:
             continue
         report.checked.append(source.mapping.name)
         for name, rule in (RELAY_RULES if source.is_stream else CONSUMER_RULES).items():
             if _ignores(source.mapping, name):
                 continue
             try:
-                report.findings |= {
-                    Finding(where.line, where.name, name, problem, fix)
-                    for where, problem, fix in rule(source, sources)
-                    if not _ignores(where, name)
-                }
+                for where, problem, fix in rule(source, sources):
+                    if not _ignores(where, name):
+                        report.findings.add(Finding(where.line, where.name, name, problem, fix))
             except Undecided as reason:
                 report.skip(name, reason)
     return report
@@ -74,12 +55,6 @@ def apply_rules(template: Template) -> Report:
 def _ignores(resource: Resource, rule: str) -> bool:
     ignored = resource.ignored if isinstance(resource.ignored, list) else [resource.ignored]
     return rule in ignored or "all" in ignored
-
-
-def _is_relay(source: Source) -> bool:
-    with suppress(Undecided):
-        return source.code.relays()
-    return False
 
 
 def partial_responses(source: Source, _: list[Source]) -> Problems:
@@ -168,6 +143,26 @@ def ttl(source: Source, _: list[Source]) -> Problems:
         yield table, f"TTL is on {name!r}, so receipts go too early or never.", fix
 
 
+def receipts_key(source: Source, _: list[Source]) -> Problems:
+    table = source.table
+    if table.type == "AWS::Serverless::SimpleTable":
+        return  # the rule `ttl` refuses it
+    try:
+        types = {e["AttributeName"]: e["AttributeType"] for e in table.get("AttributeDefinitions")}
+        key = {e["AttributeName"]: types[e["AttributeName"]] for e in table.get("KeySchema")}
+    except (LookupError, TypeError):
+        raise table.undecided("KeySchema") from None
+    if not all(isinstance(each, str) for each in (*key, *key.values())):
+        raise table.undecided("KeySchema")
+    if key != {"id": "S"}:
+        actual = " and ".join(f"{name} ({kind})" for name, kind in key.items())
+        yield (
+            table,
+            f"Its key is {actual}, so {source.function.name} cannot store a receipt.",
+            "Give it the partition key id, a string, and no sort key.",
+        )
+
+
 def concurrency(source: Source, sources: list[Source]) -> Problems:
     function = source.function
     if function.get("ReservedConcurrentExecutions") is None:
@@ -178,7 +173,7 @@ def concurrency(source: Source, sources: list[Source]) -> Problems:
         # Each provisioned poller makes up to ten invocations at once.
         or 10 * other.mapping.number("ProvisionedPollerConfig.MaximumPollers", 0)
         for other in sources
-        if not other.is_stream and _has(other, "function", function)
+        if not other.is_stream and other.has("function", function)
     ]
     if 0 in limits or sum(limits) > reserved:
         asked = "any number" if 0 in limits else sum(limits)
@@ -223,10 +218,17 @@ def event_filter(source: Source, _: list[Source]) -> Problems:
 
 
 def relay(source: Source, sources: list[Source]) -> Problems:
+    with suppress(Undecided):
+        if any(
+            other.is_relay and other.has("table", source.table)
+            for other in sources
+            if other.is_stream
+        ):
+            return
     if not source.code.publishes():
         return
     table = source.table
-    readers = [other for other in sources if other.is_stream and _has(other, "table", table)]
+    readers = [other for other in sources if other.is_stream and other.has("table", table)]
     if not any(reader.code.relays() for reader in readers):
         yield (
             source.function,
@@ -245,6 +247,12 @@ def stream(source: Source, _: list[Source]) -> Problems:
     for limit in ("MaximumRetryAttempts", "MaximumRecordAgeInSeconds"):
         if source.mapping.number(limit, -1) != -1:
             yield source.mapping, f"Past {limit}, Lambda skips unsent messages.", "Remove it."
+    if source.table.get("LatestStreamArn", source.origin) != source.origin:
+        yield (
+            source.mapping,
+            "It reads a stream that the table no longer writes to, so nothing is sent.",
+            "Create a mapping on the table's latest stream.",
+        )
     view = source.table.get("StreamSpecification.StreamViewType")
     if view not in ("NEW_IMAGE", "NEW_AND_OLD_IMAGES"):
         yield (
@@ -252,12 +260,6 @@ def stream(source: Source, _: list[Source]) -> Problems:
             "The stream leaves out new items, so the relay sees nothing to send.",
             "Set StreamSpecification: {StreamViewType: NEW_IMAGE}.",
         )
-
-
-def _has(source: Source, part: str, resource: Resource) -> bool:
-    with suppress(Undecided):
-        return getattr(source, part) is resource
-    return False
 
 
 def _retention(queue: Resource) -> int:
@@ -278,9 +280,15 @@ CONSUMER_RULES: Rules = {
     "dead-letter-retention": dead_letter_retention,
     "receipt-expiry": receipt_expiry,
     "ttl": ttl,
+    "receipts-key": receipts_key,
     "concurrency": concurrency,
     "fifo": fifo,
     "filter": event_filter,
     "relay": relay,
+    "permissions": permissions.consumer,
 }
-RELAY_RULES: Rules = {"partial-responses": partial_responses, "stream": stream}
+RELAY_RULES: Rules = {
+    "partial-responses": partial_responses,
+    "stream": stream,
+    "permissions": permissions.relay,
+}

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 from onceward.cli.check.code import Code
 from onceward.cli.check.template import Resource, Template, Undecided
+from onceward.local.template.evaluator import UNKNOWN
 
 FUNCTIONS = ("AWS::Serverless::Function", "AWS::Lambda::Function")
 
@@ -28,7 +30,9 @@ class Source:
 
     @cached_property
     def function(self) -> Resource:
-        found = self._follow(self.target, "FunctionName", "function")
+        # CDK names an alias by taking its ARN apart, which only the local stack's values allow.
+        target = self.template.function_of(self.mapping) if self.target is UNKNOWN else self.target
+        found = self._follow(target, "FunctionName", "function")
         if found.type in ("AWS::Lambda::Alias", "AWS::Lambda::Version"):
             found = self._follow(found.get("FunctionName"), "FunctionName", "function")
         if found.type not in FUNCTIONS:
@@ -59,6 +63,17 @@ class Source:
     @cached_property
     def code(self) -> Code:
         return Code(self.function, self.template.folder)
+
+    @property
+    def is_relay(self) -> bool:
+        with suppress(Undecided):
+            return self.code.relays()
+        return False
+
+    def has(self, part: str, resource: Resource) -> bool:
+        with suppress(Undecided):
+            return getattr(self, part) is resource
+        return False
 
     def _follow(self, value: Any, name_property: str, what: str, kind: str = "") -> Resource:
         if isinstance(value, Resource):

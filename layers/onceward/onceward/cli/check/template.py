@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -15,11 +16,11 @@ from cfnlint.template import Template as LintedTemplate
 from onceward.cli.common.files import read_text
 from onceward.cli.common.output import CliError
 from onceward.local.names import StackError
-from onceward.local.template.blueprint import is_true
-from onceward.local.template.evaluator import NO_VALUE, UNKNOWN, Evaluator
+from onceward.local.template import files, sam
+from onceward.local.template.blueprint import Blueprint, is_true
+from onceward.local.template.evaluator import MALFORMED, NO_VALUE, UNKNOWN, Evaluator
 
 MAX_CHARACTERS = 4 << 20  # CloudFormation takes 1 MB
-_MALFORMED = (AttributeError, LookupError, StackError, TypeError, ValueError)
 
 
 class Undecided(Exception):
@@ -69,16 +70,30 @@ class Resource:
 class Template:
     def __init__(self, path: Path, parameters: Mapping[str, str]) -> None:
         self.folder = path.parent
+        self._path, self._parameters = path, parameters
         self.resources: dict[str, Resource] = {}
         self.switched_off: list[Resource] = []
         document = _decode(path)
         try:
             self._read(document, parameters)
-        except (*_MALFORMED, RecursionError) as error:
+        except (*MALFORMED, RecursionError) as error:
             raise CliError(
                 f"{path} is not a valid template ({type(error).__name__}: {error}); "
                 "`sam validate --lint` says more"
             ) from None
+
+    @cached_property
+    def blueprint(self) -> Blueprint:
+        """The template as the local stack reads it, with SAM's roles and policies written out."""
+        try:
+            return sam.read(self._path, "local", self._parameters, to_run=False)
+        except StackError as error:
+            raise Undecided(str(error).rstrip(".")) from None
+
+    def function_of(self, mapping: Resource) -> Link | None:
+        found = self.blueprint.resources.get(mapping.name)
+        function = found and self.blueprint.function_of(found)
+        return Link(function.logical_id) if function else None
 
     def of_type(self, *types: str) -> Iterator[Resource]:
         return (resource for resource in self.resources.values() if resource.type in types)
@@ -109,8 +124,14 @@ class Template:
             name: UNKNOWN if "::SSM::" in entry["Type"] else entry.get("Default", UNKNOWN)
             for name, entry in declared.items()
         }
+        files.use_cdk_assets(linted.template["Resources"], self.folder)
         evaluator = _BeforeDeployment(linted.template, defaults)
         for name, entry in linted.template["Resources"].items():
+            match entry:
+                case {"Type": str()} if isinstance(entry.get("Properties") or {}, dict):
+                    pass
+                case _:
+                    raise StackError(f"{name} needs a Type, and Properties")
             resource = Resource(
                 name=str(name),
                 type=str(entry["Type"]),
@@ -140,7 +161,7 @@ class _BeforeDeployment(Evaluator):
             return self.reference(whole[1])  # a lone placeholder can be followed like a Ref
         if name == "GetAtt" or isinstance(argument, str) or _is_known(argument):
             # Reporting a malformed function is the job of `sam validate`.
-            with suppress(*_MALFORMED):
+            with suppress(*MALFORMED):
                 return super().function(name, argument)
         return UNKNOWN
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -16,16 +15,6 @@ Parameters = Annotated[
     list[str] | None,
     typer.Option("--parameter", "-p", metavar="NAME=VALUE", help="A template parameter; repeat."),
 ]
-
-
-def find_template(given: Path | None) -> Path:
-    if given is not None and not given.is_dir():
-        return given
-    folder = given or Path()
-    for name in ("template.yaml", "template.yml", "template.json"):
-        if (folder / name).is_file():
-            return folder / name
-    raise CliError(f"no template.yaml in {folder.resolve()}; name the template's file")
 
 
 def parse_parameter(text: str) -> tuple[str, str]:

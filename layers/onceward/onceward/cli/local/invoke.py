@@ -8,11 +8,12 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from onceward.cli.common.options import Json, Parameters, find_template
+from onceward.cli.common.options import Json, Parameters
 from onceward.cli.common.output import print_json, print_table, say, to_json
 from onceward.cli.local import report
 from onceward.cli.local.stack import Logs, Seed, Template, open_stack, read_object
 from onceward.local.runtime.explanations import explain
+from onceward.local.template.files import find_template
 
 if TYPE_CHECKING:
     from onceward.local import Invocation, LocalStack
@@ -32,14 +33,14 @@ def invoke(
     """Run one event through a function, locally.
 
     Shows the response, each message's outcome and the items that changed.
-    Exits 1 if the function fails or reports a failed message.
+    Exits 1 if the function fails, reports a failed message, or does what its policies do not allow.
     """
     payload = json.loads(read_object(event, "a Lambda event").body)
     with open_stack(find_template(template), parameter, seed) as stack:
         before = stack.snapshot(receipts=False)
         invocation = stack.invoke(function, payload)
         changes = stack.changes(before)
-        published = _published(stack)
+        published, denied = _published(stack), stack.denied()
 
     if logs or invocation.error:
         report.print_output(invocation)
@@ -52,6 +53,7 @@ def invoke(
                 "messages": list(map(report.describe_result, invocation.results)),
                 "changes": list(map(vars, changes)),
                 "published": published,
+                "denied": list(map(vars, denied)),
             }
         )
     else:
@@ -60,6 +62,9 @@ def invoke(
         if published:
             say()
             print_table(("published to", "state", "message"), [[*m.values()] for m in published])
+        report.print_denied(denied)
+    if any(each.has_policy for each in denied):
+        raise typer.Exit(1)
     response = invocation.response
     if invocation.error or (isinstance(response, dict) and response.get("batchItemFailures")):
         raise typer.Exit(1)

@@ -6,12 +6,12 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from onceward.cli.common.output import note, print_table, say, to_json
+from onceward.cli.common.output import count, note, print_table, say, to_json
 from onceward.local.runtime.explanations import full_reason
 from onceward.outcomes import Outcome, Result
 
 if TYPE_CHECKING:
-    from onceward.local import Change, DeadLetter, Invocation
+    from onceward.local import Change, DeadLetter, Denial, Filtered, Invocation
 
 # Tables for people show at most this many rows and characters. --json shows everything.
 ROWS = 20
@@ -91,6 +91,20 @@ def print_dead_letters(letters: Sequence[DeadLetter]) -> None:
         say(f"  {letter.explanation}")
     if len(letters) > ROWS:
         say(f"... and {len(letters) - ROWS:,} more; --json lists them all")
+
+
+def print_filtered(messages: Sequence[Filtered]) -> None:
+    for queue, number in Counter(message.queue for message in messages).items():
+        say(f"An event filter removed {count(number, 'message')} from {queue}, unhandled:")
+        for message in [each for each in messages if each.queue == queue][:ROWS]:
+            say(f"  {_cut(message.body)}")
+
+
+def print_denied(denials: Sequence[Denial]) -> None:
+    if denials:
+        say("AWS would refuse these requests. Allow them in the template:")
+    for denial in denials:
+        say(f"  {denial}" + ("" if denial.has_policy else " (it has no policy yet)"))
 
 
 def print_output(invocation: Invocation) -> None:

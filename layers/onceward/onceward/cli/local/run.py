@@ -10,11 +10,12 @@ import typer
 
 from onceward.cli.common.files import Entry, read_messages
 from onceward.cli.common.groups import Group, GroupKey, groups_of
-from onceward.cli.common.options import Json, Parameters, find_template
+from onceward.cli.common.options import Json, Parameters
 from onceward.cli.common.output import CliError, count, print_json, progress, say
 from onceward.cli.local import report
 from onceward.cli.local.stack import Logs, Seed, Template, open_stack
 from onceward.local.names import StackError, choose
+from onceward.local.template.files import find_template, project_folder
 
 if TYPE_CHECKING:
     from onceward.local import Invocation, LocalStack
@@ -42,10 +43,12 @@ def run(
 
     Drains the queues after each file, skipping the waits. Delays of over 15 minutes end after the
     last file. Reports the outcomes, the items that changed and the dead letters. Exits 1 if a
-    message is dead-lettered, unsent or left waiting.
+    message is dead-lettered, unsent or left waiting, or if a function does what its policies do
+    not allow.
     """
     template = find_template(template)
-    paths = [path for given in files or [template.parent / "messages"] for path in _files(given)]
+    files = files or [project_folder(template) / "messages"]
+    paths = [path for given in files for path in _files(given)]
     messages = [read_messages(path) for path in paths]
     groups = [groups_of(entries, group, group_key) for entries in messages]
 
@@ -58,7 +61,7 @@ def run(
                 stack.drain(lambda invocation: advance(len(invocation.deleted)))
         later = _send_delayed(stack)
         invocations, changes = stack.invocations, stack.changes(before)
-        letters = stack.dead_letters()
+        letters, filtered, denied = stack.dead_letters(), stack.filtered(), stack.denied()
         parked, stranded = stack.parked(), len(stack.stranded())
         waiting = {queue: len(left) for queue in queues if (left := stack.waiting(queue))}
 
@@ -82,6 +85,8 @@ def run(
                 "stranded": stranded,
                 "waiting": waiting,
                 "scheduled": later,
+                "filtered": list(map(vars, filtered)),
+                "denied": list(map(vars, denied)),
             }
         )
     else:
@@ -107,7 +112,9 @@ def run(
             say(f"{count(later, 'delayed message')} would follow after the end of this run.")
         for queue, number in waiting.items():
             say(f"{count(number, 'message')} stayed in {queue}, whose mapping is disabled.")
-    if letters or parked or stranded or waiting:
+        report.print_filtered(filtered)
+        report.print_denied(denied)
+    if letters or parked or stranded or waiting or any(each.has_policy for each in denied):
         raise typer.Exit(1)
 
 

@@ -14,14 +14,15 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from onceward.cli.common.options import Json, Parameters, find_template
+from onceward.cli.common.options import Json, Parameters
 from onceward.cli.common.output import note, say, timestamp, to_json
 from onceward.cli.local import report
 from onceward.cli.local.stack import Logs, Seed, Template, open_stack
 from onceward.local.runtime.explanations import explain
+from onceward.local.template.files import find_template
 
 if TYPE_CHECKING:
-    from onceward.local import Invocation, LocalStack
+    from onceward.local import Denial, Invocation, LocalStack
 
 DEFAULT_PORT = 4599
 IDLE_SECONDS = 0.05
@@ -59,6 +60,7 @@ def serve(
             env_vars.write_text(json.dumps(sam_variables(stack, endpoint), indent=2) + "\n")
         signal.signal(signal.SIGTERM, signal.default_int_handler)
         _announce(stack, endpoint, env_vars, quick_retries, as_json)
+        told: set[Denial] = set()
         while True:
             sys.stdout.flush()
             invocations = stack.poll()
@@ -66,9 +68,16 @@ def serve(
                 if logs or invocation.error:
                     report.print_output(invocation)
                 _print_invocation(invocation, as_json)
+            filtered, denied = stack.filtered(), sorted(set(stack.denied()) - told)
+            told.update(denied)
+            if not as_json:
+                report.print_filtered(filtered)
+                report.print_denied(denied)
+            elif filtered or denied:
+                say(to_json({"filtered": [*map(vars, filtered)], "denied": [*map(vars, denied)]}))
             if invocations and quick_retries:
                 stack.hasten_retries(QUICK_SECONDS)
-            if invocations or stack.requests:
+            if invocations or filtered or stack.requests:
                 stack.forget()
             with suppress(OSError):  # an editor is replacing it
                 if saved != (saved := template.stat().st_mtime_ns):

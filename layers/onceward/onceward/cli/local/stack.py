@@ -11,7 +11,7 @@ import typer
 
 from onceward.cli.common.files import Entry, read_messages
 from onceward.cli.common.options import local_extra, parse_parameter
-from onceward.cli.common.output import CliError
+from onceward.cli.common.output import CliError, note
 
 if TYPE_CHECKING:
     from onceward.local import LocalStack
@@ -19,7 +19,10 @@ if TYPE_CHECKING:
 Template = Annotated[
     Path | None,
     typer.Option(
-        "--template", "-t", metavar="FILE", help="The SAM template.  [default: template.yaml]"
+        "--template",
+        "-t",
+        metavar="FILE",
+        help="The template.  [default: template.yaml, or the one in cdk.out]",
     ),
 ]
 Seed = Annotated[
@@ -46,6 +49,8 @@ def open_stack(
     with local_extra():
         from onceward.local import LocalStack
     with LocalStack.from_template(template, values, processes=True) as stack:
+        for line in stack.blueprint.notes:
+            note(line)
         for table, rows in items.items():
             stack.seed(table, *rows)
         yield stack

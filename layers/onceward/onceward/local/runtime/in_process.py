@@ -28,6 +28,9 @@ class InProcess:
                 call(self._spec, invocation)
         except Killed:
             invocation.kill("Runtime.ExitError: killed")
+        except KeyboardInterrupt:
+            invocation.kill("Runtime.ExitError: interrupted")  # this stops its threads too
+            raise
         finally:
             caller.reset(token)
             self._cloud.running = outer

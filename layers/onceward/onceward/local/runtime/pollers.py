@@ -20,6 +20,7 @@ from moto.sqs.exceptions import ReceiptHandleIsInvalid
 from onceward.local.invocation import Invocation
 from onceward.local.names import REGION
 from onceward.local.services.cloud import Cloud
+from onceward.local.services.messages import Filtered
 from onceward.local.services.moto_patches import dynamodb, sqs
 from onceward.local.template.blueprint import MappingSpec, is_true
 
@@ -46,6 +47,7 @@ class Poller:
         self.spec, self._cloud, self._invoke = spec, cloud, invoke
         # How often the current record has failed. It stays 0 if a dead-letter queue will take it.
         self.tries = 0
+        self.filtered: list[Filtered] = []
         filters = spec.properties.get("FilterCriteria", {}).get("Filters", ())
         self._patterns = [EventPattern.load(each["Pattern"]) for each in filters]
 
@@ -128,6 +130,8 @@ class QueuePoller(Poller):
                     records.append(record)
                 else:
                     queue.delete_message(record["receiptHandle"])
+                    source = self.spec.source.logical_id
+                    self.filtered.append(Filtered(source, record["messageId"], record["body"]))
             if records:
                 return records
         return []

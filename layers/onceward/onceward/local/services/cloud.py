@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
 from typing import Any
 from unittest.mock import patch
@@ -24,8 +24,9 @@ from onceward.local.invocation import Invocation
 from onceward.local.names import REGION
 from onceward.local.protocol import Request, Response
 from onceward.local.services import discovery, resources, scheduler, tables
-from onceward.local.services.moto_patches import dynamodb, sqs
-from onceward.local.template.blueprint import Blueprint
+from onceward.local.services.access import Access, Denial
+from onceward.local.services.moto_patches import dynamodb, s3, sqs
+from onceward.local.template.blueprint import BUCKET, Blueprint
 
 # The invocation that is making a request. The layer copies context variables to its threads, so a
 # request that arrives after its invocation has ended is still attributed to it.
@@ -49,6 +50,8 @@ class Cloud:
         self.requests: list[Request] = []
         self.injections: list[Injection] = []
         self.paused: set[str] = set()
+        self.denials: set[Denial] = set()
+        self._access = Access(blueprint)
         self.running: Invocation | None = None  # in this process
         self.children: dict[str, Invocation] = {}  # by access key
 
@@ -59,6 +62,7 @@ class Cloud:
             patch.object(URLLib3Session, "send", lambda _, request: self._send(request)),
             dynamodb.patched(),
             sqs.patched(),
+            s3.patched() if self.blueprint.of_type(BUCKET) else nullcontext(),
         ):
             try:
                 yield
@@ -73,6 +77,7 @@ class Cloud:
     def rebuild(self) -> None:
         self._wipe()
         self.requests, self.injections, self.paused = [], [], set()
+        self.denials = set()
         resources.create(self.blueprint)
 
     def _send(self, prepared: Any) -> Any:
@@ -106,6 +111,7 @@ class Cloud:
             if invocation:
                 request.function = invocation.function
                 invocation.requests.append(request)
+                self.denials.update(self._access.denials(request))
             due = [injection for injection in self.injections if injection.is_due(request)]
             if not due:
                 return send()

@@ -86,7 +86,7 @@ def lambda_(blueprint: Blueprint, paused: Collection[str], request: Request) -> 
             listed = [
                 mapping
                 for mapping in mappings
-                if params.get("EventSourceArn") in (None, mapping["EventSourceArn"])
+                if params.get("EventSourceArn") in (None, mapping.get("EventSourceArn"))
                 and function in ("", _function_name(mapping["FunctionArn"]))
             ]
             found = [{"EventSourceMappings": listed}]
@@ -108,7 +108,7 @@ def _function_name(reference: str) -> str:
 
 
 def _mapping(blueprint: Blueprint, paused: Collection[str], mapping: Resource) -> dict[str, Any]:
-    name = _function_name(mapping.properties["FunctionName"])
+    name = _function_name(str(mapping.properties.get("FunctionName")))
     specs = [spec for spec in blueprint.mappings if spec.properties is mapping.properties]
     stopped = any(spec.function in paused for spec in specs)
     enabled = is_true(mapping.properties.get("Enabled", True)) and not stopped

@@ -53,6 +53,15 @@ class DeadLetter:
         return json.loads(self.body)
 
 
+@dataclass(frozen=True)
+class Filtered:
+    """A message that Lambda deleted unseen, because no filter of its mapping matched it."""
+
+    queue: str  # its logical id
+    id: str
+    body: str
+
+
 def send(
     target: Resource, body: object, group: str | None, attributes: Mapping[str, Any] | None
 ) -> str:

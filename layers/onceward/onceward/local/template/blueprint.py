@@ -9,7 +9,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from onceward.local.names import ACCOUNT, REGION, choose
+from onceward.local.names import ACCOUNT, REGION, StackError, choose
 
 STREAM_LABEL = "2020-01-01T00:00:00.000"
 
@@ -20,12 +20,29 @@ BUS = "AWS::Events::EventBus"
 FUNCTION = "AWS::Lambda::Function"
 LAYER = "AWS::Lambda::LayerVersion"
 MAPPING = "AWS::Lambda::EventSourceMapping"
+BUCKET = "AWS::S3::Bucket"
+SUBSCRIPTION = "AWS::SNS::Subscription"
+RULE = "AWS::Events::Rule"
+PARAMETER = "AWS::SSM::Parameter"
+EMULATED = (TABLE, QUEUE, TOPIC, BUS, FUNCTION, MAPPING, BUCKET, SUBSCRIPTION, RULE, PARAMETER)
+# The properties that a local run depends on. For the other types, these are the ones it does not.
+_FUNCTION_NEEDS = {"Code", "Condition", "Environment", "Handler", "MemorySize", "Timeout"}
+_NO_EFFECT = re.compile(
+    "Kms|SSE|Encryption|Tags|Throughput|Billing|Replicas|Recovery|Protection|Scaling|Description"
+    "|Lifecycle|Logging|Cors|Replication|ResourcePolicy|RoleArn|^Subscription$"
+    "|^(Table|Queue|Topic|Bucket|Display)?Name$"
+)
 
 Handler = Callable[[Any, Any], Any]
 
 
 def is_true(value: object) -> bool:
     return str(value).lower() == "true"
+
+
+def listed(value: Any) -> list[Any]:
+    """Templates often take either one value or a list of them."""
+    return value if isinstance(value, list) else [value]
 
 
 def last_name(reference: str) -> str:
@@ -39,10 +56,24 @@ class Resource:
     type: str
     name: str
     properties: dict[str, Any] = field(default_factory=dict)
+    # The properties that could not be worked out and are left out, each with the reason.
+    unknown: dict[str, str] = field(default_factory=dict)
+    generated: bool = False  # the template leaves its name to CloudFormation
+    stand_in: bool = False  # for a queue outside the template
+
+    @property
+    def problem(self) -> str | None:
+        """Why it cannot run locally, if a property that matters is unknown."""
+        for name, reason in self.unknown.items():
+            if name in _FUNCTION_NEEDS if self.type == FUNCTION else not _NO_EFFECT.search(name):
+                return f"{self.logical_id}'s {name}: {reason}"
+        return None
 
     @property
     def arn(self) -> str:
-        *_, service, kind = self.type.lower().split("::")
+        if self.type == BUCKET:
+            return f"arn:aws:s3:::{self.name}"
+        *_, service, kind = ["custom", *self.type.lower().split("::")]
         paths = {QUEUE: "", TOPIC: "", BUS: "event-bus/", FUNCTION: "function:", TABLE: "table/"}
         region = "" if service == "iam" else REGION
         return f"arn:aws:{service}:{region}:{ACCOUNT}:{paths.get(self.type, kind + '/')}{self.name}"
@@ -56,7 +87,7 @@ class Resource:
         """What `!Ref` gives, which is also the physical id."""
         if self.type == QUEUE:
             return f"https://sqs.{REGION}.amazonaws.com/{ACCOUNT}/{self.name}"
-        return self.arn if self.type in (TOPIC, LAYER) else self.name
+        return self.arn if self.type in (TOPIC, LAYER, "AWS::IAM::ManagedPolicy") else self.name
 
 
 @dataclass(frozen=True)
@@ -95,13 +126,27 @@ class Blueprint:
     resources: dict[str, Resource]
     outputs: dict[str, str] = field(default_factory=dict)
     parameters: dict[str, Any] = field(default_factory=dict)
+    notes: tuple[str, ...] = ()  # how the local stack differs from the template
 
     def of_type(self, *types: str) -> list[Resource]:
         return [resource for resource in self.resources.values() if resource.type in types]
 
     @cached_property
     def functions(self) -> dict[str, FunctionSpec]:
-        return {each.logical_id: self._function(each) for each in self.of_type(FUNCTION)}
+        specs = {}
+        for each in self.of_type(FUNCTION):
+            try:
+                specs[each.logical_id] = self._function(each)
+            except (AttributeError, TypeError, ValueError):
+                raise StackError(
+                    f"{each.logical_id}: Timeout and MemorySize must be numbers, Layers a list, "
+                    "and Environment a mapping that holds Variables"
+                ) from None
+        return specs
+
+    def function_of(self, mapping: Resource) -> Resource | None:
+        names = str(mapping.properties.get("FunctionName")).split(":")
+        return next((each for each in self.of_type(FUNCTION) if each.name in names), None)
 
     @cached_property
     def mappings(self) -> list[MappingSpec]:
@@ -111,9 +156,8 @@ class Blueprint:
         return [
             MappingSpec(function.logical_id, source, mapping.properties)
             for mapping in self.of_type(MAPPING)
-            if (source := sources.get(mapping.properties["EventSourceArn"]))
-            for function in self.of_type(FUNCTION)
-            if function.name in mapping.properties["FunctionName"].split(":")
+            if (source := sources.get(str(mapping.properties.get("EventSourceArn"))))
+            if (function := self.function_of(mapping))
         ]
 
     @cached_property
@@ -127,7 +171,7 @@ class Blueprint:
             for layer in self.of_type(LAYER)
             if layer.ref in properties.get("Layers", ())
         ]
-        variables = properties.get("Environment", {}).get("Variables", {})
+        variables = (properties.get("Environment") or {}).get("Variables") or {}
         return FunctionSpec(
             resource.logical_id,
             resource.name,

@@ -16,6 +16,8 @@ from onceward.local.template.blueprint import is_true, text
 
 NO_VALUE = object()  # AWS::NoValue, which removes the property or list entry that holds it
 UNKNOWN = object()  # a value that exists only once the stack is deployed
+# What evaluating a malformed template can raise.
+MALFORMED = (AttributeError, LookupError, StackError, TypeError, ValueError)
 
 
 class Evaluator:
@@ -78,14 +80,15 @@ class Evaluator:
                 return self._substitute(argument, {})
             case "Sub", [pattern, variables]:
                 return self._substitute(pattern, variables)
-            case "Join", [separator, list(parts)]:
+            case "Join", [str(separator), list(parts)]:
                 return separator.join(map(text, parts))
             case "Split", [separator, whole]:
                 return whole.split(separator)
             case "Select", [index, list(parts)]:
                 return parts[int(index)]
             case "FindInMap", [mapping, first, second, *default]:
-                found = self.template["Mappings"][mapping].get(first, {})
+                found = self.template["Mappings"][mapping].get(text(first), {})
+                second = text(second)
                 return found.get(second, default[0]["DefaultValue"]) if default else found[second]
             case "Equals", [left, right]:
                 return text(left) == text(right)

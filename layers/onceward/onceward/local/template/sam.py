@@ -1,4 +1,4 @@
-"""A SAM template as a blueprint.
+"""A SAM or CloudFormation template, such as `cdk synth` writes, as a blueprint.
 
 moto's CloudFormation ignores the SAM transform, drops TTL and subscriptions, and takes seconds
 to import. So SAM's own translator expands the template, and moto is given the finished resources.
@@ -9,6 +9,7 @@ from __future__ import annotations
 import json
 import logging
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -21,22 +22,25 @@ from samtranslator.yaml_helper import yaml_parse
 
 from onceward.local.isolation import isolated
 from onceward.local.names import StackError
+from onceward.local.template import consumers, files, preparation
 from onceward.local.template.blueprint import FUNCTION, LAYER, Blueprint, text
 from onceward.local.template.references import LocalEvaluator
 
 MAX_BYTES = 1024 * 1024  # CloudFormation's own limit
-_CODE = {"AWS::Serverless::Function": "CodeUri", "AWS::Serverless::LayerVersion": "ContentUri"}
-_TRANSLATED = {*_CODE, "AWS::Serverless::SimpleTable"}
-_EVENTS = {"SQS", "DynamoDB", "SNS"}
-_BUCKET = "local-folder"
 
 
-def read(path: Path, name: str, parameters: Mapping[str, object]) -> Blueprint:
+def read(
+    path: Path, name: str, parameters: Mapping[str, object], *, to_run: bool = True
+) -> Blueprint:
+    """With `to_run`, it holds what a local stack needs. Without, it is the template as written."""
+    path = files.find_template(path)
     try:
         if path.stat().st_size > MAX_BYTES:
             raise StackError("it is larger than the 1 MB that CloudFormation takes")
         given = tuple((key, text(value)) for key, value in parameters.items())
-        return _blueprint(path.read_bytes(), path.resolve().parent, name, given)
+        blueprint = _blueprint(path.read_bytes(), path.resolve().parent, name, given)
+        _ = blueprint.functions  # reading them reports one that is malformed
+        return consumers.runnable(blueprint) if to_run else blueprint
     except OSError as error:
         problem = error.strerror
     except InvalidDocumentException as error:
@@ -62,19 +66,26 @@ def _blueprint(
     if not isinstance(template, dict) or not isinstance(template.get("Resources"), dict):
         raise StackError("it has no Resources section, so it is not a SAM template")
     parameters = _parameters(template.get("Parameters") or {}, dict(given))
-    _prepare(template)
+    evaluator = LocalEvaluator(template, name, parameters)
+    notes: list[str] = []
+    template["Resources"] = preparation.expand_loops(template["Resources"], evaluator, notes)
+    files.use_cdk_assets(template["Resources"], folder)
+    implicit = preparation.prepare(template)
+    # SAM's translator reads the outputs too, and no consumer depends on one.
+    outputs = template.get("Outputs") or {}
+    template["Outputs"] = {k: v for k, v in outputs.items() if isinstance(v, dict)}
     logging.getLogger("samtranslator").setLevel(logging.ERROR)
     with isolated():
         translated = Translator({}, Parser()).translate(template, dict(parameters))
-    blueprint = LocalEvaluator(translated, name, parameters).blueprint()
+    blueprint = LocalEvaluator(translated, name, parameters, implicit).blueprint()
     for resource in blueprint.of_type(FUNCTION, LAYER):
         key = "Code" if resource.type == FUNCTION else "Content"
         code = resource.properties.get(key)
-        if isinstance(code, dict) and code.get("S3Bucket") == _BUCKET:
+        if isinstance(code, dict) and code.get("S3Bucket") == preparation.BUCKET:
             code = code["S3Key"]
         if isinstance(code, str):
             resource.properties[key] = str((folder / code).resolve())
-    return blueprint
+    return replace(blueprint, notes=tuple(notes))
 
 
 def _parameters(declared: dict[str, Any], given: dict[str, str]) -> dict[str, Any]:
@@ -84,8 +95,10 @@ def _parameters(declared: dict[str, Any], given: dict[str, str]) -> dict[str, An
         )
     values: dict[str, Any] = {}
     for name, rules in declared.items():
+        if not isinstance(rules, dict) or not isinstance(rules.get("Type"), str):
+            raise StackError(f"parameter {name} needs a Type")
         if name not in given and "Default" not in rules:
-            raise StackError(f"parameter {name} has no default, so it needs a value")
+            continue  # this is an error only where a consumer needs it
         value = given.get(name, text(rules.get("Default")))
         is_list = "List" in rules["Type"]
         allowed = [text(each) for each in rules.get("AllowedValues", ())]
@@ -93,27 +106,3 @@ def _parameters(declared: dict[str, Any], given: dict[str, str]) -> dict[str, An
             raise StackError(f"parameter {name} must be one of: {', '.join(allowed)}")
         values[name] = [part.strip() for part in value.split(",")] if is_list else value
     return values
-
-
-def _prepare(template: dict[str, Any]) -> None:
-    """Remove or replace what SAM's translator could expand only with S3 or the network."""
-    shared = template.get("Globals", {}).get("Function", {}).pop("CodeUri", ".")
-    for logical_id, resource in template["Resources"].items():
-        if logical_id.startswith("Fn::"):
-            raise StackError(f"the local stack cannot expand {logical_id}")
-        kind = resource["Type"]
-        resource.pop("Connectors", None)
-        if kind.startswith("AWS::Serverless::") and kind not in _TRANSLATED:
-            resource.update(Type=kind.replace("AWS::", "Skipped::"), Properties={})
-        if kind not in _CODE:
-            continue
-        properties = resource.setdefault("Properties", {})
-        if properties.get("PackageType") == "Image":
-            properties.setdefault("ImageUri", "image")
-        elif "InlineCode" not in properties:
-            code = properties.get(_CODE[kind], shared)
-            if isinstance(code, str) and not code.startswith("s3://"):
-                code = {"Bucket": _BUCKET, "Key": code}
-            properties[_CODE[kind]] = code
-        if events := properties.get("Events"):
-            properties["Events"] = {k: e for k, e in events.items() if e["Type"] in _EVENTS}

@@ -1,0 +1,30 @@
+"""What a check finds, and what a rule looks like."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from onceward.cli.check.template import Resource
+
+# A rule yields the resource at fault, what is wrong with it, and the fix.
+Problems = Iterator[tuple[Resource, str, str]]
+
+
+@dataclass(frozen=True, slots=True, order=True)
+class Finding:
+    line: int  # 0 for a deployed resource
+    resource: str
+    rule: str
+    problem: str
+    fix: str
+
+
+@dataclass(slots=True)
+class Report:
+    checked: list[str] = field(default_factory=list)
+    findings: set[Finding] = field(default_factory=set)
+    unchecked: dict[str, set[str]] = field(default_factory=dict)  # reason: rules
+
+    def skip(self, rule: str, reason: object) -> None:
+        self.unchecked.setdefault(str(reason), set()).add(rule)

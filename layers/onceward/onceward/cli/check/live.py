@@ -1,0 +1,89 @@
+"""What is deployed, described as a template would describe it, so that the same rules apply."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator
+from functools import cached_property
+from typing import Any
+
+from botocore.exceptions import ClientError
+
+from onceward.cli.check.code import Code
+from onceward.cli.check.sources import Source
+from onceward.cli.check.template import Resource, Template, Undecided
+from onceward.cli.deployed.deployment import Deployment, function_name
+from onceward.local.template.blueprint import FUNCTION, MAPPING, QUEUE, TABLE, Blueprint, last_name
+
+
+class _Account(Template):
+    """Reads each resource when a rule first asks for it."""
+
+    def __init__(self, deployment: Deployment) -> None:
+        self._deployment = deployment
+        self._seen: dict[tuple[str, str], Resource] = {}
+
+    @cached_property
+    def blueprint(self) -> Blueprint:
+        raise Undecided("a deployed function's role is not read")
+
+    def follow(self, value: object, name_property: str, what: str) -> Resource:
+        kind, read = {
+            "FunctionName": (FUNCTION, self._function),
+            "QueueName": (QUEUE, self._queue),
+            "TableName": (TABLE, self._table),
+        }[name_property]
+        reference = str(value).partition("/stream/")[0]
+        name = reference.partition(":function:")[2] or last_name(reference)
+        if (kind, name) not in self._seen:
+            try:
+                self._seen[kind, name] = Resource(name, kind, 0, read(reference))
+            except ClientError as error:
+                # A missing part is an error. One that the user may not read is only left unchecked.
+                if "AccessDenied" not in error.response["Error"]["Code"]:
+                    raise
+                raise Undecided(f"you are not allowed {error.operation_name} on {name}") from None
+        return self._seen[kind, name]
+
+    def _function(self, arn: str) -> dict[str, Any]:
+        ask = self._deployment.client("lambda").get_function_concurrency
+        return self._deployment.configuration(arn) | dict(ask(FunctionName=function_name(arn)))
+
+    def _queue(self, arn: str) -> dict[str, Any]:
+        queue = self._deployment.queue(arn)
+        redrive = json.loads(queue.attributes.get("RedrivePolicy") or "{}")
+        return {**queue.attributes, "RedrivePolicy": redrive, "QueueName": queue.name}
+
+    def _table(self, name: str) -> dict[str, Any]:
+        dynamodb = self._deployment.dynamodb
+        ttl = dynamodb.describe_time_to_live(TableName=name)["TimeToLiveDescription"]
+        ttl["Enabled"] = ttl.get("TimeToLiveStatus") in ("ENABLED", "ENABLING")
+        return {**dynamodb.describe_table(TableName=name)["Table"], "TimeToLiveSpecification": ttl}
+
+
+class _LiveSource(Source):
+    @cached_property
+    def code(self) -> Code:
+        raise Undecided("a deployed function's code is not read")
+
+    @property
+    def is_relay(self) -> bool:
+        return self.is_stream  # `sources` gives no other reader of a stream
+
+
+def sources(deployment: Deployment) -> Iterator[Source]:
+    """The consumers' event sources, and those of the relays on their idempotency tables."""
+    account = _Account(deployment)
+    tables = {last_name(source.table) for source in deployment.sources}
+    mappings = [source.mapping for source in deployment.sources]
+    for mapping in deployment.mappings:
+        table, is_stream, _ = mapping.get("EventSourceArn", "").partition("/stream/")
+        if is_stream and last_name(table) in tables:
+            own = deployment.table_of(mapping["FunctionArn"])
+            if own and last_name(own) == last_name(table):
+                mappings.append(mapping)
+    for mapping in mappings:
+        origin, target = mapping["EventSourceArn"], mapping["FunctionArn"]
+        name = f"{function_name(target)}'s mapping {mapping['UUID']}"
+        resource = Resource(name, MAPPING, 0, mapping)
+        yield _LiveSource(account, resource, "/stream/" in origin, origin, target)

@@ -1,0 +1,109 @@
+"""The rule `permissions`: what a consumer's code and variables name, and its role does not allow.
+
+It reports only what is certain to be needed. A local run sees every request, and so finds more.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from onceward.cli.check.findings import Problems
+from onceward.cli.check.sources import Source
+from onceward.cli.check.template import Undecided
+from onceward.local.template import blueprint as types
+from onceward.local.template.policies import Role, Unseen
+
+_POLLING = ("ReceiveMessage", "DeleteMessage", "GetQueueAttributes", "ChangeMessageVisibility")
+_RECEIPTS = ("GetItem", "BatchGetItem", "PutItem", "BatchWriteItem")
+_BY_METHOD = {
+    "get": ("GetItem", "BatchGetItem", "ConditionCheckItem"),
+    "query": ("Query",),
+    "check": ("ConditionCheckItem",),
+    "put": ("PutItem",),
+    "update": ("UpdateItem",),
+    "add": ("UpdateItem",),
+    "delete": ("DeleteItem",),
+}
+# Where the code does not show how it uses a resource, any one of these is enough.
+_ANY_USE = {
+    types.TABLE: ("GetItem", "PutItem", "UpdateItem", "DeleteItem", "Query", "Scan",
+                  "BatchGetItem", "BatchWriteItem", "ConditionCheckItem"),
+    types.BUCKET: ("GetObject", "GetObjectVersion", "PutObject", "DeleteObject", "ListBucket"),
+}  # fmt: skip
+_SENDING = {
+    types.QUEUE: ("SendMessage",),
+    types.TOPIC: ("Publish",),
+    types.BUS: ("PutEvents", "DescribeEventBus"),
+}
+
+
+class _Function:
+    """A function with its role."""
+
+    def __init__(self, source: Source) -> None:
+        self.source = source
+        self.stack = stack = source.template.blueprint
+        name = source.function.name
+        try:
+            self.role = Role(stack, name)
+        except Unseen as reason:
+            raise Undecided(reason) from None
+
+    def refused(self, actions: Iterable[str], resource: types.Resource) -> list[str]:
+        service = resource.arn.split(":")[2]
+        qualified = (f"{service}:{action}" for action in actions)
+        return [each for each in qualified if not self.role.allows(each, resource, None)]
+
+    def needs(self, actions: Iterable[str], resource: types.Resource | None, why: str) -> Problems:
+        if resource and (refused := self.refused(actions, resource)):
+            yield (
+                self.source.function,
+                f"Its role does not allow {', '.join(refused)} on {resource.logical_id}, {why}.",
+                f"Allow {'them' if len(refused) > 1 else 'it'} in the function's policies.",
+            )
+
+
+def consumer(source: Source, sources: list[Source]) -> Problems:
+    function = _Function(source)
+    for mapping in function.stack.queue_mappings:
+        if mapping.function == source.function.name:
+            yield from function.needs(_POLLING, mapping.source, "its queue")
+    named = _named(function.stack, source.function.name)
+    receipts = named.pop("IDEMPOTENCY_TABLE", None)
+    yield from function.needs(_RECEIPTS, receipts, "which holds its receipts")
+    for variable, resource in named.items():
+        if resource.type not in _ANY_USE or (methods := source.code.uses(variable)) is None:
+            continue
+        actions = [action for name in _BY_METHOD if name in methods for action in _BY_METHOD[name]]
+        if actions and resource.type == types.TABLE:
+            yield from function.needs(dict.fromkeys(actions), resource, "which its code uses")
+        elif all(function.refused([action], resource) for action in _ANY_USE[resource.type]):
+            yield (
+                source.function,
+                f"Its code uses {resource.logical_id}, and its role allows nothing there.",
+                "Add a policy for it to the function.",
+            )
+
+
+def relay(source: Source, sources: list[Source]) -> Problems:
+    function = _Function(source)
+    stack = function.stack
+    receipts = stack.resources.get(source.table.name)
+    yield from function.needs(["PutItem"], receipts, "where it parks what it cannot send")
+    for other in sources:
+        if other.is_stream or not other.has("table", source.table):
+            continue
+        for variable, resource in _named(stack, other.function.name).items():
+            if resource.type in _SENDING and other.code.publishes_to(variable):
+                why = f"which {other.function.name} publishes to"
+                yield from function.needs(_SENDING[resource.type], resource, why)
+
+
+def _named(stack: types.Blueprint, function: str) -> dict[str, types.Resource]:
+    """The template's resources that a function's variables name."""
+    return {
+        variable: resource
+        for variable, value in stack.functions[function].environment.items()
+        for resource in stack.of_type(*_ANY_USE, *_SENDING)
+        if value in (resource.ref, resource.arn)
+    }

@@ -1,0 +1,146 @@
+"""Decides what a template's consumers need, so that nothing else can stop a local stack."""
+
+from __future__ import annotations
+
+import json
+import re
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+from onceward.local.names import StackError
+from onceward.local.template.blueprint import (
+    EMULATED,
+    FUNCTION,
+    MAPPING,
+    QUEUE,
+    Blueprint,
+    Resource,
+    last_name,
+)
+
+_RECEIVES = 10
+
+
+def runnable(blueprint: Blueprint) -> Blueprint:
+    """The stack to run: with stand-ins for outside queues, and without what cannot be worked out.
+
+    Raises StackError if a consumer needs something that cannot be worked out.
+    """
+    resources, notes = dict(blueprint.resources), list(blueprint.notes)
+    needed: set[str] = set()  # the names, URLs and ARNs that consumers and relays are given
+    queues = {queue.name: queue for queue in blueprint.of_type(QUEUE)}
+    for queue in list(queues.values()):
+        policy = _redrive_policy(queue)
+        if policy and (name := _queue_name(policy["deadLetterTargetArn"], queue)) not in queues:
+            queues[name] = _stand_in(name)
+            resources[queues[name].logical_id] = queues[name]
+        if policy:
+            policy = policy | {"deadLetterTargetArn": queues[name].arn}
+            queues[queue.name] = resources[queue.logical_id] = _with(queue, RedrivePolicy=policy)
+    streams = {each.stream_arn for each in resources.values()}
+    for mapping in blueprint.of_type(MAPPING):
+        source = str(mapping.properties.get("EventSourceArn"))
+        function = blueprint.function_of(mapping)
+        if function is None or not (_reads_queue(mapping) or source in streams):
+            continue
+        if not function.properties.get("Runtime", "python").startswith("python"):
+            notes.append(f"{function.logical_id} is not Python, so it does not run locally.")
+            del resources[mapping.logical_id]
+            continue
+        _require(mapping)
+        _require(function)
+        _check_mapping(mapping)
+        variables = blueprint.functions[function.logical_id].environment
+        needed |= {source.partition("/stream/")[0], *variables.values()}
+        if not _reads_queue(mapping):
+            continue
+        if (name := _queue_name(source)) not in queues:
+            dead = _stand_in(_queue_name(f"{name.removesuffix('.fifo')}-dead", _stand_in(name)))
+            queues[name] = _with(
+                _stand_in(name),
+                VisibilityTimeout=int(6 * blueprint.functions[function.logical_id].timeout),
+                RedrivePolicy={"deadLetterTargetArn": dead.arn, "maxReceiveCount": _RECEIVES},
+            )
+            resources |= {each.logical_id: each for each in (queues[name], dead)}
+            notes.append(
+                f"The queue of {function.logical_id} is not in this template. A stand-in takes "
+                f"its place, with a dead-letter queue after {_RECEIVES} receives."
+            )
+        queue = queues[name]
+        needed |= {queue.arn, queue.properties.get("RedrivePolicy", {}).get("deadLetterTargetArn")}
+        resources[mapping.logical_id] = _with(mapping, EventSourceArn=queue.arn)
+    for resource in blueprint.of_type(*EMULATED):
+        if needed & {resource.ref, resource.arn, resource.name}:
+            _require(resource)
+        elif resource.problem and resource.type != FUNCTION:  # which fails only if it is invoked
+            resources.pop(resource.logical_id, None)
+    return replace(blueprint, resources=resources, notes=tuple(notes))
+
+
+def _require(resource: Resource) -> None:
+    if resource.problem:
+        raise StackError(resource.problem)
+
+
+def _reads_queue(mapping: Resource) -> bool:
+    others = {"StartingPosition", "Queues", "Topics", "DocumentDBEventSourceConfig"}
+    return not others & {*mapping.properties, *mapping.unknown}
+
+
+def _redrive_policy(queue: Resource) -> dict[str, Any] | None:
+    policy = queue.properties.get("RedrivePolicy")
+    with suppress(ValueError):
+        policy = json.loads(policy) if isinstance(policy, str) else policy
+    if not policy:
+        return None
+    target = policy.get("deadLetterTargetArn") if isinstance(policy, dict) else None
+    if isinstance(target, str) and "maxReceiveCount" in policy:
+        return dict(policy)
+    raise StackError(
+        f"{queue.logical_id}'s RedrivePolicy needs a deadLetterTargetArn and a maxReceiveCount"
+    )
+
+
+def _queue_name(reference: str, like: Resource | None = None) -> str:
+    """The name in an ARN, or one for an imported value, which is FIFO if `like` is."""
+    if ":sqs:" in reference:
+        return last_name(reference)
+    fifo = like is not None and like.name.endswith(".fifo")
+    return re.sub(r"[^\w-]", "-", reference, flags=re.ASCII)[-75:] + ".fifo" * fifo
+
+
+def _stand_in(name: str) -> Resource:
+    settings = {"FifoQueue": name.endswith(".fifo"), "MessageRetentionPeriod": 14 * 86400}
+    return Resource(f"{name.removesuffix('.fifo')}-queue", QUEUE, name, settings, stand_in=True)
+
+
+def _with(resource: Resource, **properties: Any) -> Resource:
+    return replace(resource, properties=resource.properties | properties)
+
+
+def _check_mapping(mapping: Resource) -> None:
+    properties = mapping.properties
+    if "EventSourceArn" not in properties:
+        raise StackError(f"{mapping.logical_id} has no EventSourceArn")
+    for name in ("BatchSize", "MaximumRetryAttempts", "MaximumRecordAgeInSeconds"):
+        if not re.fullmatch(r"-?\d+", str(properties.get(name, 1))):
+            raise StackError(f"{mapping.logical_id}: {name} must be a whole number")
+    if not isinstance(properties.get("FunctionResponseTypes", []), list):
+        raise StackError(f"{mapping.logical_id}: FunctionResponseTypes must be a list")
+    try:
+        filters = properties.get("FilterCriteria", {}).get("Filters", ())
+        valid = all(_is_pattern(json.loads(each["Pattern"])) for each in filters)
+    except (AttributeError, LookupError, TypeError, ValueError):
+        valid = False
+    if not valid:
+        raise StackError(
+            f"{mapping.logical_id}: each of its Filters needs a Pattern, which is the text of a "
+            'JSON object with its values in lists, such as {"body": {"kind": ["sale"]}}'
+        )
+
+
+def _is_pattern(node: Any) -> bool:
+    return isinstance(node, dict) and all(
+        isinstance(value, list) or _is_pattern(value) for value in node.values()
+    )

@@ -1,0 +1,56 @@
+"""`onceward check` on what is deployed. The local stack plays the account."""
+
+import pytest
+
+import onceward.local.template.sam  # noqa: F401  (before the `cli` fixture replaces boto3.Session)
+from onceward.cli.init import STARTER
+
+
+@pytest.fixture
+def deploy(onceward, tmp_path):
+    def deploy(old="", new=""):
+        text = (STARTER / "template.yaml").read_text()
+        assert old in text
+        (tmp_path / "deployed.yaml").write_text(text.replace(old, new))
+        return onceward(tmp_path / "deployed.yaml")
+
+    return deploy
+
+
+@pytest.mark.parametrize("what", ["--function local-PointsFunction", "--stack local"])
+def test_a_sound_deployment_passes_and_says_what_was_not_read(cli, deploy, what):
+    deploy()
+    ran = cli(f"check --json {what}")
+    assert (ran.code, len(ran.json["checked"]), ran.json["findings"]) == (0, 2, [])
+    skipped = [entry["rules"] for entry in ran.json["unchecked"]]
+    assert skipped == [["receipt-expiry"], ["permissions"]]
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "rule"),
+    [
+        ("[ReportBatchItemFailures]", "[]", "partial-responses"),
+        ("maxReceiveCount: 10", "maxReceiveCount: 2", "receives"),
+        ("expiration, Enabled: true", "expiration, Enabled: false", "ttl"),
+        ("id, AttributeType: S", "id, AttributeType: N", "receipts-key"),
+        ("TRIM_HORIZON", "LATEST", "stream"),
+    ],
+)
+def test_a_faulty_setting_is_found(cli, deploy, old, new, rule):
+    deploy(old, new)
+    ran = cli("check --json --function local-PointsFunction")
+    assert (ran.code, {each["rule"] for each in ran.json["findings"]}) == (1, {rule})
+
+
+def test_a_setting_that_was_changed_after_deployment_is_found(cli, deploy):
+    stack = deploy()
+    url = stack.physical_id("PointsQueue")
+    stack.client("sqs").set_queue_attributes(QueueUrl=url, Attributes={"VisibilityTimeout": "30"})
+    ran = cli("check --function local-PointsFunction")
+    assert ran.out.startswith("local-PointsQueue [visibility] Messages come back after 30 s")
+
+
+def test_an_unknown_function_is_an_error(cli, deploy):
+    deploy()
+    ran = cli("check --function nobody")
+    assert (ran.code, "found no consumer for nobody" in ran.err) == (2, True)

@@ -1,0 +1,100 @@
+"""The rules that compare a template's roles and keys with what its code needs."""
+
+import pytest
+
+from onceward.cli.check.rules import apply_rules
+from onceward.cli.check.template import Template
+
+TEMPLATE = """
+Transform: AWS::Serverless-2016-10-31
+Resources:
+  Receipts:
+    Type: AWS::DynamoDB::Table
+    Properties:
+      AttributeDefinitions: [{AttributeName: id, AttributeType: S}]
+      KeySchema: [{AttributeName: id, KeyType: HASH}]
+  Things: {Type: AWS::Serverless::SimpleTable}
+  Files: {Type: AWS::S3::Bucket}
+  Inbox: {Type: AWS::SQS::Queue}
+  Worker:
+    Type: AWS::Serverless::Function
+    Properties:
+      Runtime: python3.13
+      Handler: app.consumer
+      Environment:
+        Variables: {IDEMPOTENCY_TABLE: !Ref Receipts, THINGS: !Ref Things, FILES: !Ref Files}
+      Policies:
+        - SQSPollerPolicy: {QueueName: !GetAtt Inbox.QueueName}
+        - DynamoDBCrudPolicy: {TableName: !Ref Receipts}
+        - DynamoDBReadPolicy: {TableName: !Ref Things}
+      Events:
+        In: {Type: SQS, Properties: {Queue: !GetAtt Inbox.Arn}}
+"""
+CODE = """
+import os
+from onceward import Consumer, Table
+NAME = os.environ["THINGS"]
+things = Table(NAME, key="id")
+consumer, other = Consumer("a"), Consumer("b")
+
+@other.handler(key="id")
+def not_this_functions(message, tx):
+    tx.delete(things["a"])
+
+@consumer.handler(key="id")
+def handle(message, tx):
+    helper(tx)
+
+def helper(tx):
+    {line}
+"""
+
+
+@pytest.fixture
+def report(tmp_path):
+    def report(line="pass", old="", new=""):
+        (tmp_path / "template.yaml").write_text(TEMPLATE.replace(old, new, 1))
+        (tmp_path / "app.py").write_text(CODE.format(line=line))
+        return apply_rules(Template(tmp_path / "template.yaml", {}))
+
+    return report
+
+
+def problems(report, rule="permissions"):
+    return " ".join(each.problem for each in report.findings if each.rule == rule)
+
+
+def test_what_is_only_declared_needs_no_permission(report):
+    found = report()
+    assert (problems(found), found.unchecked) == ("", {})
+
+
+@pytest.mark.parametrize(
+    ("line", "old", "new", "problem"),
+    [
+        ("tx.add(things['a'], 'n', 1)", "", "", "allow dynamodb:UpdateItem on Things"),
+        ("tx.get(things['a'])", "", "", "allow dynamodb:ConditionCheckItem on Things"),
+        ("read(os.environ['FILES'])", "", "", "uses Files, and its role allows nothing"),
+        ("pass", "DynamoDBCrud", "DynamoDBRead", "BatchWriteItem on Receipts"),
+        ("pass", "SQSPoller", "SQSSendMessage", "allow sqs:ChangeMessageVisibility on Inbox"),
+    ],
+)
+def test_a_missing_permission_is_found(report, line, old, new, problem):
+    assert problem in problems(report(line, old, new))
+
+
+def test_a_role_that_cannot_be_seen_is_not_judged(report):
+    found = report(
+        "tx.delete(things['a'])", "Runtime:", "Role: arn:aws:iam::1:role/r\n      Runtime:"
+    )
+    assert problems(found) == ""
+    assert found.unchecked == {
+        "the role of Worker is not defined in this template": {"permissions"}
+    }
+
+
+def test_the_idempotency_table_must_have_the_key_of_a_receipt(report):
+    assert problems(report(), "receipts-key") == ""
+    assert "id (N)" in problems(
+        report("pass", "AttributeType: S", "AttributeType: N"), "receipts-key"
+    )

@@ -65,7 +65,7 @@ def test_a_letter_shows_its_calls_and_has_no_receipt(payouts, cli):
     assert f"pay: made, provider key {key}, result stored" in cli("dlq show", stack.letter).out
     assert "no: its key has no receipt; it has made 1 call" in cli("dlq list").out
     ran = cli("receipt shop p1 --json")
-    assert (ran.code, ran.json, "calls" in ran.err) == (1, [], True)
+    assert (ran.code, ran.json, "tx.call" in ran.err) == (1, [], True)
     assert [(one.name, one.provider_key) for one in stack.dead_letters()[0].calls] == [("pay", key)]
 
 
@@ -88,8 +88,9 @@ def test_an_undone_call_is_made_again_under_a_new_key_and_others_are_not(payouts
     assert (first, second, old != new, mails, value(stack, "account")) == (100, 105, True, [1], 0)
 
 
-def test_calls_keyed_on_the_sqs_id_must_be_undone(payouts, redrive):
-    stack = payouts("message_id()")
+@pytest.mark.parametrize("key", ["message_id()", "[id, message_id()]"])
+def test_calls_keyed_on_the_sqs_id_must_be_undone(payouts, redrive, key):
+    stack = payouts(key)
     assert (redrive(stack), redrive(stack, "kept"), stack.waiting()) == (False, False, [])
     assert [call.state for call in stack.dead_letters()[0].calls] == ["made"]
     assert redrive(stack, "undone")

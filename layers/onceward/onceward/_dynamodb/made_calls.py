@@ -5,8 +5,10 @@ No consumer imports this. The `dlq` commands and the test kit do.
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from onceward._data.plans import Change
 from onceward._data.values import Attributes
@@ -88,6 +90,12 @@ def keyed_on(message_id: str, records: int, ids: Iterable[str]) -> set[str]:
     keys = [message_id, *(f"{message_id}#{n}" for n in range(1, records))]
     prefixes = {one.rpartition("#")[0] for one in ids}
     return ids & {receipts.receipt_id(prefix, key) for prefix in prefixes for key in keys}
+
+
+def prefixes_by_message_id(readers: Iterable[Mapping[str, Any]]) -> set[str]:
+    """The prefixes of receipts whose key holds the SQS id, given a consumer's stored entries."""
+    latest = (schemes[-1] for reader in readers for schemes in reader["schemes"].values())
+    return {one["prefix"] for one in latest if re.search(r"\bmessage_id\s*\(", one["key"])}
 
 
 def decide(

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
 from onceward._data import values
 from onceward._data.values import Attributes
-from onceward._decode.envelopes import MAX_RECORDS
-from onceward._dynamodb import failure_records, made_calls
+from onceward._dynamodb import failure_records, made_calls, registry
 from onceward._dynamodb.made_calls import MadeCall
 from onceward._outbox import delays, outgoing, parking
 from onceward.local.invocation import Invocation
@@ -247,13 +247,14 @@ class Contents:
             others = decisions.keys() - {n for one in made for n in (one.name, one.provider_key)}
             others.discard(made_calls.EVERY_CALL)
             unused &= others
-            records = MAX_RECORDS if "aws:s3" in message.body else 1
+            consumer = self.item(table, registry.CONSUMER_PREFIX + record["consumer"]) or {}
+            by_id = made_calls.prefixes_by_message_id(json.loads(consumer.get("entries", "[]")))
             try:
                 states = made_calls.decide(
                     made,
                     {name: state for name, state in decisions.items() if name not in others},
                     failed_at=float(record["time"]),
-                    new_key=bool(made_calls.keyed_on(message.id, records, stored)),
+                    new_key=any(call.receipt.rpartition("#")[0] in by_id for call in made),
                 )
             except made_calls.Unsettled as error:
                 raise StackError(f"{message.id} cannot be redriven: {error}") from None

@@ -14,7 +14,7 @@ from onceward._decode import envelopes, keys
 from onceward._decode.envelopes import Payload
 from onceward._decode.identity import UNTYPED, Reader, Scheme
 from onceward._decode.routing import type_of
-from onceward._dynamodb import registry
+from onceward._dynamodb import made_calls, registry
 from onceward.cli.deployed.consumers import consumer_names, entries_of
 from onceward.cli.deployed.deployment import Source
 from onceward.cli.dlq.reader import Received
@@ -55,8 +55,7 @@ class KeyRules:
     @property
     def by_message_id(self) -> set[str]:
         """The prefixes of the receipts whose key holds the SQS id, which a redrive changes."""
-        schemes = self.reader["schemes"].values() if self.reader else ()
-        return {each[-1]["prefix"] for each in schemes if "message_id(" in _tight(each[-1]["key"])}
+        return made_calls.prefixes_by_message_id([self.reader] if self.reader else [])
 
     def key_of(self, payload: Payload) -> tuple[str, Any] | None:
         """The receipt's prefix and the key as the body spells it, or None if it has none."""
@@ -73,7 +72,3 @@ class KeyRules:
         except InvalidMessage:
             return None
         return None if keys.is_incomplete(key) else (schemes[-1]["prefix"], key)
-
-
-def _tight(expression: str) -> str:
-    return "".join(expression.split())

@@ -10,10 +10,11 @@ from __future__ import annotations
 import decimal
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from typing import Any
 from unittest.mock import patch
 
+from moto.core.serialize import BaseJSONSerializer
 from moto.dynamodb.models import dynamodb_backends
 from moto.dynamodb.models.dynamo_type import DynamoType, Item
 from moto.dynamodb.models.table import Table
@@ -31,8 +32,22 @@ def backend() -> Any:
     return dynamodb_backends[ACCOUNT][REGION]
 
 
-def patched() -> AbstractContextManager[object]:
-    return patch.object(Table, "__deepcopy__", lambda table, memo: table, create=True)
+@contextmanager
+def patched() -> Iterator[None]:
+    structure = BaseJSONSerializer._serialize_type_structure
+
+    def quick_structure(self: Any, serialized: Any, value: Any, shape: Any, key: str) -> None:
+        # moto looks for each of an attribute's ten possible types under several spellings.
+        if shape.name == "AttributeValue" and type(value) is dict and list(value) in (["S"], ["N"]):
+            serialized[key] = {kind: str(text) for kind, text in value.items()}
+        else:
+            structure(self, serialized, value, shape, key)
+
+    with (
+        patch.object(Table, "__deepcopy__", lambda table, memo: table, create=True),
+        patch.object(BaseJSONSerializer, "_serialize_type_structure", quick_structure),
+    ):
+        yield
 
 
 def finish_table(table: Any, stream_label: str, expires_by: str | None) -> None:

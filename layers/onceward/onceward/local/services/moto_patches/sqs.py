@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import math
+import secrets
 import time
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 from unittest.mock import patch
+from weakref import WeakValueDictionary
 
 from moto.sqs import models
 from moto.sqs.exceptions import ReceiptHandleIsInvalid
@@ -152,7 +154,29 @@ def patched() -> Iterator[None]:
         # A long poll would hold the lock that every sender needs.
         return receive(self, name, count, 0, *args, **kwargs)
 
+    # moto finds a handle's message by walking the queue, so we remember whose each handle is.
+    owners: WeakValueDictionary[str, Any] = WeakValueDictionary()
+    mark, change = models.Message.mark_received, sqs.change_message_visibility
+
+    def mark_received(message: Any, visibility_timeout: int | None = None) -> None:
+        mark(message, visibility_timeout)
+        owners[message.receipt_handle] = message
+
+    def change_visibility(
+        self: Any, queue_name: str, receipt_handle: str, visibility_timeout: int
+    ) -> None:
+        queue, owner = self.get_queue(queue_name), owners.get(receipt_handle)
+        held = queue.held
+        queue._messages = [owner] if owner in held else []
+        try:
+            change(self, queue_name, receipt_handle, visibility_timeout)
+        finally:
+            queue._messages = held
+
     with (
+        patch.object(models, "generate_receipt_handle", lambda: secrets.token_hex(92)),
+        patch.object(models.Message, "mark_received", mark_received),
+        patch.object(sqs, "change_message_visibility", change_visibility),
         patch.object(models, "Queue", LocalQueue),
         patch.object(sqs, "receive_message", without_waiting),
         # `messages` already drops expired messages, and moto's own check is most of a receive's

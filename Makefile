@@ -6,7 +6,7 @@ SAM := SAM_CLI_TELEMETRY=0 .tools/sam/bin/sam
 # Puts Lambda's Python first, so that the layer is built with bytecode.
 WITH_RUNTIME := PATH="$(CURDIR)/.tools/runtime/bin:$$PATH"
 
-.PHONY: help install demo test test-lowest lint format build build-here test-built test-wheel bench simulate soak mutants e2e pins
+.PHONY: help install demo test test-lowest lint format build build-here test-built test-ministack test-wheel bench simulate soak mutants e2e pins
 
 help:  ## List the targets
 	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / { printf "make %-11s %s\n", $$1, $$2 }' Makefile
@@ -43,6 +43,9 @@ build-here: .tools/sam/installed .tools/runtime/installed
 
 test-built: build-here  ## Test builds under Lambda's runtime (Linux)
 	$(BIN)/pytest tests/built $(ARGS)
+
+test-ministack: .tools/ministack/installed  ## Test tables on a second emulator, with racing processes (Linux)
+	$(BIN)/pytest tests/ministack $(ARGS)
 
 test-wheel: .tools/sam/installed  ## Install a wheel elsewhere and start a project with it
 	$(WITH_RUNTIME) bash .ci/new-project $(SOURCE)

@@ -51,7 +51,8 @@ def among(count):
         (Change(Guard(equal=numbers(60), ranges=spans(60))), False),
         (Change(Guard(conditions=among(1))), True),
         (Change(Guard(conditions=among(7))), False),
-        (Change(write=Write(numbers(250), numbers(250, "d"))), False),
+        (Change(write=Write(numbers(250), numbers(250, "d"))), True),
+        (Change(write=Write(numbers(300), numbers(300, "d"))), False),
         (Change(write=Write(numbers(1000), replaces=True)), True),
         (Change(write=Write(numbers(50), {"n": Decimal("1" * 39)})), False),
     ],
@@ -62,9 +63,9 @@ def test_what_fits_an_action(change, fits):
 
 def test_guards_and_writes_both_count_towards_a_transactions_size():
     half = {"b": "x" * (2 * 1024 * 1024 - 1)}
-    actions.measure(Plan({A: Change(Guard(equal=half), Write(half))}))
+    actions.measure(Plan({A: Change(Guard(equal=half), Write(half))}), None)
     with pytest.raises(InvalidEffect, match="4 MB"):
-        actions.measure(Plan({A: Change(Guard(equal=half), Write(half | {"c": ""}))}))
+        actions.measure(Plan({A: Change(Guard(equal=half), Write(half | {"c": ""}))}), None)
 
 
 def test_a_counter_that_a_put_replaces_must_still_have_been_a_number():

@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import random
 from decimal import Decimal
+from types import SimpleNamespace
 
 import pytest
 from boto3.dynamodb.conditions import Attr
@@ -138,7 +139,7 @@ def program(rng):
 
 def draft_of(view, steps):
     gate = Gate()
-    draft = Draft(view, gate, view.read)
+    draft = Draft(view, gate, view)
     return draft, steps(Transaction(draft, gate, None, None))
 
 
@@ -237,7 +238,9 @@ def test_which_catches_are_ambiguous(steps, ambiguous):
 @pytest.mark.parametrize("again", [lambda tx: tx.delete(A), lambda tx: tx.savepoint().__enter__()])
 def test_a_stopped_run_stays_stopped(again):
     gate = Gate()
-    draft = Draft(Viewing(None, known=False), gate, lambda item: gate.stop(Again(item)))
+    draft = Draft(
+        Viewing(None, known=False), gate, SimpleNamespace(read=lambda item: gate.stop(Again(item)))
+    )
     tx = Transaction(draft, gate, None, None)
     for steps in (lambda tx: tx.get(A), again):
         with pytest.raises(Interrupt):

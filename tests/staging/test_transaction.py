@@ -118,7 +118,6 @@ def nested(levels):
         (lambda tx: tx.put(A, {"blob": "é" * 210_000}), "400 KB"),
         (lambda tx: [tx.put(items[str(i)], {"b": "x" * 400_000}) for i in range(11)], "4 MB"),
         (lambda tx: [tx.put(items[str(i)], {}) for i in range(100)], "at most 99 items"),
-        (lambda tx: tx.update(A, {f"k{i}": i for i in range(500)}), "4 KB"),
         (lambda tx: tx.put(A, {"pk": "b"}), "pk differs from the key"),
         (lambda tx: tx.update(A, remove=["pk"]), "pk is a key"),
         (lambda tx: tx.update(A, {"s": 1}, remove=["s"]), "both set and removed"),

@@ -12,18 +12,21 @@ from functools import partial, wraps
 from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar, overload
 from uuid import UUID
 
-from onceward._data import values
+from onceward._data import paths, queries, values
 from onceward._data.conditions import Condition
+from onceward._data.edits import Edit
+from onceward._data.paths import Name
 from onceward._data.plans import ANY_NUMBER, DELETE, INFINITY, Guard, Range, Write
 from onceward._outbox import publishing
-from onceward._staging import call_checks
+from onceward._staging import arguments, call_checks, models
 from onceward._staging.calls import Calls
 from onceward._staging.draft import Draft
 from onceward._staging.endings import Failed, Gate
+from onceward._staging.snapshot import copied
 from onceward.destinations import Destination
 from onceward.errors import InvalidEffect, UsageError
 from onceward.message import Message
-from onceward.tables import Item
+from onceward.tables import Item, Table
 
 if TYPE_CHECKING:
     from boto3.dynamodb.conditions import ConditionBase
@@ -85,7 +88,7 @@ class _Staging:
         condition: ConditionBase | None = None,
     ) -> None:
         """Create or replace the item, from a mapping, a Pydantic model or a dataclass."""
-        stored = _stored(item, attributes)
+        stored = arguments.attributes(item, attributes)
         self._require(item, False if if_absent else None, condition)
         self._draft.put(item, stored)
 
@@ -95,17 +98,24 @@ class _Staging:
         item: Item,
         attributes: Any = None,
         *,
-        remove: Iterable[str] = (),
+        remove: Iterable[Name] = (),
         condition: ConditionBase | None = None,
         create: bool = False,
     ) -> None:
-        """Set and remove attributes. The item must exist, unless `create`."""
-        changes = {} if attributes is None else _stored(item, attributes)
-        for name in [remove] if isinstance(remove, str) else remove:
-            if changes.setdefault(_changeable(item, name), values.ABSENT) is not values.ABSENT:
-                raise InvalidEffect(f"`{name}` is both set and removed")
+        """Set and remove attributes. The item must exist, unless `create`.
+
+        Here and in the methods below, a tuple such as `("totals", "eur")` names a nested attribute.
+        """
+        removed = (
+            remove if type(remove) is tuple else [remove] if isinstance(remove, str) else [*remove]
+        )
+        changes = arguments.changes(item, attributes, removed)
         self._require(item, None if create else True, condition)
-        self._draft.write(item, Write(changes))
+        # A model's field names, and a tuple of one name, are never meant as paths.
+        given = [*(attributes if isinstance(attributes, Mapping) else ()), *removed]
+        for guard, misuse in (*arguments.dotted(given), *arguments.removal(removed)):
+            self._draft.require(item, guard, misuse)
+        self._draft.update(item, changes)
 
     @_step
     def delete(self, item: Item, *, condition: ConditionBase | None = None) -> None:
@@ -121,24 +131,49 @@ class _Staging:
     def add(
         self,
         item: Item,
-        attribute: str,
+        attribute: Name,
         delta: int | Decimal,
         floor: int | Decimal | None = None,
         ceiling: int | Decimal | None = None,
         create: bool = False,
     ) -> None:
         """Change a counter without reading it. The item must exist, unless `create`."""
-        name = _changeable(item, attribute)
-        change = values.number(delta, name)
+        name = self._name(item, attribute)
+        change = values.number(delta, paths.root(name))
         span = ANY_NUMBER
         if floor is not None or ceiling is not None:
             low = -INFINITY if floor is None else values.number(floor, "floor")
             high = INFINITY if ceiling is None else values.number(ceiling, "ceiling")
             if low > high:
-                raise InvalidEffect(f"the floor of `{name}` is above its ceiling")
+                raise InvalidEffect(f"the floor of `{paths.root(name)}` is above its ceiling")
             span = Range(low, False, high, False).before(change)
-        self._draft.require(item, Guard(None if create else True, ranges={name: span}))
-        self._draft.write(item, Write(deltas={name: change}))
+        guard = Guard(None if create else True, ranges={name: span})
+        self._draft.change(item, guard, Write(deltas={name: change}))
+
+    @_step
+    def append(
+        self, item: Item, attribute: Name, values: Iterable[Any], create: bool = False
+    ) -> None:
+        """Add these to the end of a list without reading it. A missing list counts as empty."""
+        name = self._name(item, attribute)
+        self._edit(item, name, Edit(tuple(arguments.members(name, values, "append"))), create)
+
+    @_step
+    def add_to_set(
+        self, item: Item, attribute: Name, values: Iterable[Any], create: bool = False
+    ) -> None:
+        """Add these to a set without reading it. A missing set counts as empty."""
+        name = self._name(item, attribute)
+        self._edit(
+            item, name, Edit(added=arguments.set_members(name, values, "add_to_set")), create
+        )
+
+    @_step
+    def remove_from_set(self, item: Item, attribute: Name, values: Iterable[Any]) -> None:
+        """Take these out of a set without reading it. DynamoDB removes a set that becomes empty."""
+        name = self._name(item, attribute)
+        members = arguments.set_members(name, values, "remove_from_set")
+        self._edit(item, name, Edit(removed=members), False)
 
     def savepoint(self) -> AbstractContextManager[None]:
         """A block whose effects are dropped if an exception leaves it."""
@@ -168,8 +203,58 @@ class _Staging:
         )
 
     @_step
-    def _get(self, item: Item) -> dict[str, Any] | None:
-        return self._draft.get(item)  # type: ignore[return-value, unused-ignore]
+    def _get(self, item: Item, model: type[Any] | None) -> Any:
+        read = None if model is None else models.reader(model)
+        found = self._draft.get(item)
+        return found if found is None or read is None else read(found)
+
+    @_step
+    def _query(
+        self, table: Table, key: Any, condition: Any, reverse: bool, limit: Any, model: Any
+    ) -> list[Any]:
+        if not (isinstance(table, Table) and table.queried):
+            raise UsageError(
+                "tx.query takes a Table that is declared with queried=True, "
+                "here and in every other consumer that writes to it"
+            )
+        read = None if model is None else models.reader(model)
+        key, test = table.partition(key), queries.sort_condition(table, condition)
+        if (limit := arguments.limit(limit)) == 0:
+            return []
+        rows = copied(self._draft.query(table, key, test, bool(reverse), limit))
+        return rows if read is None else list(map(read, rows))
+
+    @_step
+    def _candidates(
+        self, table: Table, index: str, condition: Any, reverse: bool, limit: Any
+    ) -> list[Item]:
+        if not (
+            isinstance(table, Table) and isinstance(index, str) and queries.key_tests(condition)
+        ):
+            raise UsageError(
+                "tx.candidates takes a Table, an index's name and a condition on the index's "
+                "keys, such as Key('email').eq(email)"
+            )
+        if (limit := arguments.limit(limit)) == 0:
+            return []
+        return self._draft.candidates(table, index, Condition.of(condition), bool(reverse), limit)
+
+    def _name(self, item: Item, attribute: Name) -> Name:
+        name = arguments.changeable(item, attribute)
+        if "." in attribute:
+            for guard, misuse in arguments.dotted([attribute]):
+                self._draft.require(item, guard, misuse)
+        return name
+
+    def _edit(self, item: Item, name: Name, edit: Edit, create: bool) -> None:
+        exists = None if create else True
+        if any(edit):
+            guard = Guard(exists, kinds={name: edit.leaves | paths.MISSING})
+            self._draft.change(item, guard, Write(edits={name: edit}))
+        elif create:
+            self._draft.write(item, Write())
+        else:
+            self._require(item, True, None)
 
     def _require(self, item: Item, exists: bool | None, condition: ConditionBase | None) -> None:
         if condition is not None:
@@ -181,9 +266,61 @@ class _Staging:
 class Transaction(_Staging):
     """A handler's effects. They commit with its message's receipt, or not at all."""
 
-    def get(self, item: Item) -> dict[str, Any] | None:
+    @overload
+    def get(self, item: Item) -> dict[str, Any] | None: ...
+
+    @overload
+    def get(self, item: Item, model: type[T]) -> T | None: ...
+
+    def get(self, item: Item, model: type[Any] | None = None) -> Any:
         """The item or None. The commit holds only if what was looked at is unchanged."""
-        return self._get(item)
+        return self._get(item, model)
+
+    @overload
+    def query(
+        self,
+        table: Table,
+        partition_key: Any,
+        condition: ConditionBase | None = None,
+        reverse: bool = False,
+        limit: int | None = None,
+    ) -> list[dict[str, Any]]: ...
+
+    @overload
+    def query(
+        self,
+        table: Table,
+        partition_key: Any,
+        condition: ConditionBase | None = None,
+        reverse: bool = False,
+        limit: int | None = None,
+        *,
+        model: type[T],
+    ) -> list[T]: ...
+
+    def query(
+        self,
+        table: Table,
+        partition_key: Any,
+        condition: ConditionBase | None = None,
+        reverse: bool = False,
+        limit: int | None = None,
+        *,
+        model: type[Any] | None = None,
+    ) -> list[Any]:
+        """A partition's items in key order. The commit holds only if the partition is unchanged."""
+        return self._query(table, partition_key, condition, reverse, limit, model)
+
+    def candidates(
+        self,
+        table: Table,
+        index: str,
+        condition: ConditionBase,
+        reverse: bool = False,
+        limit: int | None = None,
+    ) -> list[Item]:
+        """Items that an index suggests. It may be out of date, so `get` each before trusting it."""
+        return self._candidates(table, index, condition, reverse, limit)
 
     def call(self, name: str, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
         """`function(*args, idempotency_key=..., **kwargs)`, whose result is kept for later runs."""
@@ -192,11 +329,67 @@ class Transaction(_Staging):
 
 
 class AsyncTransaction(_Staging):
-    """The `tx` of an `async def` handler. Await `get` and `call`; the rest only stage."""
+    """The `tx` of an `async def` handler. Await its reads and `call`; the rest only stage."""
 
-    def get(self, item: Item) -> Coroutine[Any, Any, dict[str, Any] | None]:
+    @overload
+    def get(self, item: Item) -> Coroutine[Any, Any, dict[str, Any] | None]: ...
+
+    @overload
+    def get(self, item: Item, model: type[T]) -> Coroutine[Any, Any, T | None]: ...
+
+    def get(self, item: Item, model: type[Any] | None = None) -> Coroutine[Any, Any, Any]:
         """The item or None. The commit holds only if what was looked at is unchanged."""
-        return self._gate.off_the_loop("tx.get", partial(self._get, item))
+        return self._gate.off_the_loop("tx.get", partial(self._get, item, model))
+
+    @overload
+    def query(
+        self,
+        table: Table,
+        partition_key: Any,
+        condition: ConditionBase | None = None,
+        reverse: bool = False,
+        limit: int | None = None,
+    ) -> Coroutine[Any, Any, list[dict[str, Any]]]: ...
+
+    @overload
+    def query(
+        self,
+        table: Table,
+        partition_key: Any,
+        condition: ConditionBase | None = None,
+        reverse: bool = False,
+        limit: int | None = None,
+        *,
+        model: type[T],
+    ) -> Coroutine[Any, Any, list[T]]: ...
+
+    def query(
+        self,
+        table: Table,
+        partition_key: Any,
+        condition: ConditionBase | None = None,
+        reverse: bool = False,
+        limit: int | None = None,
+        *,
+        model: type[Any] | None = None,
+    ) -> Coroutine[Any, Any, list[Any]]:
+        """A partition's items in key order. The commit holds only if the partition is unchanged."""
+        return self._gate.off_the_loop(
+            "tx.query", partial(self._query, table, partition_key, condition, reverse, limit, model)
+        )
+
+    def candidates(
+        self,
+        table: Table,
+        index: str,
+        condition: ConditionBase,
+        reverse: bool = False,
+        limit: int | None = None,
+    ) -> Coroutine[Any, Any, list[Item]]:
+        """Items that an index suggests. It may be out of date, so `get` each before trusting it."""
+        return self._gate.off_the_loop(
+            "tx.candidates", partial(self._candidates, table, index, condition, reverse, limit)
+        )
 
     @overload
     def call(
@@ -215,26 +408,3 @@ class AsyncTransaction(_Staging):
         label = call_checks.label_of(name, function)
         make = partial(self._calls.make, name, label, function, args, kwargs)
         return self._gate.off_the_loop(f"tx.call({label})", make)
-
-
-def _key_of(item: Item) -> values.Attributes:
-    if not isinstance(item, Item):
-        raise UsageError("an item is named as table[key] or table[key, sort_key]")
-    return item.key
-
-
-def _changeable(item: Item, name: str) -> str:
-    if values.attribute_name(name) in _key_of(item):
-        raise InvalidEffect(f"`{name}` is a key of table {item.table.name}, and cannot change")
-    return name
-
-
-def _stored(item: Item, attributes: Any) -> values.Attributes:
-    given = values.fields(attributes)
-    if given is None:
-        raise UsageError("attributes are a mapping, a Pydantic model or a dataclass")
-    stored = {values.attribute_name(name): values.stored(v, name) for name, v in given.items()}
-    for name, value in _key_of(item).items():
-        if not values.same(stored.pop(name, value), value):
-            raise InvalidEffect(f"`{name}` differs from the key of its item in {item.table.name}")
-    return stored

@@ -21,7 +21,8 @@ def install(client: Any) -> None:
     for operation in ("TransactWriteItems", "BatchGetItem", "BatchWriteItem", "PutItem"):
         events.register(f"provide-client-params.dynamodb.{operation}", _outline)
         events.register(f"before-call.dynamodb.{operation}", _fill_in)
-    events.register("before-parse.dynamodb.BatchGetItem", _read_reply)
+    for operation in ("BatchGetItem", "Query"):
+        events.register(f"before-parse.dynamodb.{operation}", _read_reply)
 
 
 def _outline(params: dict[str, Any], context: dict[str, Any], **_: Any) -> dict[str, Any]:

@@ -16,13 +16,12 @@ from typing import Any
 from boto3.dynamodb.conditions import AttributeBase, ConditionBase
 from boto3.dynamodb.types import Binary
 
-from onceward._data import values
+from onceward._data import paths, values
 from onceward._data.values import ABSENT, Attributes, same
 from onceward.errors import InvalidEffect, UsageError
 
 _PATH = re.compile(r"[^.\[\]]+(?:\.[^.\[\]]+|\[\d+\])*")
 _STEP = re.compile(r"([^.\[\]]+)|\[(\d+)\]")
-_TYPES = {"S", "SS", "N", "NS", "B", "BS", "BOOL", "NULL", "L", "M"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -78,7 +77,7 @@ def _check_operands(name: str, operands: list[Any]) -> None:
     elif name == "begins_with":
         valid = isinstance(operands[0], str | Binary)
     else:
-        valid = name != "attribute_type" or str(operands[0]) in _TYPES
+        valid = name != "attribute_type" or str(operands[0]) in paths.TYPES
     if not valid:
         raise InvalidEffect(f"DynamoDB does not accept this value for {name} in a condition")
 
@@ -128,13 +127,6 @@ def _size(value: Any) -> Any:
     return Decimal(len(value)) if isinstance(value, bytes | list | set | dict) else ABSENT
 
 
-def _type_of(value: Any) -> str:
-    if isinstance(value, set):
-        return _type_of(next(iter(value))) + "S"
-    return _TYPE_NAMES.get(type(value), "NULL")
-
-
-_TYPE_NAMES = {str: "S", Decimal: "N", Binary: "B", bool: "BOOL", list: "L", dict: "M"}
 _ORDERED = (str, Decimal, Binary)
 _at_most = _on(_ORDERED, operator.le)
 _OPERATORS: dict[str, Callable[..., Any]] = {
@@ -151,7 +143,7 @@ _OPERATORS: dict[str, Callable[..., Any]] = {
     "IN": lambda value, choices: any(_equal(value, choice) for choice in choices),
     "attribute_exists": lambda value: value is not ABSENT,
     "attribute_not_exists": lambda value: value is ABSENT,
-    "attribute_type": lambda value, kind: value is not ABSENT and kind == _type_of(value),
+    "attribute_type": lambda value, kind: value is not ABSENT and kind == paths.kind_of(value),
     "begins_with": _on((str, Binary), lambda whole, start: whole.startswith(start)),
     "contains": _contains,
     "size": _size,

@@ -122,6 +122,6 @@ def size(value: Any) -> int:
         return len(value.value)
     if isinstance(value, dict):
         return sum(size(key) + size(member) for key, member in value.items())
-    if isinstance(value, list | set):
+    if isinstance(value, list | set | tuple):
         return sum(map(size, value))
     return 1

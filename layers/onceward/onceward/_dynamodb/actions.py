@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import bisect
 import re
+import string
+from collections.abc import Callable
 from typing import Any
 
 from boto3.dynamodb.conditions import ConditionExpressionBuilder
 
-from onceward._data import values
+from onceward._data import paths, values
+from onceward._data.paths import Kinds, Name
 from onceward._data.plans import ANY_NUMBER, Change, Guard, Plan, Range, Recheck, Write
-from onceward._data.values import ABSENT
+from onceward._data.values import ABSENT, ZERO
 from onceward._dynamodb import wire
 from onceward.errors import InvalidEffect
 from onceward.tables import Item
@@ -18,6 +22,13 @@ MAX_TRANSACTION_BYTES = 4 * 1024 * 1024
 MAX_EXPRESSION_BYTES = 4096
 MAX_OPERATORS = 300
 _OPERATOR = re.compile(r"[<=>]+|\w+\(|AND|OR|NOT|IN|BETWEEN")
+# Short placeholders leave room for more attributes. boto3's own begin with n and v.
+_DIGITS = string.digits + string.ascii_letters.replace("n", "").replace("v", "")
+
+
+def _short(number: int) -> str:
+    rest, digit = divmod(number, len(_DIGITS))
+    return _short(rest) + _DIGITS[digit] if rest else _DIGITS[digit]
 
 
 class _Placeholders:
@@ -26,14 +37,16 @@ class _Placeholders:
         self.values: dict[str, Any] = {}
         self._by_name: dict[str, str] = {}
 
-    def name(self, name: str) -> str:
+    def name(self, name: Name) -> str:
+        if not isinstance(name, str):
+            return ".".join(map(self.name, name))
         if name not in self._by_name:
-            self._by_name[name] = placeholder = f"#{len(self._by_name):x}"
+            self._by_name[name] = placeholder = f"#{_short(len(self._by_name))}"
             self.names[placeholder] = name
         return self._by_name[name]
 
     def value(self, value: Any) -> str:
-        placeholder = f":{len(self.values):x}"
+        placeholder = f":{_short(len(self.values))}"
         self.values[placeholder] = wire.to_wire(value)
         return placeholder
 
@@ -52,7 +65,7 @@ def action(item: Item, change: Change) -> dict[str, Any]:
         body["Key"] = wire.key_of(item)
         if write is not None and write.deletes:
             kind = "Delete"
-        elif write is not None and (write.values or write.deltas):
+        elif write is not None and (write.values or write.deltas or write.edits):
             kind, body["UpdateExpression"] = "Update", _update(write, use)
         else:
             kind = "ConditionCheck"
@@ -73,10 +86,12 @@ def _condition(item: Item, guard: Guard, write: Write | None, use: _Placeholders
             terms.append(f"attribute_not_exists({use.name(name)})")
         else:
             terms.append(f"{use.name(name)} = {use.value(value)}")
-    for name, span in guard.ranges.items():
-        # ADD itself refuses what is not a number.
-        if span != ANY_NUMBER or write is None or name not in write.deltas:
-            terms.append(_in_range(use.name(name), span, use))
+    for place, kinds in guard.kinds.items():
+        terms.append(_of_kind(use.name(place), kinds, use))
+    for place, span in guard.ranges.items():
+        # Adding itself refuses what is not a number.
+        if span != ANY_NUMBER or write is None or place not in write.deltas:
+            terms.append(_in_range(use.name(place), span, use))
     if guard.conditions:
         builder = ConditionExpressionBuilder()  # its placeholders are #n0 and :v0, unlike ours
         for condition in guard.conditions:
@@ -85,6 +100,15 @@ def _condition(item: Item, guard: Guard, write: Write | None, use: _Placeholders
             use.names |= names
             use.values |= {name: wire.to_wire(value) for name, value in found.items()}
     return " AND ".join(terms)
+
+
+def _of_kind(name: str, kinds: Kinds, use: _Placeholders) -> str:
+    if kinds == paths.NOT_A_MAP:
+        return f"NOT attribute_type({name}, {use.value('M')})"
+    tests = [f"attribute_type({name}, {use.value(kind)})" for kind in sorted(kinds & paths.TYPES)]
+    if paths.NO_VALUE in kinds:
+        tests.append(f"attribute_not_exists({name})")
+    return tests[0] if len(tests) == 1 else f"({' OR '.join(tests)})"
 
 
 def _in_range(name: str, span: Range, use: _Placeholders) -> str:
@@ -98,15 +122,31 @@ def _in_range(name: str, span: Range, use: _Placeholders) -> str:
 
 
 def _update(write: Write, use: _Placeholders) -> str:
-    clauses: dict[str, list[str]] = {"SET": [], "REMOVE": [], "ADD": []}
+    clauses: dict[str, list[str]] = {"SET": [], "REMOVE": [], "ADD": [], "DELETE": []}
     for name, value in write.values.items():
         if value is ABSENT:
             clauses["REMOVE"].append(use.name(name))
         else:
             clauses["SET"].append(f"{use.name(name)} = {use.value(value)}")
     for name, delta in write.deltas.items():
-        clauses["ADD"].append(f"{use.name(name)} {use.value(delta)}")
-    return " ".join(f"{verb} {', '.join(parts)}" for verb, parts in clauses.items() if parts)
+        at = use.name(name)
+        if isinstance(name, str):
+            clauses["ADD"].append(f"{at} {use.value(delta)}")
+        else:  # ADD is documented for top-level attributes only
+            old = f"if_not_exists({at}, {use.value(ZERO)})"
+            clauses["SET"].append(f"{at} = {old} + {use.value(delta)}")
+    for name, edit in write.edits.items():
+        at = use.name(name)
+        if edit.appended:
+            old = f"if_not_exists({at}, {use.value([])})"
+            clauses["SET"].append(f"{at} = list_append({old}, {use.value(list(edit.appended))})")
+        else:
+            members = use.value(set(edit.added or edit.removed))
+            clauses["ADD" if edit.added else "DELETE"].append(f"{at} {members}")
+    text = " ".join(f"{verb} {', '.join(parts)}" for verb, parts in clauses.items() if parts)
+    if len(text) > MAX_EXPRESSION_BYTES:
+        return text.replace(" = ", "=").replace(", ", ",")
+    return text
 
 
 def fits(item: Item, change: Change) -> bool:
@@ -114,7 +154,9 @@ def fits(item: Item, change: Change) -> bool:
     guard, write = change
     terms = len(guard.equal) + len(guard.ranges)
     if write is not None and not write.replaces:
-        terms += len(write.values) + len(write.deltas)
+        terms += len(write.values) + len(write.deltas) + len(write.edits)
+    if guard.kinds:  # there are paths, which can be long
+        terms = (terms + len(guard.kinds)) * max(len(paths.steps(name)) for name in guard.kinds)
     if terms < 40 and not guard.conditions:  # far below the limits: skip building them
         return True
     try:
@@ -126,15 +168,20 @@ def fits(item: Item, change: Change) -> bool:
     return short and len(_OPERATOR.findall(condition)) <= MAX_OPERATORS
 
 
-def measure(plan: Plan) -> None:
+def measure(plan: Plan, restate: Callable[[Plan, Item], None]) -> None:
     """Fit the plan to DynamoDB's limits and set its size, or refuse it."""
     for item, change in plan.changes.items():
         if not fits(item, change):
-            change = _shorten(plan, item)
+            restate(plan, item)
+            change = plan.changes[item] if fits(item, plan.changes[item]) else _shorten(plan, item)
         if change.guard.equal:
             plan.size += values.size(change.guard.equal)
         if change.write is not None and change.write.values:
             plan.size += values.size(change.write.values)
+        if change.write is not None and change.write.edits:
+            plan.size += sum(
+                values.size([*e.appended, *e.added]) for e in change.write.edits.values()
+            )
     if plan.size > MAX_TRANSACTION_BYTES:
         raise InvalidEffect("the message's effects are over DynamoDB's 4 MB for a transaction")
 
@@ -142,21 +189,21 @@ def measure(plan: Plan) -> None:
 def _shorten(plan: Plan, item: Item) -> Change:
     """Move comparisons out of a condition that is too long, into the plan's recheck.
 
-    Those on attributes that the plan writes always stay. Without them, the write could overwrite
-    what another writer has just stored.
+    The version stays first. Next come attributes that the plan changes, as the write could
+    otherwise overwrite what another writer has stored since the recheck.
     """
     guard, write = plan.changes[item]
-    written = {*write.values, *write.deltas} if write else set()
-    kept = {name: value for name, value in guard.equal.items() if name in written}
-    others = [pair for pair in guard.equal.items() if pair[0] not in written]
-    for count in reversed(range(min(len(others), MAX_OPERATORS // 2) + 1)):
-        change = Change(guard._replace(equal=kept | dict(others[:count])), write)
-        if fits(item, change):
-            plan.changes[item] = change
-            recheck = plan.rechecks.get(item, Recheck())
-            plan.rechecks[item] = recheck._replace(equal=dict(others[count:]))
-            return change
-    raise InvalidEffect(
-        f"too many attributes of one item in table {item.table.name} are changed at once "
-        "for DynamoDB's expressions of 4 KB and 300 operators"
-    )
+    after = write.apply(dict(guard.equal), item.key) if write else guard.equal
+
+    def rank(pair: tuple[str, Any]) -> tuple[bool, bool]:
+        return pair[0] != item.table.version, values.same(paths.find(after, pair[0]), pair[1])
+
+    def keeping(count: int) -> Change:
+        return Change(guard._replace(equal=dict(pairs[:count])), write)
+
+    pairs = sorted(guard.equal.items(), key=rank)
+    counts = range(1, min(len(pairs), MAX_OPERATORS // 2) + 1)
+    count = bisect.bisect(counts, False, key=lambda count: not fits(item, keeping(count)))
+    plan.changes[item] = keeping(count)
+    plan.rechecks[item] = plan.rechecks.get(item, Recheck())._replace(equal=dict(pairs[count:]))
+    return plan.changes[item]

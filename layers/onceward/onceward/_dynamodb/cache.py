@@ -13,14 +13,16 @@ from typing import Any
 
 from onceward._aws import resending, sdk
 from onceward._data.plans import Change
+from onceward._data.queries import Query, Rows, count_of
 from onceward._data.reasons import error_code
-from onceward._data.values import Attributes
-from onceward._dynamodb import wire
+from onceward._data.values import Attributes, same
+from onceward._dynamodb import querying, wire
 from onceward._dynamodb.faults import error_of, request_error
 from onceward.errors import OncewardError
 from onceward.tables import Item
 
 MAX_BATCH_GET = 100
+MAX_ROWS_KEPT = 20_000
 
 Errors = dict[Item, OncewardError]
 
@@ -32,6 +34,11 @@ class ItemCache:
         # The items of transactions that are on their way. A read of one could come back with or
         # without our own write, so they are not read until DynamoDB has answered.
         self.in_flight: set[Item] = set()
+        self.in_doubt = False  # a transaction got no answer, and may yet be applied
+        self._rows: dict[Query, Rows] = {}
+        # The items that we have written, in order, once a handler has read without `tx`.
+        self.written: list[Item] = []
+        self.logs_writes = False
 
     def learn(self, item: Item, found: Attributes | None) -> None:
         self.known[item] = found
@@ -45,6 +52,21 @@ class ItemCache:
         for item, (_, write) in changes.items():
             if write is not None and (write.replaces or item in self.known):
                 self.known[item] = write.apply(self.known.get(item), item.key)
+        if self._rows or self.logs_writes:
+            writes = {item: write for item, (_, write) in changes.items() if write is not None}
+            self._rows = {query: rows.after(writes) for query, rows in self._rows.items()}
+            self.written += writes if self.logs_writes else ()
+
+    def rows(self, query: Query) -> Rows | None:
+        """Rows are kept when their counter is forgotten. If it is unchanged, so are they."""
+        rows = self._rows.get(query)
+        if rows is None or query.counter not in self.known:
+            return None
+        return rows if same(rows.count, count_of(self.known.get(query.counter))) else None
+
+    def trim_rows(self) -> None:
+        if sum(len(rows.items) + 1 for rows in self._rows.values()) > MAX_ROWS_KEPT:
+            self._rows = {}
 
     def read(self, item: Item) -> Errors:
         """Read one item, with the request that is made for that."""
@@ -63,8 +85,36 @@ class ItemCache:
         self.version += bool(items)
         return self.load(items)
 
-    def load(self, items: Iterable[Item]) -> Errors:
-        """Read those that are not known yet. Any that cannot be read stay unknown."""
+    def load(self, wanted: Iterable[Item | Query]) -> Errors:
+        """Read those that are not known yet. A query's error is given under its counter."""
+        wanted = list(wanted)
+        # A counter is read before its rows, so a write that the rows miss has moved it on.
+        errors = self._load_items(w.counter if isinstance(w, Query) else w for w in wanted)
+        if queries := [each for each in wanted if isinstance(each, Query)]:
+            errors |= self._load_rows(queries)
+        return errors
+
+    def _load_rows(self, queries: list[Query]) -> Errors:
+        due: dict[Query, Query] = {}
+        for query in sorted(queries, key=lambda query: query.at_least or math.inf):
+            can_read = query.counter in self.known and query.counter not in self.in_flight
+            if can_read and not ((rows := self.rows(query)) and rows.has(query.at_least)):
+                due[query] = query  # of equal ones, the last asks for the most
+        ends = sdk.parallel([partial(querying.rows, query) for query in due.values()])
+        errors: Errors = {}
+        for query, end in zip(due.values(), ends, strict=True):
+            if isinstance(end, Exception):
+                errors[query.counter] = (
+                    end if isinstance(end, OncewardError) else request_error(end)
+                )
+            else:
+                self._rows[query] = Rows(query, count_of(self.known[query.counter]), *end)
+                self.version += 1
+        # If a write of ours landed between the two reads, the rows have it and the forecast would
+        # add it again, under a count that DynamoDB would accept.
+        return errors | self.refresh(query.counter for query in due) if self.in_doubt else errors
+
+    def _load_items(self, items: Iterable[Item]) -> Errors:
         missing = [i for i in dict.fromkeys(items) if not (i in self.known or i in self.in_flight)]
         # A request takes longer the more keys it has, so a few small ones beat one large one.
         count = max(math.ceil(len(missing) / MAX_BATCH_GET), min(math.ceil(len(missing) / 40), 4))

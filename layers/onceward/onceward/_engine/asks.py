@@ -1,4 +1,4 @@
-"""The three things that a running handler can ask of the engine, and wait for."""
+"""The things that a running handler can ask of the engine, and wait for."""
 
 from __future__ import annotations
 
@@ -8,7 +8,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from onceward._aws import threads
+from onceward._data.outside_reads import OutsideRead
 from onceward._data.plans import Plan
+from onceward._data.queries import Query
 from onceward._engine.states import Task
 from onceward._engine.timer import Watch
 from onceward.tables import Item
@@ -42,6 +44,13 @@ class Read(Ask):
 
 
 @dataclass(eq=False)
+class ReadRows(Read):
+    """Read a query's rows, and its counter, which is `item`. The answer is their forecast."""
+
+    query: Query
+
+
+@dataclass(eq=False)
 class Permit(Ask):
     """Check and reserve this plan, so that a call can be made. The answer is `records`, as read."""
 
@@ -53,3 +62,5 @@ class Permit(Ask):
 @dataclass(eq=False)
 class Turn(Ask):
     """Commit the plans that are in line. The answer is None."""
+
+    reads: Sequence[OutsideRead] | None = None  # if given, only writes that these would find matter

@@ -90,7 +90,7 @@ class Committer:
     def _recheck(self) -> bool:
         """Read again whatever a plan relies on but DynamoDB cannot check. True if there was any."""
         checked: set[Item] = set()
-        while items := {i for t in self._window.ready() for i in t.plan.rechecks} - checked:
+        while items := self._window.to_recheck() - checked:
             checked |= items
             errors = self._cache.refresh(items)
             for task in self._window.ready():
@@ -135,6 +135,7 @@ class Committer:
         # One of these messages may have been committed: by a request of ours that got no answer,
         # or by another invocation. What we knew of its items is then out of date.
         unanswered = any(setback.trouble is Trouble.UNKNOWN for setback in answer.setbacks)
+        self._cache.in_doubt |= unanswered
         for task, plan, *_ in pack.members:
             if unanswered or (task.subject and task.subject.receipt in answer.found):
                 self._cache.forget(plan.changes.keys() - answer.found.keys())

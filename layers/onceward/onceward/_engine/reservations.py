@@ -11,8 +11,10 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
 from decimal import Decimal
 
+from onceward._data import paths
+from onceward._data.paths import Name
 from onceward._data.plans import ANY_NUMBER, Plan, Write
-from onceward._data.values import EXACT, ZERO, Attributes
+from onceward._data.values import ABSENT, EXACT, ZERO, Attributes
 from onceward._engine.states import DONE, WAITING, Task
 from onceward.tables import Item
 
@@ -28,11 +30,14 @@ class Reservations:
         self.plans: dict[Task, Plan] = {}
         self._by_item: dict[Item, dict[Task, Plan]] = defaultdict(dict)
         self._exacting: dict[Item, set[Task]] = defaultdict(set)
+        self._outside: dict[Task, None] = {}  # the holders that have read without `tx`, in order
         self._waits_for: dict[Task, Collection[Task]] = {}
 
     def reserve(self, task: Task, plan: Plan) -> None:
         self.release(task)
         self.plans[task] = plan
+        if plan.outside:
+            self._outside[task] = None
         for item in plan.changes:
             self._by_item[item][task] = plan
             if _is_exacting(plan, item):
@@ -41,6 +46,7 @@ class Reservations:
     def release(self, task: Task) -> None:
         self.stop_waiting(task)
         if plan := self.plans.pop(task, None):
+            self._outside.pop(task, None)
             for item in plan.changes:
                 del self._by_item[item][task]
                 self._exacting[item].discard(task)
@@ -69,11 +75,27 @@ class Reservations:
             missing = staged and self._stored.get(item) is None
             if exacting or missing or (staged and staged.replaces):
                 found |= dict.fromkeys(self._on_item(task, plan, item, calling), item)
+        found |= self._hidden_from_each_other(task, plan, calling)
         # Two tasks that wait for each other would wait for ever. The one that asks last goes first.
         found = {other: item for other, item in found.items() if not self._reaches(other, task)}
         if task in self.plans:  # nor does one caller give way to another that has to start again
             found = {other: item for other, item in found.items() if other.state is not WAITING}
         self._waits_for[task] = found
+        return found
+
+    def _hidden_from_each_other(self, task: Task, plan: Plan, calling: bool) -> Blockers:
+        """The holders whose reads without `tx` this plan would spoil, and the other way round."""
+        found: Blockers = {}
+        for other in self.plans if calling and plan.outside else self._outside:
+            if other is task or other.state is DONE or other in self._staged:
+                continue
+            theirs = self.plans[other]
+            if calling and any(a.races(b) for a in plan.outside for b in theirs.outside):
+                found[other] = plan.outside[0].token
+            for reader, writer in [(theirs, plan), *([(plan, theirs)] if calling else [])]:
+                for item, (_, write) in writer.changes.items():
+                    if write and any(read.covers(item) for read in reader.outside):
+                        found[other] = item
         return found
 
     def _on_item(self, task: Task, plan: Plan, item: Item, calling: bool) -> Iterable[Task]:
@@ -108,7 +130,8 @@ class Reservations:
 def _is_exacting(plan: Plan, item: Item) -> bool:
     """Whether the plan needs more of the item than that it exists, or could remove it."""
     guard, write = plan.changes[item]
-    return bool(guard.can_decline or guard.equal or item in plan.read or (write and write.replaces))
+    tests = guard.can_decline or guard.equal or guard.kinds
+    return bool(tests or item in plan.read or (write and write.replaces))
 
 
 def _has_looked(plan: Plan, item: Item) -> bool:
@@ -117,9 +140,9 @@ def _has_looked(plan: Plan, item: Item) -> bool:
     return looked and not item.table.read_only
 
 
-def _swings(writes: Iterable[Write]) -> dict[str, tuple[Decimal, Decimal]]:
+def _swings(writes: Iterable[Write]) -> dict[Name, tuple[Decimal, Decimal]]:
     """For each counter, how far down and how far up these writes could take it."""
-    swings: dict[str, tuple[Decimal, Decimal]] = {}
+    swings: dict[Name, tuple[Decimal, Decimal]] = {}
     for write in writes:
         for name, delta in write.deltas.items():
             down, up = swings.get(name, (ZERO, ZERO))
@@ -132,7 +155,7 @@ def _could_break(
     item: Item,
     state: Attributes | None,
     writes: Collection[Write],
-    swings: Mapping[str, tuple[Decimal, Decimal]],
+    swings: Mapping[Name, tuple[Decimal, Decimal]],
 ) -> bool:
     """Whether the plan could fail on this item, if any of these writes commit before it."""
     guard, own = plan.changes[item]
@@ -140,16 +163,22 @@ def _could_break(
     for write in writes:
         if guard.exists is False or item in plan.rechecks:
             return True
-        if write.replaces and (looked_at or guard.ranges or (write.deletes and guard.exists)):
+        if write.replaces and (
+            looked_at or guard.ranges or guard.kinds or (write.deletes and guard.exists)
+        ):
             return True
-        if not looked_at.isdisjoint([*write.values, *write.deltas]):
+        if not looked_at.isdisjoint(map(paths.root, write.names)):
             return True
-        if not guard.ranges.keys().isdisjoint(write.values):
+        if any(write.overwrites(name) for name in guard.ranges):
             return True
+        parents = write.parents
+        for name, allowed in guard.kinds.items():
+            if not (write.kinds_left_at(name, parents) or allowed) <= allowed:
+                return True
     for name, span in guard.ranges.items():
         if span != ANY_NUMBER and any(name in write.deltas for write in writes):
-            value = None if state is None else state.get(name, ZERO)
-            if not isinstance(value, Decimal):
+            value = None if state is None else paths.find(state, name)
+            if not isinstance(value := ZERO if value is ABSENT else value, Decimal):
                 return True
             # The swings include the plan's own change, which comes after its guard.
             delta = own.deltas.get(name, ZERO) if own else ZERO

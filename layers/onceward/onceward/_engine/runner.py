@@ -6,6 +6,7 @@ import inspect
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from datetime import UTC, datetime
 from functools import partial
@@ -13,10 +14,15 @@ from typing import Any, NamedTuple
 
 from onceward._aws import sdk, telemetry
 from onceward._data import exact_json
+from onceward._data.conditions import Condition
+from onceward._data.outside_reads import OutsideRead
+from onceward._data.queries import Query, Rows
 from onceward._data.values import Attributes
 from onceward._decode import differences
-from onceward._dynamodb import actions, receipts
-from onceward._engine.asks import Ask, Permit, Read, Turn
+from onceward._dynamodb import actions, querying, receipts
+from onceward._dynamodb.faults import request_error
+from onceward._engine import outside
+from onceward._engine.asks import Ask, Permit, Read, ReadRows, Turn
 from onceward._engine.pace import Pace
 from onceward._engine.received import Received
 from onceward._engine.settings import Settings
@@ -26,9 +32,9 @@ from onceward._staging.calls import Calls, Tools
 from onceward._staging.draft import Draft
 from onceward._staging.endings import Again, Ending, Failed, Planned
 from onceward._staging.forecast import Forecast, State
-from onceward.errors import Discard, HandlerTimeout, Poison, UsageError
+from onceward.errors import Discard, HandlerTimeout, Interrupt, OncewardError, Poison, UsageError
 from onceward.message import Message, system_attribute
-from onceward.tables import Item
+from onceward.tables import Item, Table
 from onceward.transaction import AsyncTransaction, Transaction
 
 # A handler that takes less time than a read may be stopped at a read and run again, so that the
@@ -53,7 +59,7 @@ class Run:
         self._around = around
         self._subject = watch.task.subject
         self._gather_until = time.monotonic() + GATHER_SECONDS if gather else 0
-        self._draft = Draft(around.forecast, watch.gate, self._read)
+        self._draft = Draft(around.forecast, watch.gate, self)
         self._calls = Calls(self._subject.calls, watch.gate, self, around.tools)
         self._discarded: Discard | None = None
         self._called = False
@@ -66,7 +72,12 @@ class Run:
         """Call it in a context of its own, so that what it sets does not reach the next run."""
         self.thread = threading.get_ident()
         telemetry.tag_logs(message_id=self.task.message.id, receipt_id=self._calls.receipt_id)
-        ending = self.watch.call(self._plan)
+        outside.current.set(self)
+        outside.running.add(self)
+        try:
+            ending = self.watch.call(self._plan)
+        finally:
+            outside.running.discard(self)
         assert ending is not None
         recent, handler = self._around.settings.recent, self._subject.parsed.handler
         if self._draft.declined:
@@ -96,7 +107,7 @@ class Run:
         plan.changes[subject.receipt] = receipts.change(
             record, subject.calls.stored, subject.parsed.event_type, extras, marks
         )
-        actions.measure(plan)
+        actions.measure(plan, draft.restate)
         return Planned(plan, self._discarded)
 
     def _handle(self, claim: object) -> None:
@@ -150,10 +161,52 @@ class Run:
             partial(self._around.is_last_chance, received),
         )
 
-    def _read(self, item: Item) -> State:
-        if time.monotonic() < self._gather_until and threading.get_ident() == self.thread:
-            self.watch.gate.stop(Again(read_first=item))
+    @property
+    def records(self) -> Table:
+        return self._around.settings.table
+
+    def read(self, item: Item) -> State:
+        self._gather(item)
         return self._ask(Read(self.watch, item))  # type: ignore[no-any-return]
+
+    def rows(self, query: Query) -> Rows:
+        if not self._around.forecast.knows(query):
+            self._gather(query)
+        return self._ask(ReadRows(self.watch, query.counter, query))  # type: ignore[no-any-return]
+
+    def _gather(self, wanted: Item | Query) -> None:
+        if time.monotonic() < self._gather_until and threading.get_ident() == self.thread:
+            self.watch.gate.stop(Again(read_first=wanted))
+
+    def in_index(
+        self, table: Table, index: str, condition: Condition, reverse: bool, limit: int | None
+    ) -> list[Item]:
+        self._gather_until = 0
+        try:
+            with sdk.deadline(self._around.tools.deadline):
+                return sdk.run(partial(querying.in_index, table, index, condition, reverse, limit))
+        except Exception as error:
+            own = isinstance(error, OncewardError)
+            self.watch.gate.stop(Failed(error if own else request_error(error)))
+
+    def read_outside(self, reads: list[OutsideRead], *, wait: bool) -> None:
+        """Wait for earlier messages' writes to commit. If it still misses one, it runs again."""
+        forecast, gate = self._around.forecast, self.watch.gate
+        if gate.ending or gate.returned:
+            return
+        self._gather_until = 0
+        dated = forecast.dated(reads)
+        # A thread that the engine itself is waiting for must not wait for the engine.
+        can_wait = wait and (outside.current.get() is self or not self.watch.parked)
+        if can_wait and forecast.hides_from(reads):
+            with suppress(Interrupt):  # the gate stays shut, and this may not be the run's thread
+                self._ask(Turn(self.watch, reads))
+            dated = forecast.dated(reads)
+        self._draft.outside += dated
+
+    def stop_if_ended(self) -> None:
+        if self.watch.gate.ending is not None and not self.watch.gate.returned:
+            raise Interrupt
 
     def permit(self, items: Sequence[Item]) -> Mapping[Item, Attributes | None]:
         self._called, self._gather_until = True, 0

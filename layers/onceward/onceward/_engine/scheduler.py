@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import assert_never
 
 from onceward._aws import pauses
+from onceward._data.queries import Query
 from onceward._dynamodb.cache import ItemCache
 from onceward._engine.history import History, why_barred
 from onceward._engine.runner import Run, Surroundings
@@ -41,7 +42,7 @@ class Scheduler:
         self._history = history
         self._settler = settler
         self._plain_runs = 0
-        self._gathered: list[Item] = []  # what runs were stopped to read together
+        self._gathered: list[Item | Query] = []  # what runs were stopped to read together
 
     def advance(self, commit_is_due: Callable[[], bool]) -> bool:
         """Start every handler that may start. True if any is now running on another thread."""
@@ -49,7 +50,7 @@ class Scheduler:
         while True:
             version = self._cache.version
             started |= self._start_runs(commit_is_due)
-            wanted, self._gathered = self._gathered + self._worth_reading_ahead(), []
+            wanted, self._gathered = [*self._gathered, *self._worth_reading_ahead()], []
             if self._cache.load(wanted):
                 self._settings.recent.quick.clear()  # each run now reads alone, and meets the error
             if version == self._cache.version:

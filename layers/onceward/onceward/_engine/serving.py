@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from onceward._data.queries import Query, Rows
 from onceward._dynamodb import receipts
 from onceward._dynamodb.cache import Errors, ItemCache
-from onceward._engine.asks import Ask, Permit, Read, Turn
+from onceward._engine.asks import Ask, Permit, Read, ReadRows, Turn
 from onceward._engine.pace import Pace
 from onceward._engine.settling import Settler
 from onceward._engine.states import DONE, WAITING, Task
@@ -28,7 +29,7 @@ class Server:
 
     def serve(self, asks: list[Ask]) -> bool:
         """Answer those that can be answered now, with one shared read. True if there were any."""
-        count, cache = len(asks), self._cache
+        count, cache, forecast = len(asks), self._cache, self._window.forecast
         asks[:] = [ask for ask in asks if ask.open]
         if not asks:
             return count > 0
@@ -37,18 +38,35 @@ class Server:
         heads = self._window.heads() if permits else set()
         permits = [ask for ask in permits if self._is_due(ask, heads)]
         cache.forget(item for ask in permits for item in self._to_read(ask))
-        wanted = [item for ask in permits for item in (*ask.plan.changes, *ask.records)]
-        wanted += [ask.item for ask in reads if ask.item not in cache.known]
-        errors = cache.read(wanted[0]) if len(wanted) == 1 else cache.load(wanted)
+        wanted: list[Item | Query] = [
+            i for ask in permits for i in (*ask.plan.changes, *ask.records)
+        ]
         for read in reads:
-            error = errors.get(read.item)
-            read.answer(Failed(error) if error else self._window.forecast.peek(read.item))
+            if isinstance(read, ReadRows):
+                if isinstance(needed := forecast.rows(read.query), Query):
+                    wanted.append(needed)
+            elif read.item not in cache.known:
+                wanted.append(read.item)
+        if len(wanted) == 1 and isinstance(wanted[0], Item):
+            errors = cache.read(wanted[0])
+        else:
+            errors = cache.load(wanted)
+        for read in reads:
+            if error := errors.get(read.item):
+                read.answer(Failed(error))
+            elif not isinstance(read, ReadRows):
+                read.answer(forecast.peek(read.item))
+            else:
+                rows = forecast.rows(read.query)
+                read.answer(rows if isinstance(rows, Rows) else Again())
         for permit in permits:
             self._judge(permit, errors)
         for ask in asks:
             if ask.open and not isinstance(ask, Read) and self._pace.over:
                 ask.answer(Again())
-            elif isinstance(ask, Turn) and not self._window.line:
+            elif isinstance(ask, Turn) and not (
+                self._window.line if ask.reads is None else forecast.hides_from(ask.reads)
+            ):
                 ask.answer(None)
         asks[:] = [ask for ask in asks if ask.open]
         return len(asks) < count
@@ -79,7 +97,7 @@ class Server:
         """All is read anew, except an item that only has to exist and is being written now."""
         cache, items = self._cache, list(ask.records)
         for item, (guard, _) in ask.plan.changes.items():
-            plain = not (guard.can_decline or guard.equal or item in ask.plan.read)
+            plain = not (guard.can_decline or guard.equal or guard.kinds or item in ask.plan.read)
             if not (plain and item in cache.in_flight and cache.known.get(item)):
                 items.append(item)
         return items
@@ -91,6 +109,8 @@ class Server:
             return ask.answer(Failed(error))
         if receipts.is_live(known[task.subject.receipt]):
             return ask.answer(Again())  # a duplicate makes no call
+        if plan.outside and window.read_too_early(task, plan):
+            return ask.answer(Again())
         staged = window.forecast.staged
         ask.behind = window.reservations.in_the_way(task, plan, staged, calling=True)
         if ask.behind:

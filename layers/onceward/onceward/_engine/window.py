@@ -84,6 +84,18 @@ class Window:
     def ready(self) -> list[Task]:
         return [task for task in self.line if task.state is STAGED]
 
+    def to_recheck(self) -> set[Item]:
+        """The items that must be read again before the plans that are ready can be sent."""
+        items = (item for task in self.ready() for item in task.plan.rechecks)
+        return {item for item in items if not (item.table.version and item in self._cache.known)}
+
+    def read_too_early(self, task: Task, plan: Plan) -> bool:
+        """Whether the run read without `tx`, and missed a write that comes before it."""
+        read = self.forecast.missed_by(plan)
+        if read is not None:
+            task.tries.contested = read.token
+        return read is not None
+
     def pending_writes(self) -> set[Item]:
         """The items that a plan in line will write, or that a transaction on its way touches."""
         plans = [plan for task, plan in self.line.items() if task.state is STAGED]
@@ -108,6 +120,7 @@ class Window:
         for task in [task for task in self.reservations.plans if task.state is DONE]:
             self.reservations.release(task)
         self.tasks = [task for task in self.tasks if task.state is not DONE]
+        self._cache.trim_rows()
         if len(self._cache.known) > 4 * size:
             plans = [task.plan for task in self.tasks if task.state in (STAGED, COMMITTING)]
             plans += self.reservations.plans.values()
@@ -134,6 +147,9 @@ class Window:
         plan, reservations = task.plan, self.reservations
         if item := self.forecast.contradiction(plan):
             task.tries.contested = item if plan.changes[item].write else None
+            reservations.stop_waiting(task)
+            task.move(WAITING)
+        elif plan.outside and self.read_too_early(task, plan):
             reservations.stop_waiting(task)
             task.move(WAITING)
         elif not reservations.plans or not reservations.in_the_way(

@@ -4,115 +4,176 @@ from __future__ import annotations
 
 import sys
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
-from decimal import Decimal
+from typing import Any, Protocol
 
-from onceward._data import values
-from onceward._data.plans import NO_GUARD, Change, Guard, Plan, Range, Recheck, Write
-from onceward._data.values import ABSENT, ZERO, Attributes, same
+from onceward._data import paths, queries, values
+from onceward._data.conditions import Condition
+from onceward._data.outside_reads import OutsideRead
+from onceward._data.paths import Name
+from onceward._data.plans import NO_GUARD, Change, Guard, Plan, Recheck, Write
+from onceward._data.queries import COUNT, Query, Rows
+from onceward._data.values import ABSENT, Attributes, same
+from onceward._dynamodb import actions
+from onceward._staging import arguments
 from onceward._staging.endings import Again, Gate
+from onceward._staging.entries import Entry
 from onceward._staging.forecast import UNREAD, Forecast, State
+from onceward._staging.judging import judge
 from onceward._staging.snapshot import Snapshot
 from onceward.errors import ConditionFailed, InvalidEffect, UsageError
-from onceward.tables import Item
+from onceward.tables import Item, Table
 
 MAX_ITEMS = 99  # a transaction's 100, less the receipt
 
 
-@dataclass(slots=True)
-class _Entry:
-    base: State  # the item just before this message
-    guard: Guard = NO_GUARD
-    write: Write | None = None
-    read: bool = False
-    read_whole: bool = False
+class Source(Protocol):
+    """Where a draft gets what it does not know. Items and rows come as they are forecast."""
 
     @property
-    def replaced(self) -> bool:
-        return self.write is not None and self.write.replaces
+    def records(self) -> Table: ...
+    def read(self, item: Item) -> State: ...
+    def rows(self, query: Query) -> Rows: ...
+    def in_index(
+        self, table: Table, index: str, condition: Condition, reverse: bool, limit: int | None
+    ) -> list[Item]: ...
 
 
 class Draft:
     """Hold `lock` while using it, since a handler may share its `tx` between threads."""
 
-    def __init__(self, forecast: Forecast, gate: Gate, read: Callable[[Item], State]) -> None:
+    def __init__(self, forecast: Forecast, gate: Gate, source: Source) -> None:
         self._forecast = forecast
         self._gate = gate
-        self._read = read  # reads the item, and returns its forecast
-        self._entries: dict[Item, _Entry] = {}
+        self._source = source
+        self._entries: dict[Item, Entry] = {}
         self._unprotected = False  # effects have been staged since the innermost savepoint began
         self._savepoints: list[set[object]] = []  # for each open one, who has staged inside it
         self.lock = threading.RLock()
         self.outbox: list[str] = []
         self.ambiguous: ConditionFailed | None = None  # raised while effects were unprotected
         self.declined = False
+        self.outside: list[OutsideRead] = []
 
     def get(self, item: Item) -> Snapshot | None:
         entry = self._entry(item)
-        self._load(item, entry)
-        self._guard_existence(entry)
+        self._load(entry)
+        entry.guard_values(entry.write)
         entry.read = True
-        return self._snapshot(item, entry)
+        return self._snapshot(entry)
 
-    def require(self, item: Item, guard: Guard) -> None:
-        """Raise ConditionFailed if it is known not to hold. If unknown, the commit will tell."""
+    def query(
+        self, table: Table, key: Any, condition: Condition | None, reverse: bool, limit: int | None
+    ) -> list[Attributes]:
+        counter = queries.counter_of(self._source.records, table, key)
+        entry, own = self._entry(counter), self._writes()
+        enough = limit and limit + sum(write.deletes for write in own.values())
+        rows = self._source.rows(Query(counter, table, key, condition, reverse, enough))
+        if not same(entry.guard.equal.get(COUNT, rows.count), rows.count):
+            self._gate.stop(Again())  # the partition has changed since this run's last query
+        entry.guard, entry.read = Guard(equal={COUNT: rows.count}), True
+        return rows.after(own).in_order()[:limit]
+
+    def candidates(
+        self, table: Table, index: str, condition: Condition, reverse: bool, limit: int | None
+    ) -> list[Item]:
+        """What the index has, and then the items that staged writes will bring into it."""
+        found = dict.fromkeys(self._source.in_index(table, index, condition, reverse, limit))
+        for item, write in (*self._forecast.staged.copy().items(), *self._writes().items()):
+            if item.table.name == table.name and condition.holds(write.apply(None, item.key)):
+                found[item] = None
+        return list(found)[:limit]
+
+    def require(self, item: Item, guard: Guard, misuse: str | None = None) -> None:
+        """Raise ConditionFailed if it is known not to hold. If unknown, the commit will tell.
+
+        With `misuse`, raise a UsageError that has this text instead.
+        """
         entry = self._entry(item)
-        # DynamoDB tests a condition on the item as it was before the transaction. If a write has
-        # been staged since, we judge the condition here and guard the values that it looked at.
-        written = entry.write is not None or item in self._forecast.staged
-        by_value = bool(guard.conditions) and written
-        trust = entry.base is UNREAD and not by_value
-        if trust and self._assume(item, entry, guard) and self._forecast.allows(item, entry.guard):
+        if self._trust(entry, guard):
             return
-        self._load(item, entry)
-        state = self._state(item, entry)
-        if by_value:
-            self._guard_existence(entry)
-            for condition in guard.conditions:
-                self._guard_values(item, entry, entry.write, condition.names)
-        found, problem = _judge(guard, state)
-        if not self._assume(item, entry, found._replace(conditions=()) if by_value else found):
-            raise AssertionError("what was seen on an item contradicts its guard")
+        self._load(entry)
+        found, problem = judge(guard, entry.state)
+        # What no guard can express is judged here, and the values that it rests on are guarded.
+        if found is None or self._follows_a_write(entry, found) or not entry.assume(found):
+            entry.guard_values(entry.write, guard.roots)
         if problem is None:
             return
-        if found.equal:
+        if misuse is not None:
+            raise UsageError(misuse)
+        if found is None:
             raise InvalidEffect(f"{problem} in table {item.table.name}")
-        error = ConditionFailed(problem, item, self._snapshot(item, entry))
+        error = ConditionFailed(problem, item, self._snapshot(entry))
         self.declined = True
         if self._unprotected:
             self.ambiguous = error
         raise error
 
+    def change(self, item: Item, guard: Guard, write: Write) -> None:
+        """Require and write. The maps that a nested name lies in are made if they are missing."""
+        if parents := write.parents:
+            entry, kinds = (
+                self._entry(item),
+                dict.fromkeys(sorted(parents, key=paths.steps), paths.MAP),
+            )
+            if not self._trust(entry, guard._replace(kinds={**kinds, **guard.kinds})):
+                self._load(entry)
+                state = entry.state
+                missing = {name for name in parents if paths.find(state, name) is ABSENT}
+                kinds |= dict.fromkeys(missing, paths.MISSING)
+                outermost = (name for name in missing if missing.isdisjoint(paths.parents(name)))
+                write = Write(dict.fromkeys(outermost, ABSENT)).then(write)
+            guard = guard._replace(kinds={**kinds, **guard.kinds})
+        if guard != NO_GUARD:
+            self.require(item, guard)
+        self.write(item, write)
+
     def put(self, item: Item, attributes: Attributes) -> None:
         entry = self._entry(item)
-        if not (entry.read and isinstance(entry.base, dict)) or entry.replaced:
-            return self.write(item, Write(attributes, replaces=True))
-        state = self._state(item, entry) or {}
-        # Another writer could add an attribute just before the commit, and no condition can rule
-        # that out. So write only the difference from what was read, which leaves it in place.
-        self._guard_existence(entry)
-        entry.read_whole = True
-        difference = {name: ABSENT for name in state if name not in item.key} | attributes
-        for name in attributes.keys() & entry.guard.equal.keys():
-            if same(state.get(name, ABSENT), attributes[name]):
-                del difference[name]
-        return self.write(item, Write(difference))
+        attributes.pop(item.table.version or "", None)  # a model brings its field along
+        if entry.read and isinstance(entry.base, dict) and not entry.replaced:
+            return self.write(item, entry.difference(attributes))
+        return self.write(item, Write(attributes, replaces=True))
+
+    def update(self, item: Item, changes: dict[Name, Any]) -> None:
+        """The changes may repeat the version, as they do when they come from a `get`."""
+        if (version := item.table.version) in changes and version is not None:
+            entry, given = self._entry(item), changes.pop(version)
+            if not entry.read:
+                raise arguments.versioned(item.table)
+            stored = paths.find(entry.base, version)
+            if stored is not ABSENT and given not in (stored, paths.find(entry.state, version)):
+                raise arguments.versioned(item.table)
+        self.change(item, NO_GUARD, Write(changes))
 
     def write(self, item: Item, write: Write) -> None:
-        entry = self._entry(item)
-        if item.table.read_only:
-            raise UsageError(f"table {item.table.name} is declared with read_only=True")
+        entry, table = self._entry(item), item.table
+        if table.read_only:
+            raise UsageError(f"table {table.name} is declared with read_only=True")
         if entry.write is not None:
             write = entry.write.then(write)
         if write.only_removes and not entry.guard.exists:
-            self._load(item, entry)
-            self._guard_existence(entry)
+            self._load(entry)
+            entry.guard_values(entry.write)
             if entry.base is None:
                 write = Write(replaces=True)
+        if write.edits:
+            awkward = {
+                paths.root(n) for n, edit in write.edits.items() if not edit.is_one_clause(n)
+            }
+            if awkward := awkward | set(map(paths.root, write.edits.keys() & write.deltas.keys())):
+                self._load(entry)
+                write = entry.set_outright(write, awkward)
+        if table.version and not write.deletes:
+            if write.replaces and entry.guard.exists is not False:
+                self._load(entry, even_if_replaced=True)
+            write = entry.with_next_version(write, table.version)
         if write.values and values.size(write.values) > values.MAX_ITEM_BYTES:
-            raise InvalidEffect(f"an item of table {item.table.name} is over DynamoDB's 400 KB")
+            raise InvalidEffect(f"an item of table {table.name} is over DynamoDB's 400 KB")
+        if table.queried:
+            counter = queries.counter_of(self._source.records, table, item.key[table.key])
+            self._entry(counter).write = queries.bump()
         entry.write = write
         self._staged()
 
@@ -154,6 +215,18 @@ class Draft:
                 self._savepoints = [each for each in self._savepoints if each is not stagers]
                 self._unprotected |= unprotected
 
+    def restate(self, plan: Plan, item: Item) -> None:
+        """The plan's change to this item is too long for DynamoDB's expressions."""
+        entry, write = self._entries[item], plan.changes[item].write
+        self._load(entry, even_if_replaced=True)
+        entry.guard_by_value()
+        if not actions.fits(item, Change(write=write)):
+            write = entry.rewrite()
+            plan.rechecks[item] = Recheck(
+                frozenset(entry.base if isinstance(entry.base, dict) else ())
+            )
+        plan.changes[item] = Change(entry.guard, write)
+
     def plan(self, *, with_writes: bool) -> Plan:
         changes, rechecks, read = {}, {}, set()
         with self.lock:
@@ -166,58 +239,48 @@ class Draft:
                     read.add(item)
                 if entry.read_whole and isinstance(entry.base, dict):
                     rechecks[item] = Recheck(frozenset(entry.base))
-        return Plan(changes, rechecks=rechecks, read=read)
+        return Plan(changes, rechecks=rechecks, read=read, outside=tuple(self.outside))
 
-    def _entry(self, item: Item) -> _Entry:
-        if not isinstance(item, Item):
-            raise UsageError("an item is named as table[key] or table[key, sort_key]")
+    def _entry(self, item: Item) -> Entry:
+        arguments.key_of(item)
         entry = self._entries.get(item)
         if entry is None:
             if len(self._entries) == MAX_ITEMS:
-                raise InvalidEffect(f"a message can read and write at most {MAX_ITEMS} items")
-            entry = self._entries[item] = _Entry(self._forecast.peek(item))
+                raise InvalidEffect(
+                    f"a message can read and write at most {MAX_ITEMS} items, "
+                    "where each partition of a queried table counts as one more"
+                )
+            entry = self._entries[item] = Entry(item, self._forecast.peek(item))
         return entry
 
-    def _load(self, item: Item, entry: _Entry) -> None:
-        if entry.base is not UNREAD or entry.replaced:
+    def _writes(self) -> dict[Item, Write]:
+        return {item: entry.write for item, entry in self._entries.items() if entry.write}
+
+    def _follows_a_write(self, entry: Entry, guard: Guard) -> bool:
+        """DynamoDB tests a condition on the item as it was before the transaction."""
+        written = entry.write is not None or entry.item in self._forecast.staged
+        return bool(guard.conditions) and written
+
+    def _trust(self, entry: Entry, guard: Guard) -> bool:
+        """Leave it to the commit to test the guard, if the item is unread and DynamoDB can."""
+        if entry.base is not UNREAD or self._follows_a_write(entry, guard):
+            return False
+        before = entry.guard
+        if entry.assume(guard) and self._forecast.allows(entry.item, entry.guard):
+            return True
+        entry.guard = before
+        return False
+
+    def _load(self, entry: Entry, *, even_if_replaced: bool = False) -> None:
+        if entry.base is not UNREAD or (entry.replaced and not even_if_replaced):
             return
-        entry.base = base = self._read(item)
+        entry.base = base = self._source.read(entry.item)
         if base is UNREAD or not entry.guard.holds(base):
             # A condition that an earlier line took on trust is false. The next run raises there.
             self._gate.stop(Again())
 
-    def _state(self, item: Item, entry: _Entry) -> Attributes | None:
-        """The item after this run's writes. It must have been loaded."""
-        base = None if entry.base is UNREAD else entry.base
-        return base if entry.write is None else entry.write.apply(base, item.key)
-
-    def _assume(self, item: Item, entry: _Entry, guard: Guard) -> bool:
-        required = guard.before(entry.write, item.key)
-        combined = None if required is None else entry.guard.both(required)
-        if combined is not None:
-            entry.guard = combined
-        return combined is not None
-
-    def _guard_existence(self, entry: _Entry) -> None:
-        if not entry.replaced:
-            entry.guard = entry.guard._replace(exists=entry.base is not None)
-
-    def _guard_values(
-        self, item: Item, entry: _Entry, write: Write | None, names: Iterable[str]
-    ) -> None:
-        """Guard the values of these attributes, except any that `write` has already set."""
-        if not isinstance(entry.base, dict) or (write is not None and write.replaces):
-            return
-        seen = {
-            name: entry.base.get(name, ABSENT)
-            for name in names
-            if name not in item.key and (write is None or name not in write.values)
-        }
-        entry.guard = entry.guard._replace(equal={**entry.guard.equal, **seen})
-
-    def _snapshot(self, item: Item, entry: _Entry) -> Snapshot | None:
-        state, write = self._state(item, entry), entry.write
-        replaced = entry.replaced
+    def _snapshot(self, entry: Entry) -> Snapshot | None:
+        state, write, replaced = entry.state, entry.write, entry.replaced
 
         def look(names: Iterable[str] | None) -> None:
             if replaced:
@@ -225,8 +288,7 @@ class Draft:
             with self.lock:
                 entry.read = True
                 entry.read_whole |= names is None
-                entry.guard = entry.guard._replace(exists=entry.base is not None)
-                self._guard_values(item, entry, write, (state or ()) if names is None else names)
+                entry.guard_values(write, (state or ()) if names is None else names)
 
         return None if state is None else Snapshot(state, look)
 
@@ -237,30 +299,3 @@ def _thread_and_task() -> object:
         with suppress(RuntimeError):
             return asyncio.current_task()
     return threading.get_ident()
-
-
-def _judge(guard: Guard, state: Attributes | None) -> tuple[Guard, str | None]:
-    """If the guard holds, return it. If not, return the reason and a guard for that reason.
-
-    A handler that catches ConditionFailed has learnt something about the item. What it does next
-    may commit only while the condition still fails in the same way.
-    """
-    if guard.exists is (state is None):
-        problem = "the item does not exist" if state is None else "the item already exists"
-        return Guard(state is not None), problem
-    exists = state is not None  # the handler can tell from the error's item
-    for condition in guard.conditions:
-        if not condition.holds(state):
-            problem = f"the condition on `{'`, `'.join(sorted(condition.names))}` fails"
-            return Guard(exists, conditions=(condition.negated(),)), problem
-    for name, span in guard.ranges.items():
-        value = (state or {}).get(name, ZERO)
-        if not isinstance(value, Decimal):
-            return Guard(exists, {name: value}), f"`{name}` is not a number"
-        if value < span.low:
-            below = Range(high=span.low, high_open=True)
-            return Guard(exists, ranges={name: below}), f"`{name}` would fall below its floor"
-        if value > span.high:
-            above = Range(low=span.high, low_open=True)
-            return Guard(exists, ranges={name: above}), f"`{name}` would rise above its ceiling"
-    return guard, None

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 from onceward._aws import threads
 from onceward._data.plans import Plan
+from onceward._data.queries import Query
 from onceward.errors import Discard, Interrupt, Pause, UsageError
 from onceward.tables import Item
 
@@ -52,7 +53,7 @@ class Paused:
 class Again:
     """The run was stopped through no fault of its own, and should start again if there is time."""
 
-    read_first: Item | None = None
+    read_first: Item | Query | None = None
 
 
 Ending = Planned | Failed | Paused | Again

@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from dataclasses import replace
 from enum import Enum
 from typing import Final
 
+from onceward._data.outside_reads import OutsideRead
 from onceward._data.plans import Guard, Plan, Write
+from onceward._data.queries import Query, Rows
 from onceward._data.values import Attributes
 from onceward._dynamodb.cache import ItemCache
 from onceward.tables import Item
@@ -34,6 +38,36 @@ class Forecast:
         if stored is not UNREAD:
             return write.apply(stored, item.key)
         return write.apply(None, item.key) if write.replaces else UNREAD
+
+    def rows(self, query: Query) -> Rows | Query:
+        """The answer, or else the query that must be read first. Use it on the engine's thread."""
+        stored = self._cache.rows(query)
+        if stored is not None and (rows := stored.after(self.staged)).has(query.at_least):
+            return rows
+        if query.at_least is None or query.counter not in self.staged:
+            return query
+        # Staged deletes use up rows. Read twice as many, as the next message may delete one too.
+        deleted = sum(write.deletes and query.matches(item) for item, write in self.staged.items())
+        return replace(query, at_least=query.at_least + 2 * deleted)
+
+    def knows(self, query: Query) -> bool:
+        return self._cache.rows(query) is not None
+
+    def hides_from(self, reads: Sequence[OutsideRead]) -> bool:
+        """Whether a staged write would change what one of these reads finds."""
+        return any(read.covers(item) for item in self.staged.copy() for read in reads)
+
+    def dated(self, reads: Sequence[OutsideRead]) -> list[OutsideRead]:
+        """These reads are about to be sent. Any write that commits from now on may be missed."""
+        self._cache.logs_writes = True
+        return [read._replace(seen=len(self._cache.written)) for read in reads]
+
+    def missed_by(self, plan: Plan) -> OutsideRead | None:
+        """A read that did not see a write which comes before its plan, if there is one."""
+        for read in plan.outside:
+            if any(map(read.covers, (*self._cache.written[read.seen :], *self.staged))):
+                return read
+        return None
 
     def stage(self, plan: Plan) -> None:
         for item, (_, write) in plan.changes.items():

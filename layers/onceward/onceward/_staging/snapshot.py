@@ -71,7 +71,7 @@ class Snapshot(dict[str, Any]):
         return dict(item) if look is None else super().__new__(cls)
 
     def __init__(self, item: Attributes, look: Look) -> None:
-        super().__init__(_copy(item))
+        super().__init__(copied(item))
         self._look = look
         self._known: set[str] = set()  # already reported, or set by the handler itself
         if _may_be_read_silently():
@@ -122,12 +122,13 @@ class Snapshot(dict[str, Any]):
         return Snapshot
 
 
-def _copy(value: Any) -> Any:
+def copied(value: Any) -> Any:
+    """A stored value as a handler gets it."""
     kind = type(value)
     if kind is dict:
-        return {name: _copy(member) for name, member in value.items()}
+        return {name: copied(member) for name, member in value.items()}
     if kind is list or kind is set:
-        return kind(map(_copy, value))
+        return kind(map(copied, value))
     return Bytes(value.value) if kind is Binary else value
 
 

@@ -10,10 +10,17 @@ if TYPE_CHECKING:
     from onceward.testing.kit import KitStack
     from onceward.testing.loader import load
     from onceward.testing.sweep import NotExactlyOnce, Report
+    from onceward.testing.unguarded import UnguardedRead
 
-__all__ = ["KitStack", "NotExactlyOnce", "Report", "load"]
+__all__ = ["KitStack", "NotExactlyOnce", "Report", "UnguardedRead", "load"]
 
-_MODULES = {"KitStack": "kit", "load": "loader", "NotExactlyOnce": "sweep", "Report": "sweep"}
+_MODULES = {
+    "KitStack": "kit",
+    "load": "loader",
+    "NotExactlyOnce": "sweep",
+    "Report": "sweep",
+    "UnguardedRead": "unguarded",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -21,6 +21,7 @@ from onceward.tables import Table
 from onceward.testing import orders
 from onceward.testing.loader import sandboxes
 from onceward.testing.sweep import Report, Sweep, Trial
+from onceward.testing.unguarded import warning_of_unguarded_reads
 
 SHOWN = 5  # dead letters or parked messages, in one failure's text
 
@@ -78,7 +79,8 @@ class KitStack(LocalStack):
             self.crash_before_ack(function)
         if self.trial and (rival := self.trial.rival) and rival.invocation == len(self.invocations):
             rival.prepare(self)
-        with self._sandbox.entered() if self._sandbox else nullcontext():
+        sandbox = self._sandbox.entered() if self._sandbox else nullcontext()
+        with warning_of_unguarded_reads(), sandbox:
             invocation = super().invoke(function, event)
         if denied := [f"  {each}" for each in self.denied() if each.has_policy]:
             lines = ["AWS would refuse these requests. Allow them in the template:", *denied]

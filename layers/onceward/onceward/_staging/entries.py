@@ -1,0 +1,101 @@
+"""What one run has learnt about one item, and what it has staged for it."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+from decimal import Decimal
+
+from onceward._data import paths
+from onceward._data.plans import NO_GUARD, Guard, Write
+from onceward._data.values import ABSENT, EXACT, ZERO, Attributes, same
+from onceward._staging.forecast import UNREAD, State
+from onceward.errors import InvalidEffect
+from onceward.tables import Item
+
+ONE = Decimal(1)
+
+
+@dataclass(slots=True)
+class Entry:
+    item: Item
+    base: State  # the item just before this message
+    guard: Guard = NO_GUARD
+    write: Write | None = None
+    read: bool = False
+    read_whole: bool = False
+
+    @property
+    def replaced(self) -> bool:
+        return self.write is not None and self.write.replaces
+
+    @property
+    def state(self) -> Attributes | None:
+        """The item after this run's writes. It must have been loaded."""
+        base = None if self.base is UNREAD else self.base
+        return base if self.write is None else self.write.apply(base, self.item.key)
+
+    def assume(self, guard: Guard) -> bool:
+        """Guard what must hold at this point of the run. False if no guard can say it."""
+        required = guard.before(self.write, self.item.key)
+        combined = None if required is None else self.guard.both(required)
+        if combined is not None:
+            self.guard = combined
+        return combined is not None
+
+    def guard_values(self, write: Write | None, names: Iterable[str] = ()) -> None:
+        """Guard the item's existence, its version and these values, unless `write` has set them."""
+        if write is not None and write.replaces:
+            return
+        base, key, version = self.base, self.item.key, self.item.table.version
+        equal = self.guard.equal
+        if isinstance(base, dict) and (names or version):
+            seen = {
+                name: base.get(name, ABSENT)
+                for name in ((version, *names) if version else names)
+                if name not in key and (write is None or name not in write.values)
+            }
+            equal = {**equal, **seen}
+        self.guard = self.guard._replace(exists=base is not None, equal=equal)
+
+    def set_outright(self, write: Write, roots: Collection[str]) -> Write:
+        """The same write, setting these attributes to their results. The item must be loaded."""
+        self.guard_values(write, roots)
+        after = write.apply(None if self.base is UNREAD else self.base, self.item.key)
+        return write.then(Write({name: paths.find(after, name) for name in roots}))
+
+    def difference(self, attributes: Attributes) -> Write:
+        """What a put changes in an item that was read.
+
+        Another writer could add an attribute just before the commit, and no condition can rule
+        that out. Writing only the difference leaves that attribute in place.
+        """
+        state, kept = self.state or {}, {*self.item.key, self.item.table.version}
+        self.guard_values(self.write)
+        self.read_whole = True
+        difference = {name: ABSENT for name in state if name not in kept} | attributes
+        for name in attributes.keys() & self.guard.equal.keys():
+            if same(state.get(name, ABSENT), attributes[name]):
+                del difference[name]
+        return Write(difference)
+
+    def with_next_version(self, write: Write, version: str) -> Write:
+        """A message's writes to an item are one write. For a put, the item must be loaded."""
+        if not write.replaces:
+            return write._replace(deltas={**write.deltas, version: ONE})
+        if self.base is not UNREAD:
+            self.guard_values(None)
+        old = self.base.get(version, ZERO) if isinstance(self.base, dict) else ZERO
+        if not isinstance(old, Decimal):
+            raise InvalidEffect(f"`{version}` is not a number in table {self.item.table.name}")
+        return write._replace(values={**write.values, version: EXACT.add(old, ONE)})
+
+    def guard_by_value(self) -> None:
+        """Swap tests for comparisons with the values that passed them, which can be rechecked."""
+        roots, self.guard = self.guard.roots, NO_GUARD
+        self.guard_values(None, roots)
+
+    def rewrite(self) -> Write:
+        """Put the whole item, which needs no expression. All of it then counts as read."""
+        self.guard_values(None, self.base if isinstance(self.base, dict) else ())
+        return Write(self.state or {}, replaces=True)

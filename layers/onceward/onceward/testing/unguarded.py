@@ -1,0 +1,39 @@
+"""Warns of each line at which a handler reads DynamoDB without `tx`."""
+
+from __future__ import annotations
+
+import traceback
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import FrameType
+
+from onceward._engine import outside
+
+
+class UnguardedRead(UserWarning):
+    """A handler read DynamoDB with its own client, so the commit does not check what it saw."""
+
+
+@contextmanager
+def warning_of_unguarded_reads() -> Iterator[None]:
+    """It warns afterwards, because botocore would swallow a warning that is made an error."""
+    found: dict[tuple[str, int], str] = {}
+
+    def note(operation: str, caller: FrameType) -> None:
+        places = [(frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(caller)]
+        # A library such as PynamoDB may lie between the handler's line and botocore.
+        own = (place for place in places if "-packages" not in place[0])
+        found[next(own, places[0])] = operation
+
+    outside.listeners.append(note)
+    try:
+        yield
+    finally:
+        outside.listeners.remove(note)
+    for (file, line), operation in found.items():
+        text = (
+            f"this {operation} bypasses tx, so another invocation can change its answer before "
+            "the commit, and it slows batches down: use tx.query or tx.get"
+        )
+        warnings.warn_explicit(text, UnguardedRead, file, line)

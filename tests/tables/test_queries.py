@@ -1,0 +1,223 @@
+"""tx.query, tx.candidates, and reads that bypass tx."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+import boto3
+import pytest
+from boto3.dynamodb.conditions import Attr, Key
+
+from onceward import Table
+from onceward._data import queries
+from onceward._dynamodb.cache import ItemCache
+from onceward.testing import UnguardedRead
+from tests.support import ids, items, operations, outside
+
+shop = Table("shop", key="pk", sort_key="sk", queried=True)
+ORDERS = Key("sk").begins_with("ORDER#")
+records = Table("idempotency", key="id")
+COUNTER = queries.counter_of(records, shop, "c").key
+
+
+def place(message: dict, tx):
+    customer = message.get("customer", "c")
+    if len(tx.query(shop, customer, ORDERS)) < 3:
+        tx.put(shop[customer, f"ORDER#{message['id']}"], {})
+
+
+def rows(*keys):
+    return [{"pk": "c", "sk": key} for key in keys]
+
+
+def test_a_batch_shares_one_query_and_one_transaction(consume):
+    stack = consume(place, shop)
+    stack.seed(shop, *rows("PROFILE", "ORDER#old"))
+    stack.send(*ids(*range(5)))
+    assert operations(stack.deliver()) == ["BatchGetItem", "Query", "TransactWriteItems"]
+    assert stack.items(shop) == rows("ORDER#0", "ORDER#1", "ORDER#old", "PROFILE")
+
+
+def test_the_counters_of_many_partitions_are_read_together(consume):
+    stack = consume(place, shop)
+    stack.send(*({"id": n, "customer": str(n)} for n in range(10)))
+    assert operations(stack.deliver()).count("BatchGetItem") <= 2
+    assert len(stack.items(shop)) == 10
+
+
+@pytest.mark.parametrize("count", [1, 2])
+def test_a_row_that_a_rival_adds_before_the_commit_is_seen(consume, count):
+    def rival():
+        stack.seed(shop, *rows("ORDER#x", "ORDER#y"))
+        stack.seed("idempotency", COUNTER | {"changes": count})
+
+    stack = consume(place, shop)
+    outside(stack, rival)
+    stack.send(*ids(0, 1, 2))
+    assert stack.deliver().outcomes == ["committed"] * 3
+    assert len(stack.items(shop)) == 3
+
+
+def test_a_counter_that_expires_does_not_come_back_to_the_same_value(consume):
+    stack, counts = consume(place, shop), []
+    for name in "ab":
+        stack.send({"id": name})
+        stack.drain()
+        counts.append(stack.item("idempotency", COUNTER["id"])["changes"])
+        stack.client("dynamodb").delete_item(
+            TableName="idempotency", Key={"id": {"S": COUNTER["id"]}}
+        )
+    assert counts[0] != counts[1]
+
+
+def test_rows_are_not_trusted_if_an_unanswered_commit_lands_while_they_are_read(consume):
+    def land(request, send):
+        stack.seed("idempotency", COUNTER | {"changes": 7})
+        return send()
+
+    stack, cache = consume(place, shop), ItemCache()
+    stack.inject(land, "Query", outside=True)
+    query = queries.Query(records[COUNTER["id"]], shop, "c", None, False, None)
+    cache.in_doubt = True
+    assert (cache.load([query]), cache.rows(query)) == ({}, None)
+    assert (cache.load([query]), cache.rows(query).count) == ({}, 7)
+
+
+def test_a_limit_reads_few_rows_and_makes_up_for_staged_deletes(run):
+    taken = {}
+
+    def take(n):
+        def step(tx):
+            tx.delete(shop["c", "19"])
+            (first,) = tx.query(shop, "c", reverse=True, limit=1)
+            tx.delete(shop["c", first["sk"]])
+            taken[n] = first["sk"]
+
+        return step
+
+    _, invocation = run(shop, rows(*map(str, range(10, 20))), *map(take, range(4)), fifo=True)
+    assert taken == {0: "18", 1: "17", 2: "16", 3: "15"}
+    assert invocation.requests[1].params["Limit"] == 2
+
+
+def test_an_async_handler_gets_models(consume):
+    @dataclass
+    class Row:
+        sk: int
+
+    async def handler(message: dict, tx):
+        tx.put(shop["c", 10], {})
+        seen[:] = await tx.query(shop, "c", Key("sk").gt(1), model=Row)
+        seen.append(await tx.get(shop["c", 1], Row))
+
+    stack, seen = consume(handler, shop, key_types={"sk": "N"}), []
+    stack.seed(shop, *rows(1, 9, 11))
+    stack.send({"id": 1})
+    stack.drain()
+    assert seen == [Row(9), Row(10), Row(11), Row(1)]
+
+
+@pytest.mark.parametrize(
+    ("step", "reason"),
+    [
+        (lambda tx: tx.query(items, "c"), "queried=True"),
+        (lambda tx: tx.query(shop, "c", Key("pk").eq("c") & ORDERS), "one test of the sort key"),
+        (lambda tx: tx.query(shop, "c", Attr("status").eq("open")), "one test of the sort key"),
+        (lambda tx: tx.query(shop, "c", limit=-1), "limit="),
+        (lambda tx: tx.query(shop, "c", model=dict), "Pydantic model or a dataclass"),
+        (lambda tx: tx.candidates(shop, "by-email", "a@example.com"), "Key('email')"),
+    ],
+)
+def test_a_mistake_is_named(run, step, reason):
+    assert reason in run(shop, [], step)[1].results[0].reason
+
+
+def test_an_index_suggests_stored_and_staged_items(run):
+    def add_index(stack):
+        index = {
+            "IndexName": "by-email",
+            "KeySchema": [{"AttributeName": "email", "KeyType": "HASH"}],
+            "Projection": {"ProjectionType": "KEYS_ONLY"},
+        }
+        stack.client("dynamodb").update_table(
+            TableName="shop",
+            AttributeDefinitions=[{"AttributeName": "email", "AttributeType": "S"}],
+            GlobalSecondaryIndexUpdates=[{"Create": index}],
+        )
+
+    def look_up(tx):
+        seen[:] = tx.candidates(shop, "by-email", Key("email").eq("x"))
+
+    seen, seed = [], [{"pk": "c", "sk": email, "email": email} for email in "xy"]
+    run(shop, seed, lambda tx: tx.put(shop["d", "z"], {"email": "x"}), look_up, before=add_index)
+    assert seen == [shop["c", "x"], shop["d", "z"]]
+
+
+def by_resource(customer):
+    table = boto3.resource("dynamodb").Table("shop")
+    return lambda: table.query(KeyConditionExpression=Key("pk").eq(customer))["Items"]
+
+
+def by_scan(customer):
+    client = boto3.client("dynamodb")
+    return lambda: client.scan(TableName="shop")["Items"]
+
+
+def on_a_thread(customer):
+    read = by_resource(customer)
+
+    def threaded():
+        with ThreadPoolExecutor(1) as pool:
+            return pool.submit(read).result()
+
+    return threaded
+
+
+@pytest.mark.parametrize("reader", [by_resource, by_scan, on_a_thread])
+@pytest.mark.parametrize("settings", [{}, {"fifo": True}, {"options": {"concurrency": 5}}])
+def test_a_read_that_bypasses_tx_sees_earlier_messages(consume, reader, settings):
+    def handler(message: dict, tx):
+        runs.append(message["id"])
+        if len(read()) < 3:
+            tx.put(shop["c", str(message["id"])], {})
+
+    stack, runs = consume(handler, shop, **settings), []
+    read = reader("c")
+    stack.send(*ids(*range(5)))
+    with pytest.warns(UnguardedRead, match="tx.query") as warnings:
+        assert stack.deliver().outcomes == ["committed"] * 5
+    assert len(stack.items(shop)) == 3
+    assert "options" in settings or len(runs) == 5
+    assert {each.filename for each in warnings if each.category is UnguardedRead} == {__file__}
+
+
+@pytest.mark.filterwarnings("ignore::onceward.testing.UnguardedRead")
+def test_a_read_of_another_partition_does_not_split_the_batch(consume):
+    def handler(message: dict, tx):
+        tx.put(shop["c", str(message["id"])], {"settings": len(read())})
+
+    stack = consume(handler, shop)
+    read = by_resource("settings")
+    stack.send(*ids(*range(5)))
+    assert operations(stack.deliver()).count("TransactWriteItems") == 1
+
+
+@pytest.mark.filterwarnings("ignore::onceward.testing.UnguardedRead")
+@pytest.mark.parametrize("with_tx", [True, False])
+def test_only_one_concurrent_caller_gets_the_last_place(consume, with_tx):
+    calls, barrier, met = [], threading.Barrier(3, timeout=5), set()
+
+    def handler(message: dict, tx):
+        if tx.query(shop, "c") if with_tx else read():
+            return
+        if message["id"] not in met:
+            met.add(message["id"])
+            barrier.wait()
+        tx.call("charge", lambda idempotency_key: calls.append(message["id"]))
+        tx.put(shop["c", message["id"]], {})
+
+    stack = consume(handler, shop, options={"concurrency": 3})
+    read = by_resource("c")
+    stack.send(*ids("a", "b", "c"))
+    assert stack.deliver().outcomes == ["committed"] * 3
+    assert stack.items(shop) == rows(*calls) and len(calls) == 1

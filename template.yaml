@@ -340,6 +340,7 @@ Resources:
       LoggingConfig: {LogGroup: !Ref OrdersLogs}
       Environment:
         Variables:
+          ORDERS_QUEUE_URL: !Ref OrdersQueue
           ORDERS_TABLE: !Ref OrdersTable
           STOCK_TABLE: !Ref StockTable
           PAYMENT_API_URL: !Ref PaymentApiUrl
@@ -461,6 +462,10 @@ Resources:
       Handler: app.relay
       Role: !GetAtt RelayRole.Arn
       LoggingConfig: {LogGroup: !Ref RelayLogs}
+      Environment:
+        Variables:
+          ONCEWARD_MAX_HOPS: "16"  # a longer chain of published messages is parked as a loop
+          ONCEWARD_SCHEDULER_ROLE_ARN: !GetAtt SchedulerRole.Arn
       Events:
         Receipts:
           Type: DynamoDB
@@ -496,18 +501,54 @@ Resources:
                 Action: dynamodb:ListStreams
                 Resource: "*"  # this action takes no resource
               - Effect: Allow
-                Action: dynamodb:PutItem  # to park what it cannot send
+                Action: dynamodb:PutItem  # to park what it cannot send, and to keep what is delayed
                 Resource: !GetAtt IdempotencyTable.Arn
+              - Effect: Allow
+                Action: scheduler:CreateSchedule
+                Resource: !Sub arn:${AWS::Partition}:scheduler:${AWS::Region}:${AWS::AccountId}:schedule/default/*
+              - Effect: Allow
+                Action: iam:PassRole
+                Resource: !GetAtt SchedulerRole.Arn
+                Condition:
+                  StringEquals: {"iam:PassedToService": scheduler.amazonaws.com}
               # Add each destination that a consumer publishes to. A queue needs sqs:SendMessage,
               # and a bus events:PutEvents and events:DescribeEventBus.
               - Effect: Allow
                 Action: sns:Publish
                 Resource: !Ref LedgerTopic
               - Effect: Allow
+                Action: sqs:SendMessage
+                Resource: !GetAtt OrdersQueue.Arn
+              - Effect: Allow
                 Action:
                   - logs:CreateLogStream
                   - logs:PutLogEvents
                 Resource: !GetAtt RelayLogs.Arn
+
+  # A schedule uses this role to hand a delayed message back to the relay, through the table.
+  SchedulerRole:
+    Type: AWS::IAM::Role
+    DeletionPolicy: RetainExceptOnCreate  # schedules that are waiting need it after a rollback
+    UpdateReplacePolicy: Retain
+    Properties:
+      AssumeRolePolicyDocument:
+        Version: "2012-10-17"
+        Statement:
+          - Effect: Allow
+            Principal: {Service: scheduler.amazonaws.com}
+            Action: sts:AssumeRole
+            Condition:
+              StringEquals: {"aws:SourceAccount": !Ref AWS::AccountId}
+      Policies:
+        - PolicyName: scheduler
+          PolicyDocument:
+            Version: "2012-10-17"
+            Statement:
+              - Effect: Allow
+                Action: dynamodb:UpdateItem
+                Resource: !GetAtt IdempotencyTable.Arn
+                Condition:
+                  ForAllValues:StringLike: {"dynamodb:LeadingKeys": ["onceward:delayed#*"]}
 
   RelayLogs:
     Type: AWS::Logs::LogGroup
@@ -1036,6 +1077,37 @@ Resources:
       Namespace: Onceward
       MetricName: Parked
       Dimensions: [{Name: FunctionName, Value: !Ref RelayFunction}]
+      Statistic: Sum
+      Period: 300
+      EvaluationPeriods: 1
+      ComparisonOperator: GreaterThanThreshold
+      Threshold: 0
+      TreatMissingData: notBreaching
+      AlarmActions: [!Ref AlarmTopic]
+
+  RelayLoopAlarm:
+    Type: AWS::CloudWatch::Alarm
+    Properties:
+      AlarmDescription: Handlers are publishing in a loop. The relay has parked its messages.
+      Namespace: Onceward
+      MetricName: Looped
+      Dimensions: [{Name: FunctionName, Value: !Ref RelayFunction}]
+      Statistic: Sum
+      Period: 300
+      EvaluationPeriods: 1
+      ComparisonOperator: GreaterThanThreshold
+      Threshold: 0
+      TreatMissingData: notBreaching
+      AlarmActions: [!Ref AlarmTopic]
+
+  # Scheduler counts by group, so this also notices the schedules of other applications.
+  SchedulesDroppedAlarm:
+    Type: AWS::CloudWatch::Alarm
+    Properties:
+      AlarmDescription: A schedule failed, so a delayed message may be overdue. Run `onceward outbox replay`.
+      Namespace: AWS/Scheduler
+      MetricName: InvocationDroppedCount
+      Dimensions: [{Name: ScheduleGroup, Value: default}]
       Statistic: Sum
       Period: 300
       EvaluationPeriods: 1

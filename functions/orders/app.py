@@ -1,13 +1,14 @@
 """An order's life on a FIFO queue, with the order's id as the message group.
 
 placed -> paid -> shipped, or placed -> cancelled. An order that comes with a card is paid at once.
-One with no card, or a declined one, keeps its stock and stays `placed`. One with too little stock
-is rejected.
+One with no card, or a declined one, keeps its stock and stays `placed`, and is cancelled if it is
+still unpaid after 30 minutes. One with too little stock is rejected.
 """
 
 import json
 import os
 from collections.abc import Mapping
+from datetime import timedelta
 from typing import Any
 from urllib.error import HTTPError
 from urllib.request import Request, urlopen
@@ -15,13 +16,15 @@ from urllib.request import Request, urlopen
 from aws_lambda_powertools import Logger
 from pydantic import BaseModel, Field, PositiveInt
 
-from onceward import ConditionFailed, Consumer, Discard, Pause, Poison, Table, Transaction
+from onceward import ConditionFailed, Consumer, Discard, Pause, Poison, Queue, Table, Transaction
 
 PAYMENT_API_URL = os.environ.get("PAYMENT_API_URL", "")
 PAYMENT_TIMEOUT_SECONDS = 5
+TIME_TO_PAY = timedelta(minutes=30)
 
 orders = Table(os.environ["ORDERS_TABLE"], key="order_id")
 stock = Table(os.environ["STOCK_TABLE"], key="sku")
+own_queue = Queue(os.environ["ORDERS_QUEUE_URL"])
 logger = Logger()
 
 # An uncaught ConditionFailed here means that an id is already taken, which no retry will change.
@@ -66,8 +69,11 @@ def checkout(order: Order, tx: Transaction) -> None:
     except ConditionFailed:
         tx.update(item, {"status": "rejected"})
         return
-    if order.card_token:
-        tx.update(item, take_payment(tx, order.card_token, order.cents))
+    payment = take_payment(tx, order.card_token, order.cents) if order.card_token else {}
+    tx.update(item, payment)
+    if payment.get("status") != "paid":
+        # It comes back in this message's group, so it cannot overtake a payment that is waiting.
+        tx.publish(own_queue, {"type": "expired", "order_id": order.order_id}, after=TIME_TO_PAY)
 
 
 # Another invocation can take the last of the stock while the card is being charged. The checkout
@@ -92,21 +98,31 @@ def ship(step: Step, tx: Transaction) -> None:
 
 @consumer.handler(type="cancelled", key="order_id")
 def cancel(step: Step, tx: Transaction) -> None:
-    order = expect(tx, step, "placed")
+    order = expect(tx, step, "placed", "cancelled")
+    if order["status"] == "cancelled":
+        return  # its time ran out first
     for sku, quantity in order["quantities"].items():
         tx.add(stock[sku], "available", quantity)
     tx.update(orders[step.order_id], {"status": "cancelled"})
 
 
-def expect(tx: Transaction, step: Step, status: str) -> Mapping[str, Any]:
-    """The order, which must have this status. A step out of turn is left for a person."""
+# A delayed message cannot be taken back, so it also comes for an order that has been paid since.
+@consumer.handler(type="expired", key="order_id")
+def expire(step: Step, tx: Transaction) -> None:
+    order = tx.get(orders[step.order_id])
+    if order and order["status"] == "placed":
+        cancel(step, tx)
+
+
+def expect(tx: Transaction, step: Step, *statuses: str) -> Mapping[str, Any]:
+    """The order, with one of these statuses. A step out of turn is left for a person."""
     order = tx.get(orders[step.order_id])
     if order is None:
         raise Poison("the order was never placed")
     if order["status"] == "rejected":
         raise Discard("the order was rejected")
-    if order["status"] != status:
-        raise Poison(f"the order is {order['status']}, not {status}")
+    if order["status"] not in statuses:
+        raise Poison(f"the order is {order['status']}, not {statuses[0]}")
     return order
 
 

@@ -115,6 +115,19 @@ def test_a_relay_that_cannot_send(incident, alarm):
     assert paged(incident, alarm)
 
 
+@publishers
+def test_a_message_that_has_gone_round_too_often(incident, name):
+    bodies = {"Points": [APPS["Points"][1]("a")]}.get(name) or [
+        {"type": "open", "account_id": "a", "cents": 1},
+        {"type": "open", "account_id": "b"},
+        {"type": "transfer", "transfer_id": "t", "source": "a", "target": "b", "cents": 1},
+    ]
+    for body in bodies:
+        incident.stack.send(body, to=name, attributes={"onceward-id": "0" * 32 + "-16"})
+        incident.run(1)
+    assert paged(incident, "RelayLoop")
+
+
 @every_consumer
 @pytest.mark.parametrize("error", [RuntimeError(), Retry(after=100)], ids=["error", "retry"])
 def test_one_failing_message_on_a_quiet_stack_pages_nobody(incident, name, error):

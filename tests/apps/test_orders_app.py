@@ -1,4 +1,5 @@
 import threading
+from datetime import timedelta
 
 import pytest
 
@@ -53,6 +54,40 @@ def test_an_order_is_placed_paid_and_shipped(stack, payments):
     assert available(stack) == [3, 0]
     assert charged(payments) == [900]
     assert len(payments.requests) == 1
+
+
+def wait(stack, minutes):
+    stack.clock.advance(timedelta(minutes=minutes))
+    stack.drain()
+
+
+@pytest.mark.parametrize("order", [PLACED, CHECKOUT | {"card_token": DECLINED_CARD}])
+def test_an_order_that_is_unpaid_after_30_minutes_is_cancelled(stack, order):
+    send(stack, order, order)
+    wait(stack, 29)
+    assert (state(stack)[0], available(stack)) == ("placed", [3, 0])
+    wait(stack, 1)
+    assert (state(stack)[0], available(stack)) == ("cancelled", [5, 1])
+    send(stack, CANCELLED)
+    assert available(stack) == [5, 1]
+
+
+@pytest.mark.parametrize(
+    ("step", "status", "left"), [(PAID, "paid", [3, 0]), (CANCELLED, "cancelled", [5, 1])]
+)
+def test_an_order_that_was_settled_in_time_does_not_expire(stack, step, status, left):
+    send(stack, PLACED)
+    send(stack, step)
+    wait(stack, 30)
+    assert [each.json["type"] for each in stack.published()] == ["expired"]
+    assert (state(stack)[0], available(stack)) == (status, left)
+
+
+def test_a_payment_that_comes_too_late_is_not_charged(stack, payments):
+    send(stack, PLACED)
+    wait(stack, 30)
+    send(stack, PAID, dead_letters=1)
+    assert charged(payments) == []
 
 
 def test_a_checkout_reserves_and_charges_once(stack, payments):

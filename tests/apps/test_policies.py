@@ -1,5 +1,6 @@
 """Each function's role allows the requests that it is seen to make, and little else."""
 
+import json
 from pathlib import Path
 
 import pytest
@@ -12,6 +13,7 @@ from onceward.local.template.policies import Role
 
 TEMPLATE = Path(__file__).parents[2] / "template.yaml"
 FUNCTIONS = ["Transfers", "Statements", "Orders", "Relay"]
+SCHEDULES = "arn:aws:scheduler:us-east-1:123456789012:schedule/default/*"
 
 
 def transfer(name, cents, source="a", target="b"):
@@ -70,6 +72,9 @@ def live_through_everything(stack, payments):
             {"type": "stocked", "delivery_id": name, "sku": "tea", "quantity": 1} for name in names
         ]
         wave([transfer(name, 1) for name in names], [*stocks, order(names[0])])
+    # Unpaid orders expire.
+    stack.clock.advance(3600)
+    stack.drain()
     # A destination that is gone.
     stack.inject(lambda request, _: faults.error(request, "NotFound", 404), "PublishBatch")
     wave([transfer("parked", 1)], [])
@@ -84,7 +89,7 @@ def permissions():
         LocalStack.from_template(TEMPLATE, {"PaymentApiUrl": payments.url}) as stack,
     ):
         live_through_everything(stack, payments)
-        names = {"*": "*"}
+        names = {"*": "*", SCHEDULES: "Schedules"}
         for each in stack.blueprint.resources.values():
             names |= dict.fromkeys([each.name, each.arn], each.logical_id)
             names[each.stream_arn] = f"{each.logical_id}.Stream"
@@ -101,6 +106,10 @@ def permissions():
             }
             requests = [each for each in stack.requests if each.function == function.logical_id]
             used = {(action, names[on]) for each in requests for action, on, _ in needs(each)}
+            for each in requests:
+                if each.operation.startswith("POST /schedules/"):
+                    role = names[json.loads(each.body)["Target"]["RoleArn"]]
+                    used |= {("scheduler:CreateSchedule", "Schedules"), ("iam:PassRole", role)}
             denied = [each for each in stack.denied() if each.function == function.logical_id]
             found[name] = used, allowed, denied
     return found
@@ -108,8 +117,8 @@ def permissions():
 
 @pytest.mark.parametrize("function", FUNCTIONS)
 def test_every_request_is_allowed(permissions, function):
-    used, _, denied = permissions[function]
-    assert used
+    used, allowed, denied = permissions[function]
+    assert used and used <= allowed
     assert denied == []
 
 

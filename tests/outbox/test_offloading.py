@@ -6,7 +6,7 @@ from datetime import timedelta
 import boto3
 import pytest
 
-from onceward import Queue, SetupError, Topic
+from onceward import Consumer, Queue, SetupError, Topic
 from onceward._outbox import offloading
 from onceward.local.faults import error
 from tests.support import count, ids, items, outside, receipts, value
@@ -152,3 +152,22 @@ def test_what_cannot_be_offloaded_is_refused(publishing, monkeypatch, destinatio
 def test_a_bucket_is_named_by_its_name(name):
     with pytest.raises(SetupError, match="payload_bucket"):
         Queue(URL, payload_bucket=name)
+
+
+def test_a_consumer_reads_what_an_async_handler_offloaded_without_a_queue(onceward):
+    own = Queue(URL.replace("out", "local-queue"), payload_bucket="payloads")
+    consumer, seen = Consumer("scans", payload_buckets=["payloads"]), []
+
+    @consumer.handler(type="order", key="id")
+    async def order(message: dict, tx):
+        tx.publish(own, {"type": "scan", "text": LARGE * 5}, after=timedelta(hours=1))
+
+    @consumer.handler(type="scan", key="event_id()")
+    def scan(message: dict, tx):
+        seen.append(message["text"])
+
+    stack = onceward(consumer, own)
+    consumer.process({"type": "order", "id": "a"})
+    stack.clock.advance(timedelta(hours=1))
+    stack.drain()
+    assert seen == [LARGE * 5]

@@ -141,7 +141,7 @@ def test_a_rate_limit_pauses_and_loses_nothing(stack, payments, retry_after):
 
     first, *_ = send(stack, CHECKOUT)
 
-    assert first.results[0].error_type == ("Pause" if retry_after == "120" else None)
+    assert first.results[0].error_type == (None if retry_after == "0" else "Pause")
     assert (state(stack), charged(payments)) == (("paid", "ch_1"), [900])
     assert (len(payments.requests), len(set(payments.requests))) == (2, 1)
 

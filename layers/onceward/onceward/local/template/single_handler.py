@@ -56,6 +56,8 @@ def around(
         mapping["FunctionName"] = made.name
         return [made, Resource(f"{logical_id}Mapping", types.MAPPING, made.name + "-map", mapping)]
 
+    # A handler that sets a timer for itself names its own queue.
+    parts = [part for part in parts if last_name(getattr(part, "url", "")) != queue.name]
     resources = [
         *(_part(part, key_types or {}) for part in parts),
         *(Resource(f"{bucket}Bucket", "AWS::S3::Bucket", bucket) for bucket in buckets),

@@ -32,6 +32,23 @@ def test_api(onceward, example):
     assert [each["free"] for each in stack.items(app.seats)] == [1, 3]
 
 
+def test_tables(onceward, example):
+    app = example("docs/tables.md")
+    stack = onceward(app)
+    order = {"customer_id": "c", "currency": "eur", "cents": 5}
+    stack.send(*(order | {"order_id": name} for name in "abcd"))
+    stack.drain()
+    *orders, profile = stack.items(app.shop)
+    assert [each["status"] for each in orders] == ["open"] * 3 + ["refused"]
+    assert (profile["spent"], profile["orders"]) == ({"eur": 15}, ["a", "b", "c"])
+
+    def scenario(stack):
+        stack.send(*(order | {"order_id": name} for name in "ab"))
+
+    stack.reset()
+    stack.check_exactly_once(scenario, ignore=["orders"])  # a standard queue keeps no order
+
+
 def test_failures(onceward, example):
     app = example("docs/failures.md")
     stack = onceward(app)

@@ -3,6 +3,7 @@
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from decimal import Decimal
 
 import boto3
 import pytest
@@ -56,6 +57,20 @@ def test_a_row_that_a_rival_adds_before_the_commit_is_seen(consume, count):
     stack.send(*ids(0, 1, 2))
     assert stack.deliver().outcomes == ["committed"] * 3
     assert len(stack.items(shop)) == 3
+
+
+def test_the_counter_is_stored_where_every_release_looks_for_it(consume):
+    stack = consume(place, shop)
+    stack.send({"id": 1})
+    stack.drain()
+    digest = "2e7d2c03a9507ae265ecf5b5356885a53393a2029d241394997265a1a25aefc6"
+    stored = stack.item("idempotency", f"onceward:partition#shop#{digest}")
+    assert stored.keys() == {"id", "changes", "expiration"}
+    by_arn = Table("arn:aws:dynamodb:eu-west-1:1:table/shop", key="pk", sort_key="sk")
+    hundreds = [by_arn.partition(n) for n in (100, 100.0, Decimal("1E2"))]
+    assert {queries.counter_of(records, by_arn, n) for n in hundreds} == {
+        queries.counter_of(records, shop, "1E+2")
+    }
 
 
 def test_a_counter_that_expires_does_not_come_back_to_the_same_value(consume):

@@ -72,7 +72,7 @@ class Draft:
         rows = self._source.rows(Query(counter, table, key, condition, reverse, enough))
         if not same(entry.guard.equal.get(COUNT, rows.count), rows.count):
             self._gate.stop(Again())  # the partition has changed since this run's last query
-        entry.guard, entry.read = Guard(equal={COUNT: rows.count}), True
+        entry.guard, entry.read = Guard(equal={COUNT: rows.count}), not table.read_only
         return rows.after(own).in_order()[:limit]
 
     def candidates(

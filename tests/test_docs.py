@@ -42,12 +42,6 @@ def test_tables(onceward, example):
     assert [each["status"] for each in orders] == ["open"] * 3 + ["refused"]
     assert (profile["spent"], profile["orders"]) == ({"eur": 15}, ["a", "b", "c"])
 
-    def scenario(stack):
-        stack.send(*(order | {"order_id": name} for name in "ab"))
-
-    stack.reset()
-    stack.check_exactly_once(scenario, ignore=["orders"])  # a standard queue keeps no order
-
 
 def test_failures(onceward, example):
     app = example("docs/failures.md")

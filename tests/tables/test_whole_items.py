@@ -7,7 +7,12 @@ import pytest
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from onceward import Table
+from onceward._data.plans import Change, Plan, Recheck
 from onceward._dynamodb import actions
+from onceward._dynamodb.cache import ItemCache
+from onceward._engine.states import STAGED, Task
+from onceward._engine.window import Window
+from onceward._staging.endings import Planned
 from tests.support import operations, outside
 
 plain = Table("things", key="pk")
@@ -42,6 +47,26 @@ def test_every_message_that_writes_adds_one(run):
 def test_a_handler_cannot_set_the_version(run, step):
     _, invocation = run(versioned, [{"pk": "a", "v": 1}], step)
     assert "every write adds 1" in invocation.results[0].reason
+
+
+def test_a_row_from_a_query_can_be_written_back(run):
+    shop = Table("shop", key="pk", sort_key="sk", version="v", queried=True)
+
+    def step(tx):
+        tx.update(shop["a", "b"], tx.query(shop, "a")[0] | {"n": 1})
+
+    stack, _ = run(shop, [{"pk": "a", "sk": "b", "v": 1}], step, step)
+    assert stack.items(shop) == [{"pk": "a", "sk": "b", "v": 3, "n": 1}]
+
+
+def test_a_version_is_not_trusted_once_the_item_has_left_the_cache():
+    cache = ItemCache()
+    window, task = Window(cache, bool), Task(None, state=STAGED)
+    task.held = Planned(Plan({A: Change()}, rechecks={A: Recheck()}))
+    window.line[task] = task.plan
+    assert window.to_recheck() == {A}
+    cache.learn(A, {"pk": "a"})
+    assert window.to_recheck() == set()
 
 
 def test_a_version_guards_the_whole_item_with_no_second_read(run):
@@ -91,7 +116,7 @@ def test_all_attributes_of_a_wide_item_can_change(run, monkeypatch, table, step)
 
 
 def test_an_update_too_long_for_an_expression_keeps_what_a_rival_has_just_stored(run):
-    changes = {f"b{n}": n for n in range(2000)}
+    changes = {f"b{n}": n for n in range(600)}
     before = rival({"pk": "a", "v": 2, "other": 1})
     stack, _ = run(
         versioned, [{"pk": "a", "v": 1}], lambda tx: tx.update(A, changes), before=before

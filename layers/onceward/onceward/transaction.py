@@ -12,17 +12,16 @@ from functools import partial, wraps
 from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar, overload
 from uuid import UUID
 
-from onceward._data import paths, queries, values
+from onceward._data import paths, values
 from onceward._data.conditions import Condition
 from onceward._data.edits import Edit
 from onceward._data.paths import Name
 from onceward._data.plans import ANY_NUMBER, DELETE, INFINITY, Guard, Range, Write
 from onceward._outbox import publishing
-from onceward._staging import arguments, call_checks, models
+from onceward._staging import arguments, call_checks, reading
 from onceward._staging.calls import Calls
 from onceward._staging.draft import Draft
 from onceward._staging.endings import Failed, Gate
-from onceward._staging.snapshot import copied
 from onceward.destinations import Destination
 from onceward.errors import InvalidEffect, UsageError
 from onceward.message import Message
@@ -203,41 +202,8 @@ class _Staging:
         )
 
     @_step
-    def _get(self, item: Item, model: type[Any] | None) -> Any:
-        read = None if model is None else models.reader(model)
-        found = self._draft.get(item)
-        return found if found is None or read is None else read(found)
-
-    @_step
-    def _query(
-        self, table: Table, key: Any, condition: Any, reverse: bool, limit: Any, model: Any
-    ) -> list[Any]:
-        if not (isinstance(table, Table) and table.queried):
-            raise UsageError(
-                "tx.query takes a Table that is declared with queried=True, "
-                "here and in every other consumer that writes to it"
-            )
-        read = None if model is None else models.reader(model)
-        key, test = table.partition(key), queries.sort_condition(table, condition)
-        if (limit := arguments.limit(limit)) == 0:
-            return []
-        rows = copied(self._draft.query(table, key, test, bool(reverse), limit))
-        return rows if read is None else list(map(read, rows))
-
-    @_step
-    def _candidates(
-        self, table: Table, index: str, condition: Any, reverse: bool, limit: Any
-    ) -> list[Item]:
-        if not (
-            isinstance(table, Table) and isinstance(index, str) and queries.key_tests(condition)
-        ):
-            raise UsageError(
-                "tx.candidates takes a Table, an index's name and a condition on the index's "
-                "keys, such as Key('email').eq(email)"
-            )
-        if (limit := arguments.limit(limit)) == 0:
-            return []
-        return self._draft.candidates(table, index, Condition.of(condition), bool(reverse), limit)
+    def _read(self, how: Callable[..., T], *args: Any) -> T:
+        return how(self._draft, *args)
 
     def _name(self, item: Item, attribute: Name) -> Name:
         name = arguments.changeable(item, attribute)
@@ -274,7 +240,7 @@ class Transaction(_Staging):
 
     def get(self, item: Item, model: type[Any] | None = None) -> Any:
         """The item or None. The commit holds only if what was looked at is unchanged."""
-        return self._get(item, model)
+        return self._read(reading.get, item, model)
 
     @overload
     def query(
@@ -309,7 +275,7 @@ class Transaction(_Staging):
         model: type[Any] | None = None,
     ) -> list[Any]:
         """A partition's items in key order. The commit holds only if the partition is unchanged."""
-        return self._query(table, partition_key, condition, reverse, limit, model)
+        return self._read(reading.query, table, partition_key, condition, reverse, limit, model)
 
     def candidates(
         self,
@@ -320,7 +286,7 @@ class Transaction(_Staging):
         limit: int | None = None,
     ) -> list[Item]:
         """Items that an index suggests. It may be out of date, so `get` each before trusting it."""
-        return self._candidates(table, index, condition, reverse, limit)
+        return self._read(reading.candidates, table, index, condition, reverse, limit)
 
     def call(self, name: str, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
         """`function(*args, idempotency_key=..., **kwargs)`, whose result is kept for later runs."""
@@ -339,7 +305,7 @@ class AsyncTransaction(_Staging):
 
     def get(self, item: Item, model: type[Any] | None = None) -> Coroutine[Any, Any, Any]:
         """The item or None. The commit holds only if what was looked at is unchanged."""
-        return self._gate.off_the_loop("tx.get", partial(self._get, item, model))
+        return self._gate.off_the_loop("tx.get", partial(self._read, reading.get, item, model))
 
     @overload
     def query(
@@ -375,7 +341,10 @@ class AsyncTransaction(_Staging):
     ) -> Coroutine[Any, Any, list[Any]]:
         """A partition's items in key order. The commit holds only if the partition is unchanged."""
         return self._gate.off_the_loop(
-            "tx.query", partial(self._query, table, partition_key, condition, reverse, limit, model)
+            "tx.query",
+            partial(
+                self._read, reading.query, table, partition_key, condition, reverse, limit, model
+            ),
         )
 
     def candidates(
@@ -388,7 +357,8 @@ class AsyncTransaction(_Staging):
     ) -> Coroutine[Any, Any, list[Item]]:
         """Items that an index suggests. It may be out of date, so `get` each before trusting it."""
         return self._gate.off_the_loop(
-            "tx.candidates", partial(self._candidates, table, index, condition, reverse, limit)
+            "tx.candidates",
+            partial(self._read, reading.candidates, table, index, condition, reverse, limit),
         )
 
     @overload

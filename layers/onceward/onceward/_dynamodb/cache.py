@@ -57,6 +57,11 @@ class ItemCache:
             self._rows = {query: rows.after(writes) for query, rows in self._rows.items()}
             self.written += writes if self.logs_writes else ()
 
+    def may_have_committed(self, changes: Mapping[Item, Change]) -> None:
+        self.in_doubt = True
+        if self.logs_writes:
+            self.written += (item for item, (_, write) in changes.items() if write is not None)
+
     def rows(self, query: Query) -> Rows | None:
         """Rows are kept when their counter is forgotten. If it is unchanged, so are they."""
         rows = self._rows.get(query)

@@ -21,7 +21,7 @@ class Ask:
     watch: Watch
     since: float = field(default_factory=lambda: time.monotonic(), init=False)
     _answered: bool = field(default=False, init=False)
-    # The answer in a tuple, since it may be None. An ending stops the run.
+    # The answer comes in a tuple, since it may be None. If it is an Ending, the run stops with it.
     reply: threads.Mailbox[tuple[Any]] = field(
         default_factory=lambda: threads.Mailbox(), init=False
     )
@@ -52,10 +52,14 @@ class ReadRows(Read):
 
 @dataclass(eq=False)
 class Permit(Ask):
-    """Check and reserve this plan, so that a call can be made. The answer is `records`, as read."""
+    """Check and reserve this plan, so that a call can be made.
+
+    The answer maps each of `records` to what the table holds for it.
+    """
 
     plan: Plan
     records: Sequence[Item]
+    # The tasks that must finish first, each with the item on which it is in the way.
     behind: dict[Task, Item] = field(default_factory=dict)
 
 

@@ -135,7 +135,8 @@ class Committer:
         # One of these messages may have been committed: by a request of ours that got no answer,
         # or by another invocation. What we knew of its items is then out of date.
         unanswered = any(setback.trouble is Trouble.UNKNOWN for setback in answer.setbacks)
-        self._cache.in_doubt |= unanswered
+        if unanswered:
+            self._cache.may_have_committed(pack.changes)
         for task, plan, *_ in pack.members:
             if unanswered or (task.subject and task.subject.receipt in answer.found):
                 self._cache.forget(plan.changes.keys() - answer.found.keys())

@@ -55,7 +55,10 @@ class Reservations:
         self._waits_for.pop(task, None)
 
     def holders(self, item: Item, but: Task) -> dict[Task, Plan]:
-        """Once a holder's plan is in line to commit, its place in the line protects it."""
+        """The other tasks with a reservation on the item, except those already in line to commit.
+
+        Those need no protection, because later plans go behind them.
+        """
         found = self._by_item.get(item, {}).items()
         return {
             task: plan
@@ -78,7 +81,8 @@ class Reservations:
         found |= self._hidden_from_each_other(task, plan, calling)
         # Two tasks that wait for each other would wait for ever. The one that asks last goes first.
         found = {other: item for other, item in found.items() if not self._reaches(other, task)}
-        if task in self.plans:  # nor does one caller give way to another that has to start again
+        # A task that has to run again may need this one's thread, so a caller does not wait for it.
+        if task in self.plans:
             found = {other: item for other, item in found.items() if other.state is not WAITING}
         self._waits_for[task] = found
         return found

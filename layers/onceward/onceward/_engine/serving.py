@@ -94,7 +94,11 @@ class Server:
         return self._cache.in_flight.isdisjoint(self._to_read(ask)) and self._pace.take_permit()
 
     def _to_read(self, ask: Permit) -> list[Item]:
-        """All is read anew, except an item that only has to exist and is being written now."""
+        """What to read again before a call.
+
+        An item that is being committed cannot be read until that is over. If the plan needs no
+        more than that it exists, we go by what we knew, so that the call need not wait.
+        """
         cache, items = self._cache, list(ask.records)
         for item, (guard, _) in ask.plan.changes.items():
             plain = not (guard.can_decline or guard.equal or guard.kinds or item in ask.plan.read)
@@ -120,5 +124,5 @@ class Server:
                 task.tries.contested = item
                 return ask.answer(Again())
         window.reservations.reserve(task, plan)
-        # The run is about to write these records, so from here on it knows them better.
+        # The run is about to write these records, so they leave the cache before they go stale.
         return ask.answer({item: known.pop(item) for item in ask.records})

@@ -6,6 +6,7 @@ import sys
 import threading
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from typing import Any, Protocol
 
 from onceward._data import paths, queries, values
@@ -44,11 +45,13 @@ class Draft:
     """Hold `lock` while using it, since a handler may share its `tx` between threads."""
 
     def __init__(self, forecast: Forecast, gate: Gate, source: Source) -> None:
-        self._forecast = forecast
+        self.forecast = forecast
         self._gate = gate
-        self._source = source
+        self.source = source
         self._entries: dict[Item, Entry] = {}
-        self._unprotected = False  # effects have been staged since the innermost savepoint began
+        # Effects are staged that catching a ConditionFailed from here would not drop: those since
+        # the innermost savepoint began, or since the run began if none is open.
+        self._unprotected = False
         self._savepoints: list[set[object]] = []  # for each open one, who has staged inside it
         self.lock = threading.RLock()
         self.outbox: list[str] = []
@@ -63,27 +66,20 @@ class Draft:
         entry.read = True
         return self._snapshot(entry)
 
-    def query(
-        self, table: Table, key: Any, condition: Condition | None, reverse: bool, limit: int | None
-    ) -> list[Attributes]:
-        counter = queries.counter_of(self._source.records, table, key)
-        entry, own = self._entry(counter), self._writes()
-        enough = limit and limit + sum(write.deletes for write in own.values())
-        rows = self._source.rows(Query(counter, table, key, condition, reverse, enough))
+    def rows(self, query: Query) -> Rows:
+        """At least as many as it asks for, after this run's own writes."""
+        entry, own = self._entry(query.counter), self.writes()
+        if query.at_least is not None:
+            deleted = sum(write.deletes for write in own.values())
+            query = replace(query, at_least=query.at_least + deleted)
+        rows = self.source.rows(query)
         if not same(entry.guard.equal.get(COUNT, rows.count), rows.count):
             self._gate.stop(Again())  # the partition has changed since this run's last query
-        entry.guard, entry.read = Guard(equal={COUNT: rows.count}), not table.read_only
-        return rows.after(own).in_order()[:limit]
+        entry.guard, entry.read = Guard(equal={COUNT: rows.count}), not query.table.read_only
+        return rows.after(own)
 
-    def candidates(
-        self, table: Table, index: str, condition: Condition, reverse: bool, limit: int | None
-    ) -> list[Item]:
-        """What the index has, and then the items that staged writes will bring into it."""
-        found = dict.fromkeys(self._source.in_index(table, index, condition, reverse, limit))
-        for item, write in (*self._forecast.staged.copy().items(), *self._writes().items()):
-            if item.table.name == table.name and condition.holds(write.apply(None, item.key)):
-                found[item] = None
-        return list(found)[:limit]
+    def writes(self) -> dict[Item, Write]:
+        return {item: entry.write for item, entry in self._entries.items() if entry.write}
 
     def require(self, item: Item, guard: Guard, misuse: str | None = None) -> None:
         """Raise ConditionFailed if it is known not to hold. If unknown, the commit will tell.
@@ -137,11 +133,11 @@ class Draft:
         return self.write(item, Write(attributes, replaces=True))
 
     def update(self, item: Item, changes: dict[Name, Any]) -> None:
-        """The changes may repeat the version, as they do when they come from a `get`."""
+        """The changes may repeat the version, as they do when they come from a read."""
         if (version := item.table.version) in changes and version is not None:
             entry, given = self._entry(item), changes.pop(version)
-            if not entry.read:
-                raise arguments.versioned(item.table)
+            self._load(entry, even_if_replaced=True)
+            entry.guard_values(None)
             stored = paths.find(entry.base, version)
             if stored is not ABSENT and given not in (stored, paths.find(entry.state, version)):
                 raise arguments.versioned(item.table)
@@ -172,7 +168,7 @@ class Draft:
         if write.values and values.size(write.values) > values.MAX_ITEM_BYTES:
             raise InvalidEffect(f"an item of table {table.name} is over DynamoDB's 400 KB")
         if table.queried:
-            counter = queries.counter_of(self._source.records, table, item.key[table.key])
+            counter = queries.counter_of(self.source.records, table, item.key[table.key])
             self._entry(counter).write = queries.bump()
         entry.write = write
         self._staged()
@@ -250,15 +246,12 @@ class Draft:
                     f"a message can read and write at most {MAX_ITEMS} items, "
                     "where each partition of a queried table counts as one more"
                 )
-            entry = self._entries[item] = Entry(item, self._forecast.peek(item))
+            entry = self._entries[item] = Entry(item, self.forecast.peek(item))
         return entry
-
-    def _writes(self) -> dict[Item, Write]:
-        return {item: entry.write for item, entry in self._entries.items() if entry.write}
 
     def _follows_a_write(self, entry: Entry, guard: Guard) -> bool:
         """DynamoDB tests a condition on the item as it was before the transaction."""
-        written = entry.write is not None or entry.item in self._forecast.staged
+        written = entry.write is not None or entry.item in self.forecast.staged
         return bool(guard.conditions) and written
 
     def _trust(self, entry: Entry, guard: Guard) -> bool:
@@ -266,7 +259,7 @@ class Draft:
         if entry.base is not UNREAD or self._follows_a_write(entry, guard):
             return False
         before = entry.guard
-        if entry.assume(guard) and self._forecast.allows(entry.item, entry.guard):
+        if entry.assume(guard) and self.forecast.allows(entry.item, entry.guard):
             return True
         entry.guard = before
         return False
@@ -274,7 +267,7 @@ class Draft:
     def _load(self, entry: Entry, *, even_if_replaced: bool = False) -> None:
         if entry.base is not UNREAD or (entry.replaced and not even_if_replaced):
             return
-        entry.base = base = self._source.read(entry.item)
+        entry.base = base = self.source.read(entry.item)
         if base is UNREAD or not entry.guard.holds(base):
             # A condition that an earlier line took on trust is false. The next run raises there.
             self._gate.stop(Again())

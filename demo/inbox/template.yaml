@@ -50,6 +50,10 @@ Resources:
     Type: AWS::Serverless::Function
     Properties:
       Handler: app.uploads
+      Policies:
+        - SQSPollerPolicy: {QueueName: !GetAtt UploadsQueue.QueueName}
+        - DynamoDBCrudPolicy: {TableName: !Ref IdempotencyTable}
+        - DynamoDBCrudPolicy: {TableName: !Ref InboxTable}
       Events:
         Messages:
           Type: SQS
@@ -67,6 +71,10 @@ Resources:
     Type: AWS::Serverless::Function
     Properties:
       Handler: app.notes
+      Policies:
+        - SQSPollerPolicy: {QueueName: !GetAtt NotesQueue.QueueName}
+        - DynamoDBCrudPolicy: {TableName: !Ref IdempotencyTable}
+        - DynamoDBCrudPolicy: {TableName: !Ref InboxTable}
       Events:
         Messages:
           Type: SQS

@@ -2,7 +2,7 @@
 
 import pytest
 
-from onceward.cli.check.rules import apply_rules
+from onceward.cli.check.judging import apply_rules
 from onceward.cli.check.template import Template
 
 TEMPLATE = """
@@ -98,3 +98,22 @@ def test_the_idempotency_table_must_have_the_key_of_a_receipt(report):
     assert "id (N)" in problems(
         report("pass", "AttributeType: S", "AttributeType: N"), "receipts-key"
     )
+
+
+def test_a_bucket_for_large_payloads_must_be_readable(report):
+    found = report("pass\nConsumer('c', payload_buckets=[os.environ['FILES']])")
+    assert "allow s3:GetObject on Files" in problems(found)
+
+
+@pytest.mark.parametrize(("option", "found"), [("queried=True", 1), ("version='v'", 1), ("", 0)])
+def test_every_writer_must_declare_what_guards_a_readers_table(tmp_path, option, found):
+    worker = TEMPLATE[TEMPLATE.index("  Worker:") :]
+    reader = worker.replace("Worker", "Reader").replace("app.", "reader.")
+    (tmp_path / "template.yaml").write_text(TEMPLATE + reader)
+    (tmp_path / "app.py").write_text(CODE.format(line="tx.put(things['a'], {})"))
+    code = CODE.format(line="tx.get(things['a'])").replace(
+        "NAME, key", f"NAME, {option or 'x=1'}, key"
+    )
+    (tmp_path / "reader.py").write_text(code)
+    report = apply_rules(Template(tmp_path / "template.yaml", {}))
+    assert problems(report, "table-options").count(f"to Things without {option}") == found

@@ -184,3 +184,24 @@ def test_a_publish_with_no_relay_fails_a_run_and_a_test(cli, onceward, tmp_path)
     stack.send({"purchase_id": "p", "customer_id": "a", "cents": 5})
     with pytest.raises(AssertionError, match="NewsTopic is stored and will never be sent"):
         stack.drain()
+
+
+def test_run_reports_a_filtered_message_and_a_missing_permission(cli, tmp_path):
+    pattern = '{"body": {"kind": ["sale"]}}'
+    settings = """
+      Environment: {Variables: {THINGS: !Ref Things}}
+      Policies: [DynamoDBReadPolicy: {TableName: !Ref Things}]
+"""
+    event = f"FilterCriteria: {{Filters: [{{Pattern: '{pattern}'}}]}}"
+    template = TEMPLATE.replace("Enabled: !Ref Polling", event).rstrip() + settings
+    (tmp_path / "template.yaml").write_text(template)
+    (tmp_path / "app.py").write_text(
+        "import os, boto3\n"
+        "def handle(event, context):\n"
+        "    boto3.resource('dynamodb').Table(os.environ['THINGS']).put_item(Item={'id': 'a'})"
+    )
+    ran = cli("run -", stdin='{"kind": "sale"}\n{"kind": "gift"}')
+
+    assert ran.code == 1
+    assert 'removed 1 message from Work, unhandled:\n  {"kind": "gift"}' in ran.out
+    assert "WorkerFunction is not allowed dynamodb:PutItem on Things" in ran.out

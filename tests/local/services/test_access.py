@@ -8,6 +8,14 @@ CODE = """
         table, key = os.environ["TABLE"], {"id": {"S": "a"}}
         if event == "s3":
             boto3.client("s3").put_object(Bucket="local-files", Key="in/a", Body=b"")
+        elif event == "schedule":
+            role = "arn:aws:iam::1:role/local-WorkFunctionRole"
+            boto3.client("scheduler").create_schedule(
+                Name="a",
+                ScheduleExpression="rate(1 day)",
+                FlexibleTimeWindow={"Mode": "OFF"},
+                Target={"Arn": role, "RoleArn": role},
+            )
         else:
             put = {"Put": {"TableName": table, "Item": key}}
             boto3.client("dynamodb").transact_write_items(TransactItems=[put])
@@ -99,6 +107,15 @@ def test_an_object_outside_the_allowed_prefix_is_refused(stack_with):
     stack = stack_with(f"- {allow('s3:PutObject', on)}", "  Files: {Type: 'AWS::S3::Bucket'}")
     with pytest.raises(AssertionError, match="s3:PutObject on Files"):
         stack.invoke("work", "s3")
+
+
+def test_a_schedule_needs_leave_to_pass_its_role(stack_with):
+    stack = stack_with(
+        f"- {allow('scheduler:*', repr('arn:aws:scheduler:*:*:schedule/default/*'))}"
+    )
+    with pytest.raises(AssertionError):
+        stack.invoke("work", "schedule")
+    assert [each.action for each in stack.denied()] == ["iam:PassRole"]
 
 
 def test_a_function_with_no_policy_at_all_runs_with_a_warning(onceward, project):

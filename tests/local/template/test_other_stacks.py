@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from onceward.cli.check.rules import apply_rules
+from onceward.cli.check.judging import apply_rules
 from onceward.cli.check.template import Template
 from onceward.cli.init import STARTER
 from onceward.local import StackError

@@ -24,22 +24,22 @@ class Code:
 
     def __init__(self, function: Resource, folder: Path) -> None:
         self._name = function.name
-        module, _, self._handler = str(function.get("Handler", "")).rpartition(".")
-        self._modules: dict[Path, ast.Module] = {}
+        module, _, self.handler = str(function.get("Handler", "")).rpartition(".")
+        self.modules: dict[Path, ast.Module] = {}
         root = function.get("CodeUri") or function.get("Code") or "."
         inline = root.get("ZipFile") if isinstance(root, dict) else function.get("InlineCode")
         if isinstance(inline, str):
-            self._modules[Path(function.name)] = _parse(inline, function.name)
+            self.modules[Path(function.name)] = _parse(inline, function.name)
         elif isinstance(root, str):
             self._load(folder / root, module.replace("/", ".").split("."))
-        if not self._modules:
+        if not self.modules:
             raise Undecided(f"{function.name}'s Python source was not found")
 
     def keep_receipts(self) -> list[timedelta]:
         """Each keep_receipts that a Consumer behind this handler is given."""
-        found = list(self._calls("Consumer"))
-        entry = next(iter(self._modules.values()))
-        handlers = _assignments(entry, self._handler)
+        found = list(self.calls("Consumer"))
+        entry = next(iter(self.modules.values()))
+        handlers = _assignments(entry, self.handler)
         found = [(module, call) for module, call in found if call in handlers] or found
         if not found:
             raise Undecided(f"no Consumer(...) was found in {self._name}'s source")
@@ -55,73 +55,13 @@ class Code:
         return times
 
     def publishes(self) -> bool:
-        return any(any(self._calls(name)) for name in ("Queue", "Topic", "Bus"))
-
-    def publishes_to(self, variable: str) -> bool:
-        """Whether a Queue, Topic or Bus that the code uses is made from this variable."""
-        names = self._made_from(variable)
-        return self.uses(variable) is not None and any(
-            _mentions(call, variable, names)
-            for kind in ("Queue", "Topic", "Bus")
-            for _, call in self._calls(kind)
-        )
-
-    def uses(self, variable: str) -> set[str] | None:
-        """The methods that are given what this environment variable names, as in `tx.put(t[k])`.
-
-        None if the code does not use it. A module that several functions share may declare more
-        tables than this one needs, so declaring one is not using it.
-        """
-        names = self._made_from(variable)
-        used = [node for code in self._running() for node in ast.walk(code)]
-        if not any(_is(node, variable, names) for node in used):
-            return None
-        methods = set()
-        for node in used:
-            match node:
-                case ast.Call(ast.Attribute(attr=method), [ast.Subscript(table), *_]) | ast.Call(
-                    ast.Attribute(attr="query" as method), [table, *_]
-                ) if _is(table, variable, names):
-                    methods.add(method)
-        return methods
-
-    def _made_from(self, variable: str) -> set[str]:
-        """The top-level names whose values are made from this variable."""
-        names: set[str] = set()
-        for module in reversed(self._modules.values()):  # the imported ones first
-            for node in module.body:
-                match node:
-                    case ast.Assign([ast.Name(name)], value) | ast.AnnAssign(
-                        ast.Name(name), _, ast.expr() as value
-                    ) if _mentions(value, variable, names):
-                        names.add(name)
-        return names
-
-    def _running(self) -> list[ast.AST]:
-        """This consumer's handlers, and the functions and classes that they name, and so on."""
-        defined = [
-            node
-            for module in self._modules.values()
-            for node in module.body
-            if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef)
-        ]
-        names = {self._handler}
-        found: list[ast.AST] = []
-        while fresh := [
-            node
-            for node in defined
-            if node not in found and (node.name in names or _handles(node, names))
-        ]:
-            found += fresh
-            bodies = (each for node in fresh for line in node.body for each in ast.walk(line))
-            names |= {getattr(each, "id", None) or getattr(each, "attr", "") for each in bodies}
-        return found
+        return any(any(self.calls(name)) for name in ("Queue", "Topic", "Bus"))
 
     def relays(self) -> bool:
-        return any(self._calls("Relay"))
+        return any(self.calls("Relay"))
 
-    def _calls(self, name: str) -> Iterator[tuple[ast.Module, ast.Call]]:
-        for module in self._modules.values():
+    def calls(self, name: str) -> Iterator[tuple[ast.Module, ast.Call]]:
+        for module in self.modules.values():
             spellings = _spellings(module, "onceward", name)
             for node in ast.walk(module):
                 if isinstance(node, ast.Call) and ast.unparse(node.func) in spellings:
@@ -132,32 +72,10 @@ class Code:
         while waiting:
             stem = waiting.pop()
             for path in (stem.parent / f"{stem.name}.py", stem / "__init__.py"):
-                if path in self._modules or not path.is_file():
+                if path in self.modules or not path.is_file():
                     continue
-                self._modules[path] = module = _parse(path.read_bytes(), str(path))
+                self.modules[path] = module = _parse(path.read_bytes(), str(path))
                 waiting += _imports(module, root, path)
-
-
-def _is(node: ast.AST, variable: str, names: set[str]) -> bool:
-    match node:
-        case ast.Constant(str(text)):
-            return bool(text) and text == variable
-        case ast.Name(name) | ast.Attribute(ast.Name(), name):
-            return name in names
-    return False
-
-
-def _mentions(tree: ast.AST, variable: str, names: set[str]) -> bool:
-    return any(_is(node, variable, names) for node in ast.walk(tree))
-
-
-def _handles(node: ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef, names: set[str]) -> bool:
-    """Whether it has a decorator such as `@consumer.handler(...)`, with `consumer` in `names`."""
-    for decorator in node.decorator_list:
-        match decorator:
-            case ast.Call(ast.Attribute(ast.Name(owner), "handler" | "undo")) if owner in names:
-                return True
-    return False
 
 
 def _imports(module: ast.Module, root: Path, path: Path) -> Iterator[Path]:

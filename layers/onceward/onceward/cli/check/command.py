@@ -43,7 +43,7 @@ def check(
     with local_extra():
         from onceward.cli.check import live
         from onceward.cli.check.findings import Report
-        from onceward.cli.check.rules import apply_rules, judge
+        from onceward.cli.check.judging import apply_rules, judge
         from onceward.cli.check.template import Template
 
     if sum(map(bool, (template or parameters, function is not None, stack is not None))) > 1:

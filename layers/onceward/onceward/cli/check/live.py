@@ -25,7 +25,7 @@ class _Account(Template):
 
     @cached_property
     def blueprint(self) -> Blueprint:
-        raise Undecided("a deployed function's role is not read")
+        raise Undecided("a deployed function's role and code are not read")
 
     def follow(self, value: object, name_property: str, what: str) -> Resource:
         kind, read = {

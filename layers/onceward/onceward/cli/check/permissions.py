@@ -68,11 +68,19 @@ def consumer(source: Source, sources: list[Source]) -> Problems:
     for mapping in function.stack.queue_mappings:
         if mapping.function == source.function.name:
             yield from function.needs(_POLLING, mapping.source, "its queue")
-    named = _named(function.stack, source.function.name)
+    named = dict(source.named)
     receipts = named.pop("IDEMPOTENCY_TABLE", None)
     yield from function.needs(_RECEIPTS, receipts, "which holds its receipts")
     for variable, resource in named.items():
-        if resource.type not in _ANY_USE or (methods := source.code.uses(variable)) is None:
+        if resource.type not in _ANY_USE:
+            continue
+        if source.usage.is_given(variable, "payload_buckets"):
+            yield from function.needs(["GetObject"], resource, "which holds large payloads")
+            continue
+        if (methods := source.usage.uses(variable)) is None:
+            continue
+        if source.usage.is_given(variable, "payload_bucket"):
+            yield from function.needs(["PutObject"], resource, "which takes large payloads")
             continue
         actions = [action for name in _BY_METHOD if name in methods for action in _BY_METHOD[name]]
         if actions and resource.type == types.TABLE:
@@ -93,17 +101,7 @@ def relay(source: Source, sources: list[Source]) -> Problems:
     for other in sources:
         if other.is_stream or not other.has("table", source.table):
             continue
-        for variable, resource in _named(stack, other.function.name).items():
-            if resource.type in _SENDING and other.code.publishes_to(variable):
+        for variable, resource in other.named.items():
+            if resource.type in _SENDING and other.usage.publishes_to(variable):
                 why = f"which {other.function.name} publishes to"
                 yield from function.needs(_SENDING[resource.type], resource, why)
-
-
-def _named(stack: types.Blueprint, function: str) -> dict[str, types.Resource]:
-    """The template's resources that a function's variables name."""
-    return {
-        variable: resource
-        for variable, value in stack.functions[function].environment.items()
-        for resource in stack.of_type(*_ANY_USE, *_SENDING)
-        if value in (resource.ref, resource.arn)
-    }

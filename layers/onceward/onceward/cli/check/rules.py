@@ -4,57 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import suppress
+from itertools import product
 
 from onceward.cli.check import permissions
-from onceward.cli.check.findings import Finding, Problems, Report
-from onceward.cli.check.sources import Source, sources_of
-from onceward.cli.check.template import Resource, Template, Undecided
+from onceward.cli.check.findings import Problems
+from onceward.cli.check.sources import Source
+from onceward.cli.check.template import Resource, Undecided
+from onceward.local.template.blueprint import TABLE
 from onceward.local.template.evaluator import UNKNOWN
 
 DAY = 86_400
 FEWEST_RECEIVES = 5
+_WRITES = {"put", "update", "add", "delete"}
 # Long enough that a dead letter from Friday night is still there on Monday.
 TIME_TO_NOTICE = 3 * DAY
-_NESTED = ("AWS::Serverless::Application", "AWS::CloudFormation::Stack")
-
-
-def apply_rules(template: Template) -> Report:
-    report = Report()
-    sources: list[Source] = []
-    for resource in template.resources.values():
-        try:
-            sources.extend(sources_of(template, resource))
-        except Undecided as reason:
-            report.skip("all", reason)
-    for resource in template.of_type(*_NESTED):
-        report.skip("all", f"{resource.name} is a nested stack: check its own template")
-    for resource in template.switched_off:
-        with suppress(Undecided):
-            if any(sources_of(template, resource)):
-                report.skip("all", f"{resource.name}'s condition is false with these parameters")
-    return judge(sources, report)
-
-
-def judge(sources: list[Source], report: Report) -> Report:
-    for source in sources:
-        if source.is_stream and not source.is_relay:
-            continue
-        report.checked.append(source.mapping.name)
-        for name, rule in (RELAY_RULES if source.is_stream else CONSUMER_RULES).items():
-            if _ignores(source.mapping, name):
-                continue
-            try:
-                for where, problem, fix in rule(source, sources):
-                    if not _ignores(where, name):
-                        report.findings.add(Finding(where.line, where.name, name, problem, fix))
-            except Undecided as reason:
-                report.skip(name, reason)
-    return report
-
-
-def _ignores(resource: Resource, rule: str) -> bool:
-    ignored = resource.ignored if isinstance(resource.ignored, list) else [resource.ignored]
-    return rule in ignored or "all" in ignored
 
 
 def partial_responses(source: Source, _: list[Source]) -> Problems:
@@ -237,6 +200,28 @@ def relay(source: Source, sources: list[Source]) -> Problems:
         )
 
 
+def table_options(source: Source, sources: list[Source]) -> Problems:
+    """A write that skips a table's version or its query counter gets past other readers' guards."""
+    others = [other for other in sources if not other.is_stream and other is not source]
+    for variable, table in source.named.items() if others else ():
+        writes = table.type == TABLE and (source.usage.uses(variable) or set()) & _WRITES
+        for other, option in product(others if writes else (), ("queried", "version")):
+            ours = source.usage.table_option(variable, option)
+            theirs = {
+                value
+                for name, each in other.named.items()
+                if each is table
+                for value in other.usage.table_option(name, option)
+            }
+            for value in theirs - ours - {None} if ours else ():
+                yield (
+                    source.function,
+                    f"It writes to {table.logical_id} without {option}={value!r}, so "
+                    f"{other.function.name} can commit on what it read before such a write.",
+                    f"Give its Table {option}={value!r} too.",
+                )
+
+
 def stream(source: Source, _: list[Source]) -> Problems:
     if source.mapping.get("StartingPosition") != "TRIM_HORIZON":
         yield (
@@ -285,6 +270,7 @@ CONSUMER_RULES: Rules = {
     "fifo": fifo,
     "filter": event_filter,
     "relay": relay,
+    "table-options": table_options,
     "permissions": permissions.consumer,
 }
 RELAY_RULES: Rules = {

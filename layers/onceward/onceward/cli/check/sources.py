@@ -10,6 +10,8 @@ from typing import Any
 
 from onceward.cli.check.code import Code
 from onceward.cli.check.template import Resource, Template, Undecided
+from onceward.cli.check.usage import Usage
+from onceward.local.template import blueprint as types
 from onceward.local.template.evaluator import UNKNOWN
 
 FUNCTIONS = ("AWS::Serverless::Function", "AWS::Lambda::Function")
@@ -74,6 +76,24 @@ class Source:
         with suppress(Undecided):
             return getattr(self, part) is resource
         return False
+
+    @cached_property
+    def usage(self) -> Usage:
+        return Usage(self.code)
+
+    @cached_property
+    def named(self) -> dict[str, types.Resource]:
+        """The template's tables, buckets and destinations, by the variable that names each."""
+        stack = self.template.blueprint
+        if self.function.name not in stack.functions:
+            raise Undecided(f"{self.function.name} is not deployed with these parameters")
+        kinds = (types.TABLE, types.BUCKET, types.QUEUE, types.TOPIC, types.BUS)
+        return {
+            variable: resource
+            for variable, value in stack.functions[self.function.name].environment.items()
+            for resource in stack.of_type(*kinds)
+            if value in (resource.ref, resource.arn)
+        }
 
     def _follow(self, value: Any, name_property: str, what: str, kind: str = "") -> Resource:
         if isinstance(value, Resource):

@@ -6,6 +6,7 @@ refusal the function would only log.
 
 from __future__ import annotations
 
+import json
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -16,14 +17,17 @@ from onceward.local.template.blueprint import (
     BUCKET,
     BUS,
     QUEUE,
+    ROLE,
     TABLE,
     TOPIC,
     Blueprint,
+    Resource,
     last_name,
 )
 from onceward.local.template.policies import Role, Unseen
 
-_TYPES = {"dynamodb": TABLE, "sqs": QUEUE, "sns": TOPIC, "events": BUS, "s3": BUCKET}
+_TYPES = {"dynamodb": TABLE, "sqs": QUEUE, "sns": TOPIC, "events": BUS, "s3": BUCKET, "iam": ROLE}
+_SCHEDULE = "AWS::Scheduler::Schedule"
 # IAM has no action for a transaction. It checks one of these for each member.
 _MEMBERS = {
     "ConditionCheck": "ConditionCheckItem",
@@ -65,14 +69,19 @@ class Access:
         if (role := self._roles.get(request.function)) is None:
             return
         for action, name, part in needs(request):
-            resource = self._resources.get((_TYPES[request.service], name))
+            service = action.partition(":")[0]
+            resource = self._resources.get((_TYPES.get(service, ""), name))
+            if service == "scheduler":
+                resource = Resource(f"the schedule group {name.partition('/')[0]}", _SCHEDULE, name)
             if resource and not role.allows(action, resource, part):
                 yield Denial(str(request.function), action, resource.logical_id, not role.is_blank)
 
 
 def needs(request: Request) -> set[tuple[str, str, str]]:
     """Each action that IAM checks, with its resource's name and the index or object within it."""
-    if request.service not in _TYPES:
+    if request.service == "scheduler" and request.method == "POST":
+        return _schedule(request)
+    if request.service not in _TYPES or request.service == "iam":
         return set()
     if request.service == "s3":
         return _s3(request)
@@ -90,6 +99,17 @@ def needs(request: Request) -> set[tuple[str, str, str]]:
         pairs = {(action.removesuffix("Batch"), given[key]) for key in keys if key in given}
         part = f"/index/{given['IndexName']}" if "IndexName" in given else ""
     return {(f"{request.service}:{action}", last_name(name), part) for action, name in pairs}
+
+
+def _schedule(request: Request) -> set[tuple[str, str, str]]:
+    _, is_schedule, name = unquote(urlsplit(request.url).path).partition("/schedules/")
+    if not is_schedule:
+        return set()
+    given = json.loads(request.body)
+    return {
+        ("scheduler:CreateSchedule", f"{given.get('GroupName', 'default')}/{name}", ""),
+        ("iam:PassRole", last_name(given["Target"]["RoleArn"]), ""),
+    }
 
 
 def _s3(request: Request) -> set[tuple[str, str, str]]:

@@ -22,6 +22,7 @@ LAYER = "AWS::Lambda::LayerVersion"
 MAPPING = "AWS::Lambda::EventSourceMapping"
 BUCKET = "AWS::S3::Bucket"
 SUBSCRIPTION = "AWS::SNS::Subscription"
+ROLE = "AWS::IAM::Role"
 RULE = "AWS::Events::Rule"
 PARAMETER = "AWS::SSM::Parameter"
 EMULATED = (TABLE, QUEUE, TOPIC, BUS, FUNCTION, MAPPING, BUCKET, SUBSCRIPTION, RULE, PARAMETER)

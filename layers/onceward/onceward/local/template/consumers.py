@@ -75,6 +75,7 @@ def runnable(blueprint: Blueprint) -> Blueprint:
             _require(resource)
         elif resource.problem and resource.type != FUNCTION:  # which fails only if it is invoked
             resources.pop(resource.logical_id, None)
+            notes.append(f"Left out, as no consumer names it. {resource.problem}.")
     return replace(blueprint, resources=resources, notes=tuple(notes))
 
 

@@ -12,11 +12,10 @@ from collections.abc import Iterator
 from fnmatch import fnmatchcase
 from typing import Any
 
-from onceward.local.template.blueprint import BUCKET, Blueprint, Resource, last_name, listed
+from onceward.local.template.blueprint import BUCKET, ROLE, Blueprint, Resource, last_name, listed
 
 Statement = dict[str, Any]
 
-_ROLE = "AWS::IAM::Role"
 _ATTACHED = ("AWS::IAM::Policy", "AWS::IAM::ManagedPolicy", "AWS::IAM::RolePolicy")
 _ON_RESOURCES = (
     "AWS::SQS::QueuePolicy",
@@ -29,7 +28,7 @@ _ON_RESOURCES = (
 _MANAGED = {
     "AdministratorAccess": "*",
     "AmazonDynamoDBFullAccess": "dynamodb:*",
-    "AmazonEventBridgeFullAccess": "events:*",
+    "AmazonEventBridgeFullAccess": "events:* scheduler:* iam:PassRole",
     "AmazonS3FullAccess": "s3:*",
     "AmazonS3ReadOnlyAccess": "s3:Get* s3:List* s3:Describe*",
     "AmazonSNSFullAccess": "sns:*",
@@ -54,7 +53,7 @@ class Role:
         self._stack = blueprint.name
         found = blueprint.resources.get(function)
         arn = found and found.properties.get("Role")
-        role = next((each for each in blueprint.of_type(_ROLE) if each.arn == arn), None)
+        role = next((each for each in blueprint.of_type(ROLE) if each.arn == arn), None)
         if role is None:
             raise Unseen(f"the role of {function} is not defined in this template")
         try:
@@ -63,7 +62,8 @@ class Role:
         except (AttributeError, LookupError, TypeError, ValueError):
             raise Unseen(f"a policy of {role.logical_id} is malformed") from None
         # Nobody has begun on this role: it has only what SAM gives every function.
-        self.is_blank = not own
+        names = map(last_name, role.properties.get("ManagedPolicyArns", ()))
+        self.is_blank = not own and all(name.startswith(("AWSLambda", "AWSX")) for name in names)
 
     def allows(self, action: str, resource: Resource, part: str | None = "") -> bool:
         """`part` follows the ARN, as an index or an object's key does. None means any object."""

@@ -1,0 +1,51 @@
+"""Applies the rules to each event source, and notes what could not be checked."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+
+from onceward.cli.check.findings import Finding, Report
+from onceward.cli.check.rules import CONSUMER_RULES, RELAY_RULES
+from onceward.cli.check.sources import Source, sources_of
+from onceward.cli.check.template import Resource, Template, Undecided
+
+_NESTED = ("AWS::Serverless::Application", "AWS::CloudFormation::Stack")
+
+
+def apply_rules(template: Template) -> Report:
+    report = Report()
+    sources: list[Source] = []
+    for resource in template.resources.values():
+        try:
+            sources.extend(sources_of(template, resource))
+        except Undecided as reason:
+            report.skip("all", reason)
+    for resource in template.of_type(*_NESTED):
+        report.skip("all", f"{resource.name} is a nested stack: check its own template")
+    for resource in template.switched_off:
+        with suppress(Undecided):
+            if any(sources_of(template, resource)):
+                report.skip("all", f"{resource.name}'s condition is false with these parameters")
+    return judge(sources, report)
+
+
+def judge(sources: list[Source], report: Report) -> Report:
+    for source in sources:
+        if source.is_stream and not source.is_relay:
+            continue
+        report.checked.append(source.mapping.name)
+        for name, rule in (RELAY_RULES if source.is_stream else CONSUMER_RULES).items():
+            if _ignores(source.mapping, name):
+                continue
+            try:
+                for where, problem, fix in rule(source, sources):
+                    if not _ignores(where, name):
+                        report.findings.add(Finding(where.line, where.name, name, problem, fix))
+            except Undecided as reason:
+                report.skip(name, reason)
+    return report
+
+
+def _ignores(resource: Resource, rule: str) -> bool:
+    ignored = resource.ignored if isinstance(resource.ignored, list) else [resource.ignored]
+    return rule in ignored or "all" in ignored

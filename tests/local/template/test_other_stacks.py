@@ -146,6 +146,7 @@ def sqs_event(settings):
         ("  Bad: {Type: 'AWS::SQS::Queue', Properties: {RedrivePolicy: 3}}", "Bad's RedrivePolicy"),
         (parameter("!Select [2, [a]]"), "Setting's Value"),
         (function("{In: 3}"), "Other: each of its Events"),
+        (function("{In: {Type: sqs}}"), "Other: event In has no such Type: sqs"),
         (function(more="Timeout: soon"), "Other: Timeout"),
         (sqs_event("BatchSize: many"), "OtherIn.*BatchSize"),
         (sqs_event("""FilterCriteria: {Filters: [{Pattern: '{"a": 1}'}]}"""), "OtherIn: each of"),

@@ -6,6 +6,8 @@ import json
 import re
 from typing import Any
 
+from samtranslator.model.sam_resources import SamFunction
+
 from onceward.local.names import StackError
 from onceward.local.template.blueprint import listed, text
 from onceward.local.template.evaluator import MALFORMED
@@ -118,5 +120,7 @@ def _remove_other_events(logical_id: str, properties: dict[str, Any]) -> list[st
     except (AttributeError, LookupError, TypeError):
         raise StackError(f"{logical_id}: each of its Events needs a name and a Type") from None
     for name in others:
+        if not SamFunction.event_resolver.can_resolve(events[name]):
+            raise StackError(f"{logical_id}: event {name} has no such Type: {events[name]['Type']}")
         del events[name]
     return [logical_id + name for name in others]

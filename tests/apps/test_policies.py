@@ -1,6 +1,5 @@
 """Each function's role allows the requests that it is seen to make, and little else."""
 
-import json
 from pathlib import Path
 
 import pytest
@@ -105,11 +104,11 @@ def permissions():
                 for arn in listed(statement["Resource"])
             }
             requests = [each for each in stack.requests if each.function == function.logical_id]
-            used = {(action, names[on]) for each in requests for action, on, _ in needs(each)}
-            for each in requests:
-                if each.operation.startswith("POST /schedules/"):
-                    role = names[json.loads(each.body)["Target"]["RoleArn"]]
-                    used |= {("scheduler:CreateSchedule", "Schedules"), ("iam:PassRole", role)}
+            used = {
+                (action, "Schedules" if on.startswith("default/onceward-") else names[on])
+                for each in requests
+                for action, on, _ in needs(each)
+            }
             denied = [each for each in stack.denied() if each.function == function.logical_id]
             found[name] = used, allowed, denied
     return found

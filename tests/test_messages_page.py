@@ -11,7 +11,8 @@ import pytest
 
 from onceward.testing import load
 
-PAGE = (Path(__file__).parent.parent / "docs" / "messages.md").read_text()
+ROOT = Path(__file__).parent.parent
+PAGE = (ROOT / "docs" / "messages.md").read_text()
 
 
 @pytest.fixture
@@ -99,3 +100,9 @@ def test_without_a_queue(example):
     assert [each["statusCode"] for each in replies] == [200, 200, 409, 422]
     stack.drain()
     assert [each.json["order_id"] for each in stack.published()] == ["a"]
+
+
+def test_the_uploads_example_decodes_keys(onceward):
+    stack = onceward("demo/inbox/template.yaml")
+    stack.invoke("uploads", json.loads((ROOT / "events" / "uploads-s3.json").read_text()))
+    assert stack.item("inbox", "example-invoices/2027/january rent.pdf")["uploads"] == 1

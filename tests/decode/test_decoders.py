@@ -38,6 +38,8 @@ def test_an_untidy_csv_is_the_same_as_a_clean_one(text):
 
 def test_json_keeps_every_digit_and_every_line():
     assert list(json_array(b"[0.12345678901234567890]")) == [Decimal("0.12345678901234567890")]
+    assert list(json_array('\ufeff [ {"a": [1]} ,\r\n"]", null ]\n')) == [{"a": [1]}, "]", "null"]
+    assert list(json_array("[ ]")) == []
     assert list(json_lines('\ufeff"a\u2028b"\r\n\r\n2\n')) == ['"a\u2028b"', "2"]
 
 
@@ -48,6 +50,11 @@ def test_json_keeps_every_digit_and_every_line():
         (gunzip, b"secret", "not gzip"),
         (gunzip, gzip.compress(b"secret")[:-4], "damaged"),
         (json_array, "[secret", "not JSON"),
+        (json_array, '["secret",]', "not JSON"),
+        (json_array, '["secret" 1]', "not JSON"),
+        (json_array, '["secret"', "not JSON"),
+        (json_array, '[] "secret"', "not JSON"),
+        (json_array, "[NaN]", "not finite"),
         (json_lines, b"secret\xff", "not UTF-8"),
         (csv_rows, "id,n\nsecret,1,000", "line 2 of the CSV has 3 cells, not 2"),
         (csv_rows, "secret,secret\n1,2", "twice"),

@@ -1,11 +1,14 @@
 """Pointers to S3, in the forms that AWS's extended clients send."""
 
+import gc
 import json
 import threading
 
 import pytest
 
 from onceward import Consumer, SetupError
+from onceward._decode import envelopes
+from onceward._engine import backlog
 from onceward._engine.fetching import Fetcher
 from onceward.local import faults
 from tests.support import count, delays, value
@@ -132,6 +135,34 @@ def test_a_slow_s3_is_no_hang_and_leaves_time_for_the_others(start):
     assert invocation.outcomes == ["failed", "committed"]
     (failure,) = (each for each in stack.items("idempotency") if "attempt" in each)
     assert failure["error_type"] == "StoreError" and "overruns" not in failure
+
+
+@pytest.mark.parametrize("options", [{}, {"decode": lambda body: json.loads(body[:-1])}])
+def test_failed_payloads_do_not_pile_up_in_memory(start, monkeypatch, options):
+    monkeypatch.setattr(backlog, "ROOM", 20)
+    alive, most, fetched = set(), [], envelopes.fetched
+
+    class Attributes(dict):
+        def __del__(self):
+            alive.discard(id(self))
+
+    def watched(payload, data):
+        gc.collect()
+        payload.attributes = Attributes(payload.attributes)
+        alive.add(id(payload.attributes))
+        most.append(len(alive))
+        fetched(payload, data)
+
+    def raises(message: dict, tx):
+        raise ValueError
+
+    monkeypatch.setattr(envelopes, "fetched", watched)
+    stack = start(raises, options)
+    for name in "abcdefghij":
+        offload(stack, name, {"id": name})
+    invocation = stack.deliver()
+    assert invocation.outcomes == ["failed"] * 10 and max(most) <= 5
+    assert invocation.results[-2].where and invocation.results[-2].error_type.endswith("Error")
 
 
 def test_fifo_followers_wait_for_a_payload(start):

@@ -6,6 +6,8 @@ import base64
 import csv
 import gzip
 import io
+import json
+import re
 import zlib
 from collections.abc import Iterator
 from typing import Any
@@ -16,6 +18,10 @@ from onceward._decode.records import MAX_PAYLOAD_BYTES
 from onceward.errors import InvalidMessage
 
 __all__ = ["csv_rows", "from_base64", "gunzip", "json_array", "json_lines"]
+
+_BLANK = " \t\r\n"
+_NOT_BLANK = re.compile(f"[^{_BLANK}]")
+_scanner = json.JSONDecoder(parse_int=len, parse_float=len)  # it only finds where a value ends
 
 
 def from_base64(text: str) -> bytes:
@@ -40,9 +46,32 @@ def gunzip(data: bytes, limit: int = MAX_PAYLOAD_BYTES) -> bytes:
 
 def json_array(data: str | bytes) -> Iterator[Any]:
     """Each member, with exact numbers. A value that is not an array is one message."""
-    value = exact_json.decode(_text(data))
-    for member in value if isinstance(value, list) else [value]:
-        yield "null" if member is None else member
+    text = _text(data)
+    for member in _members(text) if text.lstrip(_BLANK).startswith("[") else [text]:
+        value = exact_json.decode(member)
+        yield "null" if value is None else value
+
+
+def _members(text: str) -> Iterator[str]:
+    """One at a time, since millions of tiny members take 25 times the memory of their text."""
+    at = _after_blanks(text, text.index("[") + 1)
+    more = text[at : at + 1] != "]"
+    while more:
+        try:
+            _, end = _scanner.raw_decode(text, at)
+        except (ValueError, RecursionError):
+            break
+        yield text[at:end]
+        at = _after_blanks(text, end)
+        if more := text[at : at + 1] == ",":
+            at = _after_blanks(text, at + 1)
+    if more or text[at:].rstrip(_BLANK) != "]":
+        raise InvalidMessage(f"the array is not JSON from character {at + 1} on")
+
+
+def _after_blanks(text: str, at: int) -> int:
+    found = _NOT_BLANK.search(text, at)
+    return found.start() if found else len(text)
 
 
 def json_lines(data: str | bytes) -> Iterator[str]:

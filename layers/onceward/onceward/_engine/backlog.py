@@ -7,13 +7,11 @@ from collections.abc import Iterable
 
 from onceward._engine.intake import Intake
 from onceward._engine.pace import Pace
-from onceward._engine.received import Received
+from onceward._engine.received import ROOM, Received
 from onceward._engine.settling import Settler
 from onceward._engine.states import Task
 
-# Neither the window nor the decoded messages that wait take in more once they hold this many
-# characters. An event has at most 6 MB, so only payloads from S3 and decoded ones get here.
-ROOM = 8 * 1024 * 1024
+MAX_WAITING_MESSAGES = 32
 MAX_WAITING_RECORDS = 100_000
 
 
@@ -22,6 +20,8 @@ class Backlog:
         self._intake, self._settler = intake, settler
         self._unopened = deque(messages)
         self._partial: list[Received] = []  # opened, with records that are not tasks yet
+        self._large: list[Received] = []  # fetched or decoded, and not finished
+        self._failed_size = 0
         intake.expect(self._unopened)
 
     def __len__(self) -> int:
@@ -29,7 +29,8 @@ class Backlog:
 
     def fill(self, tasks: list[Task], size: int, pace: Pace, *, running: bool) -> None:
         """Add to the window's tasks until it is full. `running` says that a handler is."""
-        weight = _weight(tasks) if self else 0
+        self._release_failed()
+        weight = _weight(tasks) if self and self._large else 0
         while self and len(tasks) < size and weight < ROOM and not pace.over:
             # A long message must not use up its batch-mates' time. So it waits while there are
             # others to open, and then the one that is nearest to its end goes on.
@@ -39,6 +40,8 @@ class Backlog:
             if message.progress is None:
                 self._unopened.remove(message)
                 new = message.tasks = self._intake.open(message)
+                if message.size:
+                    self._large.append(message)
                 if message.progress is not None:
                     self._partial.append(message)
             elif self._settler.is_held(Task(message)):
@@ -49,14 +52,29 @@ class Backlog:
                 if not _left(message):
                     self._partial.remove(message)
             tasks += new
-            weight += _weight(new)
+            weight += _weight(new) if self._large else 0
+
+    def _release_failed(self) -> None:
+        """After a bad deploy every message fails, and a batch of large ones must still fit."""
+        large, self._large = self._large, []
+        for message in large:
+            if _left(message) or not all(task.result for task in message.tasks):
+                self._large.append(message)
+            elif any(task.result and task.result.error for task in message.tasks):
+                self._failed_size += message.size
+                if self._failed_size > ROOM:
+                    message.drop_tracebacks()
 
     def _next_to_open(self) -> Received | None:
         if not self._partial:
             return self._unopened[0]
         waiting = [each.progress for each in self._partial if each.progress]
         crowded = sum(each.count for each in waiting) >= MAX_WAITING_RECORDS
-        if crowded or len(waiting) >= 32 or sum(each.size for each in waiting) >= ROOM:
+        if (
+            crowded
+            or len(waiting) >= MAX_WAITING_MESSAGES
+            or sum(each.size for each in waiting) >= ROOM
+        ):
             return None
         # In a FIFO group, all the records of one message go before any of the next.
         groups = {each.group for each in self._partial} - {None}
@@ -82,4 +100,4 @@ def _left(message: Received) -> int:
 
 
 def _weight(tasks: list[Task]) -> int:
-    return sum([task.subject.parsed.payload.size for task in tasks if task.subject])
+    return sum(t.subject.parsed.payload.size if t.subject else t.message.size for t in tasks)

@@ -19,7 +19,7 @@ from onceward._dynamodb.receipts import Idempotency
 from onceward._engine.fetching import Fetcher
 from onceward._engine.history import History, why_barred
 from onceward._engine.progress import Progress
-from onceward._engine.received import MAX_RECEIPTS, Received
+from onceward._engine.received import MAX_RECEIPTS, ROOM, Received
 from onceward._engine.settings import Settings
 from onceward._engine.settling import Settler
 from onceward._engine.states import FAILING, Subject, Task
@@ -72,7 +72,10 @@ class Intake:
             if pointer := payload.pointer(self._settings.payload_buckets):
                 if barred:
                     return [_failing(message, barred)]
-                envelopes.fetched(payload, self._fetcher.take(message, pointer))
+                data = self._fetcher.take(message, pointer)
+                message.size = len(data)
+                envelopes.fetched(payload, data)
+                del data
             if self._settings.decode:
                 return self._decode(Task(message), payload, self._settings.decode)
             return self._tasks(message, records.undecoded(payload))
@@ -93,11 +96,13 @@ class Intake:
             found.append(records.decoded(payload, decode, limit, handlers.take_lists))
 
         ending = self._timer.watch(task).call(run)
+        message = task.message
         if ending is None:
-            return self._tasks(task.message, found.pop())
-        found.clear()
+            message.size = max(message.size, found[0].size)
+            return self._tasks(message, found.pop())
         if isinstance(ending, Failed) and isinstance(ending.error, Discard):
             return [self._parse(task, partial(handlers.nothing, payload, ending.error))]
+        message.size = max(message.size, ROOM // 4)  # nobody knows how much it had unpacked
         return [_ended(task, ending)]
 
     def _tasks(self, message: Received, found: Records) -> list[Task]:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from onceward._decode.envelopes import Payload
 from onceward._dynamodb.failure_records import FailureRecord
 from onceward._engine.progress import Progress
+from onceward.errors import OncewardError
 from onceward.message import system_attribute
 from onceward.outcomes import Outcome, Result
 
@@ -30,6 +31,10 @@ _PRECEDENCE = (
     Outcome.IGNORED,
 )
 NOT_ITS_FAULT = (Outcome.HELD, Outcome.DEFERRED)
+# How many characters of large messages may be in each of these at a time: the window, the decoded
+# messages that wait for it, and the errors of those that failed. An event has at most 6 MB, so
+# only payloads from S3 and decoded bodies can reach it.
+ROOM = 8 * 1024 * 1024
 MAX_RECEIPTS = 100  # in a failure record
 
 
@@ -43,6 +48,7 @@ class Received:
     at: float  # when this invocation began, as `time.time()`
     tasks: list[Task] = field(default_factory=list)
     progress: Progress | None = None  # if it has many records; `tasks` then holds only some
+    size: int = 0  # in characters, of what was fetched or decoded for it
     given: Payload | None = None  # if it came by no queue
 
     history: FailureRecord | None = None
@@ -104,6 +110,15 @@ class Received:
         """Keep memory and the time for each task from growing with the number of records."""
         if self.progress is not None:
             self.tasks = self.progress.fold(self.tasks)
+
+    def drop_tracebacks(self) -> None:
+        """An error keeps its message in memory, through its frames or as `JSONDecodeError.doc`."""
+        for task in self.tasks:
+            if (result := task.result) and (error := result.error):
+                for link in ("__traceback__", "__cause__", "__context__"):
+                    object.__setattr__(error, link, None)  # the error may be a frozen dataclass
+                if not isinstance(error, OncewardError):
+                    task.held = replace(result, error=OncewardError(result.reason))
 
     @property
     def result(self) -> Result:

@@ -11,6 +11,7 @@ from onceward._decode import envelopes
 from onceward._engine import backlog
 from onceward._engine.fetching import Fetcher
 from onceward.local import faults
+from tests.outbox.test_offloading import extended_session  # noqa: F401
 from tests.support import count, delays, value
 
 CURRENT = "software.amazon.payloadoffloading.PayloadS3Pointer"
@@ -48,6 +49,17 @@ def test_a_resend_under_another_name_is_a_duplicate_and_no_object_is_deleted(sta
     invocation = stack.deliver()
     assert (invocation.outcomes, value(stack)) == (["committed", "duplicate", "duplicate"], 5)
     assert fetches(invocation) == ["GET", "GET"]
+
+
+@pytest.mark.parametrize("legacy", [False, True])
+def test_what_the_real_extended_client_sends(extended_session, start, legacy):  # noqa: F811
+    stack, sqs = start(), extended_session().client("sqs")
+    sqs.large_payload_support, sqs.use_legacy_attribute = "large", legacy
+    body = json.dumps({"id": "a", "pad": "é" * 600_000}, ensure_ascii=False)
+    for _ in range(2):
+        sqs.send_message(QueueUrl=stack.physical_id("Queue"), MessageBody=body)
+    invocation = stack.deliver()
+    assert (invocation.outcomes, fetches(invocation)) == (["committed", "duplicate"], ["GET"] * 2)
 
 
 def test_objects_are_fetched_together(start):

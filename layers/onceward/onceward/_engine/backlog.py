@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 from collections import deque
 from collections.abc import Iterable
 
@@ -21,7 +22,7 @@ class Backlog:
         self._unopened = deque(messages)
         self._partial: list[Received] = []  # opened, with records that are not tasks yet
         self._large: list[Received] = []  # fetched or decoded, and not finished
-        self._failed_size = 0
+        self._failed_size = self._uncollected = 0
         intake.expect(self._unopened)
 
     def __len__(self) -> int:
@@ -29,7 +30,7 @@ class Backlog:
 
     def fill(self, tasks: list[Task], size: int, pace: Pace, *, running: bool) -> None:
         """Add to the window's tasks until it is full. `running` says that a handler is."""
-        self._release_failed()
+        self._release_finished()
         weight = _weight(tasks) if self and self._large else 0
         while self and len(tasks) < size and weight < ROOM and not pace.over:
             # A long message must not use up its batch-mates' time. So it waits while there are
@@ -54,16 +55,23 @@ class Backlog:
             tasks += new
             weight += _weight(new) if self._large else 0
 
-    def _release_failed(self) -> None:
+    def _release_finished(self) -> None:
         """After a bad deploy every message fails, and a batch of large ones must still fit."""
         large, self._large = self._large, []
         for message in large:
             if _left(message) or not all(task.result for task in message.tasks):
                 self._large.append(message)
-            elif any(task.result and task.result.error for task in message.tasks):
+                continue
+            self._uncollected += message.size if message.size > ROOM // 4 else 0
+            if any(task.result and task.result.error for task in message.tasks):
                 self._failed_size += message.size
                 if self._failed_size > ROOM:
                     message.drop_tracebacks()
+        # A run leaves reference cycles behind. Python collects those by their number and not by
+        # their size, so it would let dozens of huge payloads pile up.
+        if self._uncollected > 4 * ROOM:
+            self._uncollected = 0
+            gc.collect()
 
     def _next_to_open(self) -> Received | None:
         if not self._partial:

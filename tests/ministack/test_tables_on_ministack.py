@@ -72,6 +72,22 @@ def test_at_most_three_open_orders_under_eight_racing_processes():
     assert (len(orders), list(opened.values())) == (400, [3] * 30)
 
 
+@pytest.mark.parametrize("version", [None, "v"])
+@pytest.mark.parametrize("width", [400, 1500])
+def test_every_attribute_of_a_wide_item_is_read_and_changed(version, width):
+    stored, consumer = create("wide", "pk"), Consumer("wide")
+    stored.put_item(Item={"pk": "a"} | {f"a{n}": n for n in range(width)})
+    item = Table("wide", key="pk", version=version)["a"]
+
+    @consumer.handler(key="id")
+    def raise_all(message: dict, tx):
+        tx.put(item, {name: n + 1 for name, n in tx.get(item).items() if name[0] == "a"})
+
+    assert deliver(consumer, [{"id": "x"}, {"id": "y"}]) == []
+    expected = {"pk": "a"} | {f"a{n}": n + 2 for n in range(width)} | ({"v": 2} if version else {})
+    assert stored.scan()["Items"] == [expected]
+
+
 def test_a_query_of_5000_rows_over_several_pages():
     table, consumer, seen = create("shop", "pk", "sk"), Consumer("totals"), {}
     with table.batch_writer() as batch:

@@ -1,6 +1,7 @@
 """Nested attributes, lists and sets."""
 
 import threading
+import time
 
 import pytest
 from boto3.dynamodb.conditions import Attr
@@ -110,3 +111,29 @@ def test_only_one_concurrent_caller_gets_the_last_unit(consume, take):
     stack.seed(things, *SEED)
     stack.send(*ids("a", "b", "c"))
     assert (stack.deliver().outcomes, len(calls)) == (["committed"] * 3, 1)
+
+
+@pytest.mark.parametrize(
+    "spoil",
+    [lambda tx: tx.add_to_set(A, "tags", ["y"]), lambda tx: tx.add(A, ("totals", "eur"), 1)],
+)
+def test_a_mate_that_needs_no_read_does_not_spoil_a_call(consume, spoil):
+    calling, staged = threading.Event(), threading.Event()
+
+    def charge(idempotency_key):
+        calling.set()
+        staged.wait(5)
+        time.sleep(0.05)  # the mate could commit in this time, if it were let
+
+    def handler(message: dict, tx):
+        if message["id"] == "mate":
+            calling.wait(5)
+            spoil(tx)
+            staged.set()
+        elif (item := tx.get(A))["tags"] == {"x"} and item["totals"]["eur"] == 1:
+            tx.call("charge", charge)
+
+    stack = consume(handler, things, options={"concurrency": 2})
+    stack.seed(things, *SEED)
+    stack.send(*ids("mate", "caller"))
+    assert stack.deliver().outcomes == ["committed"] * 2

@@ -74,9 +74,16 @@ def test_a_version_guards_the_whole_item_with_no_second_read(run):
     assert operations(invocation) == ["GetItem", "TransactWriteItems"]
 
 
-@pytest.mark.parametrize("now", [{"v": 2, "apple": 1, "pear": 1}, {"v": 1, "pear": 1}])
-def test_a_line_added_at_the_last_moment_or_in_a_new_cart_is_not_lost(run, now):
-    seed = [{"pk": "a", "v": 1, "apple": 1}]
+@pytest.mark.parametrize(
+    ("was", "now"),
+    [
+        ({"v": 1}, {"v": 2, "apple": 1, "pear": 1}),
+        ({}, {"v": 1, "apple": 1, "pear": 1}),
+        ({"v": 1}, {"v": 1, "pear": 1}),
+    ],
+)
+def test_a_line_added_at_the_last_moment_or_in_a_new_cart_is_not_lost(run, was, now):
+    seed = [{"pk": "a", "apple": 1} | was]
     stack, _ = run(versioned, seed, check_out, before=rival({"pk": "a"} | now))
     assert "pear" in stack.item(versioned, "order")["lines"]
 

@@ -24,6 +24,7 @@ from onceward.tables import Item
 
 INFINITY = Decimal("Infinity")
 _NOTHING: Mapping[Any, Any] = MappingProxyType({})
+_NO_NAMES: Set[Name] = frozenset()
 
 
 class Range(NamedTuple):
@@ -88,6 +89,11 @@ class Write(NamedTuple):
     def then(self, later: Write) -> Write:
         if later.replaces:
             return later
+        if not (self.values or self.edits or self.replaces or later.values or later.edits):
+            sums = {**self.deltas}  # only counters: the usual case on a busy item
+            for name, delta in later.deltas.items():
+                sums[name] = EXACT.add(sums[name], delta) if name in sums else delta
+            return Write(_NOTHING, sums)
         values = _outside(self.values, later.values)
         deltas, edits = _outside(self.deltas, later.values), _outside(self.edits, later.values)
 
@@ -105,7 +111,7 @@ class Write(NamedTuple):
             if not folded(name, edit.apply):
                 edits[name] = edits[name].then(edit) if name in edits else edit
         for name, delta in later.deltas.items():
-            if not ((values or self.replaces) and folded(name, partial(_added, delta))):
+            if not folded(name, partial(_added, delta)):
                 deltas[name] = _added(delta, deltas.get(name, ABSENT))
         return Write(values, deltas, self.replaces, False, edits)
 
@@ -121,9 +127,11 @@ class Write(NamedTuple):
         return all(value is ABSENT for value in self.values.values())
 
     @property
-    def parents(self) -> set[Name]:
+    def parents(self) -> Set[Name]:
         """The maps that it changes something in."""
-        return {up for name in self.names if type(name) is tuple for up in paths.parents(name)}
+        if tuple not in map(type, (*self.values, *self.deltas, *self.edits)):
+            return _NO_NAMES
+        return {parent for name in self.names for parent in paths.parents(name)}
 
     def value_set_at(self, name: Name) -> Any:
         """What it leaves at this place whatever was there before, or _UNKNOWN."""
@@ -150,8 +158,6 @@ _UNKNOWN = object()
 
 
 def _outside(part: Mapping[Name, Any], overwritten: Mapping[Name, Any]) -> dict[Name, Any]:
-    if not (part and overwritten):
-        return part.copy()  # type: ignore[attr-defined, no-any-return]
     return {name: each for name, each in part.items() if paths.holder(name, overwritten) is None}
 
 

@@ -121,7 +121,7 @@ class Draft:
                 outermost = (name for name in missing if missing.isdisjoint(paths.parents(name)))
                 write = Write(dict.fromkeys(outermost, ABSENT)).then(write)
             guard = guard._replace(kinds={**kinds, **guard.kinds})
-        if guard != NO_GUARD:
+        if guard is not NO_GUARD:
             self.require(item, guard)
         self.write(item, write)
 
@@ -238,9 +238,9 @@ class Draft:
         return Plan(changes, rechecks=rechecks, read=read, outside=tuple(self.outside))
 
     def _entry(self, item: Item) -> Entry:
-        arguments.key_of(item)
-        entry = self._entries.get(item)
+        entry = self._entries.get(item) if isinstance(item, Item) else None
         if entry is None:
+            arguments.key_of(item)
             if len(self._entries) == MAX_ITEMS:
                 raise InvalidEffect(
                     f"a message can read and write at most {MAX_ITEMS} items, "

@@ -74,6 +74,7 @@ UNUSED = {
     "region": parameter("!FindInMap [Names, !Ref 'AWS::Region', a]")
     + "\nMappings: {Names: {eu-west-1: {a: b}}}",
     "looked up": "  T: {Type: 'AWS::SNS::Topic', Properties: {TopicName: '{{resolve:ssm:t}}'}}",
+    "computed code": function().replace("CodeUri: work", "CodeUri: !Sub 's3://${Greeting}/a'"),
     "alias": function(more="AutoPublishAlias: !Sub '${Greeting}x'"),
     "connector": """
   Flow:

@@ -108,7 +108,8 @@ def _point_at_folder(properties: dict[str, Any], key: str, shared: Any) -> None:
         properties.setdefault("ImageUri", "image")
     elif "InlineCode" not in properties:
         code = properties.get(key, shared)
-        if isinstance(code, str) and not code.startswith("s3://"):
+        computed = isinstance(code, dict) and "Bucket" not in code  # such as Fn::Sub
+        if computed or (isinstance(code, str) and not code.startswith("s3://")):
             code = {"Bucket": BUCKET, "Key": code}
         properties[key] = code
 

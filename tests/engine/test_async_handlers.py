@@ -171,3 +171,32 @@ def test_a_call_under_way_when_its_handler_pauses_is_finished_and_not_repeated(c
     stack = consume(handler)
     stack.send(*ids("a"))
     assert (stack.deliver().outcomes, len(calls)) == (["committed"], 1)
+
+
+def test_a_task_that_is_left_running_with_tx_fails_the_message(consume):
+    async def later(tx):
+        await asyncio.sleep(0.2)
+        count({}, tx)
+
+    async def handler(message: dict, tx):
+        left.append(asyncio.create_task(later(tx) if message["id"] == "tx" else asyncio.sleep(0.2)))
+
+    stack, left = consume(handler), []
+    stack.send(*ids("tx", "other"))
+    assert stack.deliver().outcomes == ["failed", "committed"]
+
+
+def test_overlapping_savepoints_cannot_bring_back_what_was_rolled_back(consume):
+    async def leg(tx, stages, seconds):
+        with contextlib.suppress(KeyError), tx.savepoint():
+            if stages:
+                count({}, tx)
+            await asyncio.sleep(seconds)
+            raise KeyError
+
+    async def handler(message: dict, tx):
+        await asyncio.gather(leg(tx, True, 0), leg(tx, False, 0.01))
+
+    stack = consume(handler)
+    stack.send(*ids("a"))
+    assert (stack.deliver().outcomes, value(stack)) == (["failed"], None)

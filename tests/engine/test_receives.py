@@ -1,5 +1,6 @@
 """Receives are a budget: no road uses up a healthy message's before the promised time."""
 
+import functools
 import json
 import random
 import time
@@ -240,3 +241,21 @@ def test_a_throttled_item_fails_only_the_message_that_needs_it(consume, fifo, ou
     throttle_hot(stack)
     stack.send(*ids("a"), {"id": "b", "to": "hot"}, *ids("c"))
     assert stack.deliver().outcomes == outcomes
+
+
+def test_a_follower_that_was_once_rejected_still_gets_the_promised_time(consume):
+    start, failures = time.time(), []
+    known = deployed_at(start + 60)
+
+    @functools.wraps(known)
+    def handler(event, tx):
+        if event.id == "head" and time.time() < start + 600:
+            raise KeyError
+        if event.id == "new":
+            failures.append(time.time())
+            raise KeyError
+
+    stack = consume(handler, fifo=True, max_receives=10)
+    stack.send(*ids("head", "new", "last"))
+    stack.drain(dead_letters=1)
+    assert failures[-1] - failures[0] >= PROMISES[10]

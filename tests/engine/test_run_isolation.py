@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -148,3 +149,27 @@ def test_a_retry_inside_an_exception_group_is_a_retry(consume):
     stack = consume(handler)
     stack.send(*ids("a"))
     assert delays(stack.deliver()) == [7]
+
+
+@pytest.mark.parametrize(("stages_first", "outcome"), [(True, "failed"), (False, "committed")])
+def test_a_retrying_decorator_cannot_stage_effects_twice(consume, stages_first, outcome):
+    errors = [ConnectionError()]
+
+    def handler(message: dict, tx):
+        tx.get(items["other"])
+        if stages_first or not errors:
+            count(message, tx)
+        if errors:
+            raise errors.pop()
+
+    @functools.wraps(handler)
+    def retrying(message, tx):
+        try:
+            handler(message, tx)
+        except ConnectionError:
+            handler(message, tx)
+
+    stack = consume(retrying)
+    stack.send(*ids("a"))
+    assert stack.drain()[0].outcomes == [outcome]
+    assert value(stack) == 1

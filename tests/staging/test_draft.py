@@ -20,6 +20,7 @@ from onceward.errors import Interrupt
 from tests.support import items
 
 A = items["a"]
+NO_CALLS = SimpleNamespace(savepoint=contextlib.nullcontext)
 NUMBERS = [ABSENT, *map(Decimal, range(4))]
 STATES = [None] + [
     {name: value for name, value in {"pk": "a", "n": n, "m": m}.items() if value is not ABSENT}
@@ -140,7 +141,7 @@ def program(rng):
 def draft_of(view, steps):
     gate = Gate()
     draft = Draft(view, gate, view)
-    return draft, steps(Transaction(draft, gate, None, None))
+    return draft, steps(Transaction(draft, gate, None, NO_CALLS))
 
 
 def test_a_plan_is_right_on_every_item_that_it_admits():
@@ -241,7 +242,7 @@ def test_a_stopped_run_stays_stopped(again):
     draft = Draft(
         Viewing(None, known=False), gate, SimpleNamespace(read=lambda item: gate.stop(Again(item)))
     )
-    tx = Transaction(draft, gate, None, None)
+    tx = Transaction(draft, gate, None, NO_CALLS)
     for steps in (lambda tx: tx.get(A), again):
         with pytest.raises(Interrupt):
             steps(tx)

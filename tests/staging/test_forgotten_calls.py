@@ -358,3 +358,20 @@ def test_a_name_cannot_be_tried_again_with_other_arguments(consume, provider):
     stack = consume(handler)
     stack.send(*ids("a"))
     assert ("other arguments" in stack.deliver().results[0].reason, provider.requests) == (True, 1)
+
+
+@pytest.mark.parametrize(("has_undo", "kept"), [(True, []), (False, [5])])
+def test_a_savepoint_rolls_back_a_call_only_if_it_has_an_undo(onceward, provider, has_undo, kept):
+    consumer = Consumer("test")
+    consumer.undo("charge" if has_undo else "other")(provider.refund)
+
+    @consumer.handler(key="id")
+    def handler(message: dict, tx):
+        with contextlib.suppress(KeyError), tx.savepoint():
+            tx.call("charge", provider.charge, 5)
+            raise KeyError
+
+    stack = onceward(consumer)
+    stack.send(*ids("a"))
+    stack.drain()
+    assert provider.kept == kept

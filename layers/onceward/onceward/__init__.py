@@ -21,10 +21,11 @@ if TYPE_CHECKING:
     from onceward.outcomes import Outcome
     from onceward.relay import Relay
     from onceward.tables import Table
-    from onceward.transaction import AsyncTransaction, Transaction
+    from onceward.transaction import AsyncTransaction, BaseTransaction, Transaction
 
 __all__ = [
     "AsyncTransaction",
+    "BaseTransaction",
     "Bus",
     "ConditionFailed",
     "Consumer",
@@ -47,6 +48,7 @@ __all__ = [
 # Loaded on first use: start-up is billed, and the relay needs neither Pydantic nor the consumer.
 _MODULES = {
     "AsyncTransaction": "transaction",
+    "BaseTransaction": "transaction",
     "Bus": "destinations",
     "Consumer": "consumer",
     "Message": "message",

@@ -138,7 +138,7 @@ class Consumer:
             self._settings.handlers.add(
                 function, key, type, fingerprint, original_type, previous_key
             )
-            if any(map(inspect.iscoroutinefunction, (function, inspect.unwrap(function)))):
+            if inspect.iscoroutinefunction(function):
                 self._settings.async_handlers.add(function)
             return function
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import hashlib
 import itertools
-from collections.abc import Awaitable, Callable, Coroutine, Iterable, Mapping
-from contextlib import AbstractContextManager
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from datetime import UTC, datetime, timedelta
 from decimal import Decimal
 from functools import partial, wraps
@@ -32,7 +32,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 P = ParamSpec("P")
-S = TypeVar("S", bound="_Staging")
+S = TypeVar("S", bound="BaseTransaction")
 
 _EPOCH = datetime.fromtimestamp(0, UTC)
 
@@ -53,8 +53,8 @@ def _step(method: Callable[Concatenate[S, P], T]) -> Callable[Concatenate[S, P],
     return step
 
 
-class _Staging:
-    """The methods that plain and async handlers share."""
+class BaseTransaction:
+    """What plain and async handlers share. Annotate with it a helper that only stages."""
 
     def __init__(self, draft: Draft, gate: Gate, message: Message, calls: Calls) -> None:
         self.message = message
@@ -174,9 +174,11 @@ class _Staging:
         members = arguments.set_members(name, values, "remove_from_set")
         self._edit(item, name, Edit(removed=members), False)
 
-    def savepoint(self) -> AbstractContextManager[None]:
+    @contextmanager
+    def savepoint(self) -> Iterator[None]:
         """A block whose effects are dropped if an exception leaves it."""
-        return self._draft.savepoint()
+        with self._calls.savepoint(), self._draft.savepoint():
+            yield
 
     @_step
     def publish(
@@ -229,7 +231,7 @@ class _Staging:
             self._draft.require(item, Guard(exists))
 
 
-class Transaction(_Staging):
+class Transaction(BaseTransaction):
     """A handler's effects. They commit with its message's receipt, or not at all."""
 
     @overload
@@ -294,7 +296,7 @@ class Transaction(_Staging):
         return self._calls.make(name, label, function, args, kwargs)  # type: ignore[no-any-return]
 
 
-class AsyncTransaction(_Staging):
+class AsyncTransaction(BaseTransaction):
     """The `tx` of an `async def` handler. Await its reads and `call`; the rest only stage."""
 
     @overload

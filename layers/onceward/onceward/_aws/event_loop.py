@@ -11,6 +11,7 @@ import asyncio
 import threading
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from contextvars import ContextVar
 from typing import Any, Generic, TypeVar
 from weakref import WeakKeyDictionary
 
@@ -24,13 +25,25 @@ BLOCKED_SECONDS = 0.25
 # For the reads and calls of all async handlers together. Lambda allows 1,024 threads in all.
 MAX_THREADS = 400
 
+# Where to list the unfinished tasks that are created in the current context.
+created: ContextVar[list[Any] | None] = ContextVar("created", default=None)
+
 _slots: WeakKeyDictionary[asyncio.AbstractEventLoop, asyncio.Semaphore] = WeakKeyDictionary()
 _lock = threading.Lock()
+
+
+def _create_task(loop: asyncio.AbstractEventLoop, coroutine: Any, **options: Any) -> Any:
+    task = asyncio.Task(coroutine, loop=loop, **options)
+    if (tasks := created.get()) is not None:
+        tasks.append(task)
+        task.add_done_callback(tasks.remove)
+    return task
 
 
 class _Loop:
     def __init__(self) -> None:
         self.loop = asyncio.new_event_loop()
+        self.loop.set_task_factory(_create_task)
         self.responsive = threading.Event()
         self.responsive.set()
         self.thread = threading.Thread(target=_spin, args=(self.loop,), daemon=True)

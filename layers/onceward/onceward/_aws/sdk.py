@@ -20,7 +20,7 @@ from botocore.exceptions import BotoCoreError, ClientError
 from botocore.handlers import add_retry_headers
 from botocore.httpsession import create_urllib3_context, get_cert_path
 
-from onceward._aws import passthrough, pauses
+from onceward._aws import pauses
 from onceward._data.reasons import error_code
 from onceward.errors import SetupError
 
@@ -53,6 +53,8 @@ _clients: dict[str, Any] = {}
 _tls_contexts: dict[str, ssl.SSLContext] = {}  # by the path of their CA bundle
 _lock = threading.Lock()
 _pool = ThreadPoolExecutor(THREADS)
+# For each service, what the package that knows its API does to a new client.
+set_up: dict[str, Callable[[Any], None]] = {}
 # What has been learnt from AWS and may be kept between invocations.
 cache: dict[str, Any] = {}
 
@@ -69,8 +71,8 @@ def client(service: str) -> Any:
             _drop_retry_hooks(made)
             if made.meta.endpoint_url.startswith("https:"):
                 _share_tls_context(made)
-            if service == "dynamodb":
-                passthrough.install(made)
+            if service in set_up:
+                set_up[service](made)
             _clients[service] = made
         return _clients[service]
 

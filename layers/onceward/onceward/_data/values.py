@@ -121,7 +121,7 @@ def size(value: Any) -> int:
     if isinstance(value, Binary):
         return len(value.value)
     if isinstance(value, dict):
-        return sum(size(key) + size(member) for key, member in value.items())
+        return sum(map(size, value)) + sum(map(size, value.values()))
     if isinstance(value, list | set | tuple):
         return sum(map(size, value))
     return 1

@@ -6,6 +6,7 @@ import bisect
 import re
 import string
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 from boto3.dynamodb.conditions import ConditionExpressionBuilder
@@ -26,6 +27,7 @@ _OPERATOR = re.compile(r"[<=>]+|\w+\(|AND|OR|NOT|IN|BETWEEN")
 _DIGITS = string.digits + string.ascii_letters.replace("n", "").replace("v", "")
 
 
+@cache
 def _short(number: int) -> str:
     rest, digit = divmod(number, len(_DIGITS))
     return _short(rest) + _DIGITS[digit] if rest else _DIGITS[digit]

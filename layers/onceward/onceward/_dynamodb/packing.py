@@ -7,6 +7,7 @@ order, so their packs form a lane and are sent one after another. Lanes are sent
 from __future__ import annotations
 
 import math
+import os
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Generic, NamedTuple, TypeVar
@@ -21,6 +22,10 @@ MAX_ACTIONS = 100
 MAX_SCOUT_ACTIONS = 25
 # Below DynamoDB's 4 MB, as it also counts the items that updates change.
 MAX_BYTES = 3 * 1024 * 1024
+# See `lanes`. Below 1,769 MB, Lambda gives a function only part of a core. Each request then
+# takes longer to make, so fewer and larger packs finish sooner.
+_CORE = min(int(os.environ.get("AWS_LAMBDA_FUNCTION_MEMORY_SIZE", 1769)) / 1769, 1)
+TAPER = 2.6 / math.sqrt(_CORE)
 
 
 class Member(NamedTuple, Generic[T]):
@@ -105,7 +110,7 @@ def lanes(members: Sequence[Member[T]], *, polling: bool = True) -> list[Lane[T]
         if len(lane) > 1 or apart:
             result.append(lane)
         elif filling is None or not filling.absorb(lane[0], limit):
-            filling, limit = lane[0], min(round(2.2 * math.sqrt(left)), MAX_ACTIONS)
+            filling, limit = lane[0], min(round(TAPER * math.sqrt(left)), MAX_ACTIONS)
             result.append(lane)
         left -= sum(len(member.plan.changes) for member in related)
     return result

@@ -130,7 +130,7 @@ class _StagingLayer(BasePersistenceLayer):
     """Powertools' four hooks, with no I/O. They note the records, and the caller stores them."""
 
     stored: Attributes | None = None
-    claim: DataRecord
+    claim: Any = None
     completed: DataRecord | None = None
 
     def _put_record(self, data_record: DataRecord) -> None:
@@ -150,35 +150,44 @@ class _StagingLayer(BasePersistenceLayer):
         """Nothing was stored here, so there is nothing to delete."""
 
 
-class Idempotency:
-    """Powertools' idempotency utility, for one invocation. Any thread may use it."""
+class _Layers:
+    """A persistence layer serves one function at a time, so each use takes one from here."""
 
-    def __init__(self, keep_seconds: int, context: Any = None) -> None:
-        self._config = IdempotencyConfig(
-            event_key_jmespath="key",
-            payload_validation_jmespath="fingerprint",
+    def __init__(self, keep_seconds: int, context: Any, **expressions: Any) -> None:
+        self.config = IdempotencyConfig(
             raise_on_no_idempotency_key=True,
             expires_after_seconds=keep_seconds,
             use_local_cache=False,  # it would fill before the commit
             lambda_context=context,
+            **expressions,
         )
-        # A persistence layer serves one function at a time, so each use takes one from here.
-        self._idle: list[_StagingLayer] = []
+        self.idle: list[_StagingLayer] = []
 
-    def _take(self, stored: Attributes | None) -> _StagingLayer:
+    def take(self, stored: Attributes | None) -> _StagingLayer:
         try:
-            layer = self._idle.pop()
+            layer = self.idle.pop()
         except IndexError:
             layer = _StagingLayer()  # type: ignore[no-untyped-call]
         layer.stored, layer.completed = stored, None
         return layer
 
+
+class Idempotency:
+    """Powertools' idempotency utility, for one invocation. Any thread may use it."""
+
+    def __init__(self, keep_seconds: int, context: Any = None) -> None:
+        expressions = {"event_key_jmespath": "key", "payload_validation_jmespath": "fingerprint"}
+        self._validating = _Layers(keep_seconds, context, **expressions)
+        # With no stored record there is nothing to validate against. These layers are given the
+        # bare key, which spares hashing the fingerprint twice more for each message.
+        self._plain = _Layers(keep_seconds, context)
+
     def identify(self, prefix: str, key: Any, fingerprint: Any) -> Identity:
-        data, layer = _Data(key=key, fingerprint=fingerprint), self._take(None)
-        layer.configure(self._config, key_prefix=prefix)
+        data, layer = _Data(key=key, fingerprint=fingerprint), self._validating.take(None)
+        layer.configure(self._validating.config, key_prefix=prefix)
         layer.save_inprogress(data, remaining_time_in_millis=0)
         identity = Identity(prefix, data, layer.claim.idempotency_key, layer.claim.payload_hash)
-        self._idle.append(layer)
+        self._validating.idle.append(layer)
         return identity
 
     def run(
@@ -188,32 +197,35 @@ class Idempotency:
 
         If `stored` is a completed record, the function does not run and the result is None.
         """
-        layer, ran = self._take(stored), False
+        layers = self._plain if stored is None else self._validating
+        layer, ran = layers.take(stored), False
 
-        def claimed(data: _Data) -> Any:
+        def claimed(data: Any) -> Any:
             nonlocal ran
-            if os.environ.get(_DISABLED):
+            if layer.claim is None:
                 raise Retry(f"{_DISABLED} was set while the batch was running")
-            ran = True
+            ran, layer.claim.payload_hash = True, identity.fingerprint
             return function(layer.claim)
 
         once = idempotent_function(
             claimed,
             data_keyword_argument="data",
             persistence_store=layer,
-            config=self._config,
+            config=layers.config,
             key_prefix=identity.prefix,
         )
+        layer.claim = None
         try:
-            once(data=identity.data)
+            once(data=identity.data["key"] if stored is None else identity.data)
         except (IdempotencyValidationError, IdempotencyAlreadyInProgressError) as error:
             if ran:  # it came from an idempotent function of the handler's own
                 raise
             if isinstance(error, IdempotencyValidationError):
                 raise KeyReused(KEY_REUSED) from None
             raise Retry("its key is in progress in another function") from None
-        completed = layer.completed
-        self._idle.append(layer)
+        if completed := layer.completed:
+            completed.payload_hash = identity.fingerprint
+        layers.idle.append(layer)
         return completed
 
 
@@ -248,6 +260,8 @@ def change(
 
 def _has_room(item: Attributes, receipt_id: str, field_marks: str) -> bool:
     """The marks only improve an error's text, which is not worth another write unit."""
+    if "outbox" not in item and len(receipt_id) < 400:
+        return True
     least = values.size(item) + values.size(receipt_id)
     most = least + len(field_marks) + 64  # for the names, and what `size` leaves out
     return least // _WRITE_UNIT == most // _WRITE_UNIT

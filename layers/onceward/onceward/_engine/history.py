@@ -91,7 +91,7 @@ class History:
             result.error, ProcessDied | StoreError
         )
         own = result.error is not None or result.outcome not in NOT_ITS_FAULT
-        failing = message.group and (own or (past and past.first_failure))
+        failing = message.group and own
         first_failure, failing_since = message.first_failure if failing else (0, 0)
         record = FailureRecord(
             message.id,

@@ -21,10 +21,10 @@ from onceward._engine.history import History, why_barred
 from onceward._engine.progress import Progress
 from onceward._engine.received import MAX_RECEIPTS, ROOM, Received
 from onceward._engine.settings import Settings
-from onceward._engine.settling import Settler
+from onceward._engine.settling import Settler, is_unrecognised
 from onceward._engine.states import FAILING, Subject, Task
 from onceward._engine.timer import Timer
-from onceward._staging.calls import Memory
+from onceward._staging.call_memory import Memory
 from onceward._staging.endings import Ending, Failed, Paused
 from onceward.errors import Discard, KeyReused, OncewardError
 
@@ -208,6 +208,7 @@ def _ended(task: Task, ending: Ending) -> Task:
     task.subject = None
     if isinstance(ending, Failed | Paused):
         task.move(FAILING, Failed(ending.error, certain=True))
+        task.message.unrecognised |= is_unrecognised(ending.error)
     return task
 
 

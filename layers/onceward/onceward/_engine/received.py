@@ -54,6 +54,7 @@ class Received:
     history: FailureRecord | None = None
     history_lost: bool = False  # it may have a failure record, which could not be read
     verdict: bool = False  # it is stored that this message will never run again
+    unrecognised: bool = False  # the model or the table of types has rejected it this time
     overran: bool = False  # its handler was interrupted in this invocation
     behind: Received | None = None  # the message of its group that it is held behind
 
@@ -78,9 +79,11 @@ class Received:
     def first_failure(self) -> tuple[int, float]:
         """On which receive and at what time it first failed by itself, if it fails now."""
         past = self.history
-        if past and past.first_failure:
+        waited = past and self.group and past.outcome in NOT_ITS_FAULT
+        # A follower's wait for a deploy runs while it is held. No other wait does.
+        if past and past.first_failure and (self.unrecognised or not waited):
             return past.first_failure, past.failing_since
-        if past and self.group and past.outcome in NOT_ITS_FAULT:
+        if waited:
             return self.receive_count, self.at
         return 1, self.first_received
 

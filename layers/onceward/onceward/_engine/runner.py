@@ -28,6 +28,7 @@ from onceward._engine.received import Received
 from onceward._engine.settings import Settings
 from onceward._engine.timer import Watch
 from onceward._outbox import outgoing, publishing
+from onceward._staging import reentry
 from onceward._staging.calls import Calls, Tools
 from onceward._staging.draft import Draft
 from onceward._staging.endings import Again, Ending, Failed, Planned
@@ -118,6 +119,8 @@ class Run:
         tx = (AsyncTransaction if self.is_async else Transaction)(
             self._draft, gate, message, self._calls
         )
+        if hasattr(parsed.handler.function, "__wrapped__"):
+            reentry.watch(parsed.handler.function, gate, self._draft)
         try:
             returned = parsed.handler.function(parsed.message(), tx)
             if self.is_async:
@@ -135,11 +138,11 @@ class Run:
         with self._draft.lock:
             gate.check()
             gate.returned = True
-        gate.check_awaited()
+        gate.check_awaited(tx)
         if inspect.isawaitable(returned) or inspect.isgenerator(returned):
             raise UsageError(
                 "the handler returned a coroutine or a generator, so its work was not done: "
-                "a handler that awaits must be an `async def` itself"
+                "a handler that awaits must be an `async def`, and so must its decorators' wrappers"
             )
         if self._draft.ambiguous and not self._discarded:
             raise UsageError(

@@ -18,7 +18,7 @@ from onceward._decode.handlers import Parsed
 from onceward._dynamodb.packing import MAX_ACTIONS
 from onceward._dynamodb.receipts import Identity
 from onceward._engine.received import Received
-from onceward._staging.calls import Memory
+from onceward._staging.call_memory import Memory
 from onceward._staging.endings import Failed, Planned
 from onceward.outcomes import Result
 from onceward.tables import Item

@@ -11,9 +11,9 @@ import inspect
 import json
 import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
-from decimal import Decimal
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import partial
 from typing import Any, NamedTuple, NoReturn, Protocol
 
@@ -22,8 +22,9 @@ from onceward._data.plans import Change, Plan
 from onceward._data.values import Attributes
 from onceward._dynamodb import call_records, receipts
 from onceward._dynamodb.call_records import CallRecords, CallState
-from onceward._dynamodb.receipts import Idempotency, Identity
+from onceward._dynamodb.receipts import Idempotency
 from onceward._staging import call_checks, call_results
+from onceward._staging.call_memory import Call, Memory
 from onceward._staging.endings import Again, Failed, Gate, Paused, calling
 from onceward.errors import (
     CallMismatch,
@@ -58,47 +59,8 @@ class Tools(NamedTuple):
     deadline: float  # for requests to DynamoDB
 
 
-@dataclass(slots=True)
-class Memory:
-    """What this invocation knows of one task's calls. It lasts from one run to the next."""
-
-    receipt: Item
-    time: Decimal  # `tx.time`, in milliseconds
-    stored: Attributes | None = None  # the item under the receipt's id
-    states: dict[str, str] = field(default_factory=dict)  # by digest
-    records: dict[str, Attributes | None] = field(default_factory=dict)
-
-    def learn(self, stored: Attributes | None) -> bool:
-        """Take in the item under the receipt's id. Returns whether it was news."""
-        news = receipts.unchanged(stored) != receipts.unchanged(self.stored)
-        if news:
-            self.stored, self.states, self.records = stored, call_records.calls_in(stored), {}
-            if stored and self.states:
-                self.time = stored["time"]
-        return news
-
-    def record(self, digest: str) -> Attributes | None:
-        found = self.records.get(digest)
-        return None if found is None or receipts.is_expired(found) else found
-
-
-class _Call(NamedTuple):
-    identity: Identity
-    digest: str
-    key: str  # for the remote service
-    name: str
-    label: str  # how reasons name it
-    bound: str | None = None  # a hash of the numbers that its function carries
-
-    def differs_from(self, record: Attributes) -> bool:
-        rebound = self.bound is not None and record.get("bound", self.bound) != self.bound
-        return bool(rebound or record["validation"] != self.identity.fingerprint)
-
-    def about(self) -> Attributes:
-        """What its record holds besides Powertools' own attributes."""
-        claimed_at = Decimal(time.time_ns() // 1000)
-        about = {"name": self.name, "label": self.label, "key": self.key, "claimed_at": claimed_at}
-        return about | {"bound": self.bound} if self.bound else about
+# The calls made in each savepoint that is open here. Other tasks of the handler have their own.
+_savepoints: ContextVar[tuple[list[Call], ...]] = ContextVar("savepoints", default=())
 
 
 class Calls:
@@ -143,6 +105,8 @@ class Calls:
             raise
         finally:
             self._gate.calls_under_way.discard(name)
+        for made in _savepoints.get():
+            made.append(call)
         if errand := threads.errand.get():
             errand.on_abandon.append(partial(self._disown, call))
         try:
@@ -150,7 +114,21 @@ class Calls:
         except ValueError as error:
             self._fail(InvalidEffect(f"tx.call({label}) was made, but {error}"))
 
-    def _disown(self, call: _Call) -> None:
+    @contextmanager
+    def savepoint(self) -> Iterator[None]:
+        """If the block is rolled back, so are those of its calls that have an undo."""
+        made: list[Call] = []
+        outer = _savepoints.get()
+        _savepoints.set((*outer, made))
+        try:
+            yield
+        except BaseException:
+            self._accounted -= {call.digest for call in made if call.name in self._tools.undos}
+            raise
+        finally:
+            _savepoints.set(outer)
+
+    def _disown(self, call: Call) -> None:
         """The handler will never see this call's result, so the call counts as left out."""
         self._accounted.discard(call.digest)
         self._names.discard(call.name)
@@ -167,7 +145,7 @@ class Calls:
         if dropped:
             self._undo(dropped, "but this run does not make it")
 
-    def _prepare(self, name: str, label: str, arguments: Any, bound: str | None) -> _Call:
+    def _prepare(self, name: str, label: str, arguments: Any, bound: str | None) -> Call:
         """Find the record for this call, after undoing any that has other arguments."""
         memory, undone = self._memory, 0
         while True:
@@ -182,7 +160,7 @@ class Calls:
                 self._undo([call.digest], "but this run has other arguments for it")
             undone += 1
 
-    def _look_up(self, call: _Call) -> Attributes | None:
+    def _look_up(self, call: Call) -> Attributes | None:
         memory = self._memory
         listed = call.digest in memory.states
         if not (listed and receipts.is_completed(memory.record(call.digest))):
@@ -194,13 +172,13 @@ class Calls:
             return self._claim(call, record | call.about(), {call.digest: CallState.MADE})
         return record
 
-    def _identify(self, key: Any, arguments: Any, name: str, label: str) -> _Call:
+    def _identify(self, key: Any, arguments: Any, name: str, label: str) -> Call:
         prefix = call_records.prefix_of(self.receipt_id)
         identity = self._tools.idempotency.identify(prefix, key, arguments)
         digest = identity.id.rpartition("#")[2]
         source = f"{self.receipt_id}\n{name}" if key == name else identity.id
         remote_key = hashlib.sha256(source.encode()).hexdigest()[:32]
-        return _Call(identity, digest, remote_key, name, label)
+        return Call(identity, digest, remote_key, name, label)
 
     def _read(self, digests: Sequence[str]) -> None:
         """Have the engine check this run's guards, and read these calls' records."""
@@ -248,7 +226,7 @@ class Calls:
 
     def _perform(
         self,
-        call: _Call,
+        call: Call,
         bound: Function,
         function: Function,
         undoes: str | None = None,
@@ -300,7 +278,7 @@ class Calls:
         finally:
             calling.reset(token)
 
-    def _claim(self, call: _Call, attributes: Attributes, listed: Mapping[str, str]) -> Attributes:
+    def _claim(self, call: Call, attributes: Attributes, listed: Mapping[str, str]) -> Attributes:
         memory = self._memory
         item = call_records.record_item(memory.receipt, call.digest)
         with self._lock:

@@ -78,6 +78,10 @@ class Draft:
         entry.guard, entry.read = Guard(equal={COUNT: rows.count}), not query.table.read_only
         return rows.after(own)
 
+    @property
+    def has_effects(self) -> bool:
+        return bool(self.outbox or self.writes())
+
     def writes(self) -> dict[Item, Write]:
         return {item: entry.write for item, entry in self._entries.items() if entry.write}
 
@@ -200,6 +204,8 @@ class Draft:
                         "a savepoint was rolled back after another thread or task had staged "
                         "effects, and it is unclear whether those belong to it"
                     )
+                for others in self._savepoints:  # their copies may hold what is dropped here
+                    others.add(_thread_and_task())
                 # The guards stay, because the handler goes on from what it learnt in the block.
                 for item, entry in self._entries.items():
                     entry.write = writes.get(item)

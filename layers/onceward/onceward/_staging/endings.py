@@ -74,6 +74,8 @@ class Gate:
         self.ending: Ending | None = None
         self.returned = False  # the handler has returned or raised
         self.jobs: list[Job[Any]] = []  # its coroutines that are running on the event loop
+        self.tasks: list[Any] = []  # the asyncio tasks that its coroutines have created
+        self.on_use: Callable[[], None] | None = None  # a further check of each use of `tx`
         self.calls_under_way: set[str] = set()
         self._awaitables: list[tuple[str, Coroutine[Any, Any, Any]]] = []
         self._lock = threading.RLock()
@@ -107,6 +109,8 @@ class Gate:
                 "tx was used inside the function of a tx.call. A later run gets the stored result "
                 "and skips that function, so return what it found, and use tx in the handler"
             )
+        if self.on_use is not None:
+            self.on_use()
 
     def close(self) -> None:
         """The handler is done. Let any call that it left running on another thread finish.
@@ -121,6 +125,7 @@ class Gate:
         """From an ordinary thread, run a coroutine on the event loop. `shut` cancels it."""
         from onceward._aws import event_loop  # importing asyncio would slow every cold start
 
+        event_loop.created.set(self.tasks)
         job = event_loop.Job(awaitable)
         self.jobs.append(job)
         if self.ending is not None:
@@ -138,8 +143,12 @@ class Gate:
         self._awaitables.append((what, coroutine))
         return coroutine
 
-    def check_awaited(self) -> None:
-        """A forgotten `await` would let the message commit without its call."""
+    def check_awaited(self, tx: object) -> None:
+        """A forgotten `await` would let the message commit without some of its effects."""
+        for task in list(self.tasks):
+            frame = getattr(task.get_coro(), "cr_frame", None)
+            if frame is not None and any(value is tx for value in frame.f_locals.values()):
+                self.misuse("the handler returned while one of its tasks was still using tx")
         for what, coroutine in self._awaitables:
             if inspect.getcoroutinestate(coroutine) != inspect.CORO_CLOSED:
                 self.misuse(f"the handler returned without awaiting {what}")

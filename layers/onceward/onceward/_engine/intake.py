@@ -139,6 +139,9 @@ class Intake:
         identity = self._idempotency.identify(parsed.handler.prefix, parsed.key, parsed.fingerprint)
         receipt = self._settings.table[identity.id]
         calls = Memory(receipt, Decimal(task.message.milliseconds("SentTimestamp")))
+        calls.presumed_new = (
+            task.message.receive_count == 1 and not self._settings.recent.duplicates
+        )
         task.subject = Subject(parsed, identity, receipt, calls)
         task.identity = identity.id, identity.fingerprint
         if parsed.fingerprint_missed and parsed.handler not in self._warned:

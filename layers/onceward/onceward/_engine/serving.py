@@ -111,7 +111,7 @@ class Server:
         assert task.subject is not None
         if error := next(filter(None, map(errors.get, (*plan.changes, *ask.records))), None):
             return ask.answer(Failed(error))
-        if receipts.is_live(known[task.subject.receipt]):
+        if receipts.is_live(known.get(task.subject.receipt)):
             return ask.answer(Again())  # a duplicate makes no call
         if plan.outside and window.read_too_early(task, plan):
             return ask.answer(Again())
@@ -125,4 +125,6 @@ class Server:
                 return ask.answer(Again())
         window.reservations.reserve(task, plan)
         # The run is about to write these records, so they leave the cache before they go stale.
-        return ask.answer({item: known.pop(item) for item in ask.records})
+        found = {item: known[item] for item in ask.records}
+        self._cache.forget([task.subject.receipt, *ask.records])
+        return ask.answer(found)

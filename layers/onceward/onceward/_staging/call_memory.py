@@ -19,6 +19,9 @@ class Memory:
 
     receipt: Item
     time: Decimal  # `tx.time`, in milliseconds
+    # On a first receive there are almost never any earlier calls, so their records are not read.
+    # If that is wrong, the claim's conditions fail and this is turned off.
+    presumed_new: bool = False
     stored: Attributes | None = None  # the item under the receipt's id
     states: dict[str, str] = field(default_factory=dict)  # by digest
     records: dict[str, Attributes | None] = field(default_factory=dict)
@@ -27,6 +30,7 @@ class Memory:
         """Take in the item under the receipt's id. Returns whether it was news."""
         news = receipts.unchanged(stored) != receipts.unchanged(self.stored)
         if news:
+            self.presumed_new = False
             self.stored, self.states, self.records = stored, call_records.calls_in(stored), {}
             if stored and self.states:
                 self.time = stored["time"]

@@ -163,7 +163,10 @@ class Calls:
     def _look_up(self, call: Call) -> Attributes | None:
         memory = self._memory
         listed = call.digest in memory.states
-        if not (listed and receipts.is_completed(memory.record(call.digest))):
+        if memory.presumed_new and not listed:
+            self._host.permit([])
+            memory.records.setdefault(call.digest, None)
+        elif not (listed and receipts.is_completed(memory.record(call.digest))):
             self._read([call.digest])
         record = memory.record(call.digest)
         self._wait_if_claimed(record, call.label)
@@ -297,6 +300,7 @@ class Calls:
                     return record
             except OncewardError as error:
                 stop = Failed(error)
+        memory.presumed_new = False
         # The claim may have stored the record and then failed on the list. Take the record back.
         if not receipts.is_completed(record):
             call_records.release(item, record, maybe_made=bool(memory.record(call.digest)))

@@ -48,10 +48,9 @@ class Code:
             given = {keyword.arg: keyword.value for keyword in call.keywords}
             if (node := given.get("keep_receipts", given.get(None))) is None:
                 continue
-            try:
-                times.append(timedelta() + _evaluate(node, module))
-            except (ArithmeticError, LookupError, RecursionError, TypeError, ValueError):
-                raise Undecided(f"{self._name} works out keep_receipts when it runs") from None
+            if (time := duration(node, module)) is None:
+                raise Undecided(f"{self._name} works out keep_receipts when it runs")
+            times.append(time)
         return times
 
     def publishes(self) -> bool:
@@ -121,6 +120,15 @@ def _assignments(module: ast.Module, name: str) -> list[ast.expr | None]:
         for node in ast.walk(module)
         if isinstance(node, ast.Name) and node.id == name and isinstance(node.ctx, ast.Store)
     ]
+
+
+def duration(node: ast.expr | None, module: ast.Module) -> timedelta | None:
+    """None if it is known only when the code runs."""
+    try:
+        found: timedelta = timedelta() + _evaluate(node, module)
+    except (ArithmeticError, LookupError, RecursionError, TypeError, ValueError):
+        return None
+    return found
 
 
 def _evaluate(node: ast.expr | None, module: ast.Module) -> Any:

@@ -37,7 +37,7 @@ _SENDING = {
 }
 
 
-class _Function:
+class Function:
     """A function with its role."""
 
     def __init__(self, source: Source) -> None:
@@ -64,7 +64,7 @@ class _Function:
 
 
 def consumer(source: Source, sources: list[Source]) -> Problems:
-    function = _Function(source)
+    function = Function(source)
     for mapping in function.stack.queue_mappings:
         if mapping.function == source.function.name:
             yield from function.needs(_POLLING, mapping.source, "its queue")
@@ -94,7 +94,7 @@ def consumer(source: Source, sources: list[Source]) -> Problems:
 
 
 def relay(source: Source, sources: list[Source]) -> Problems:
-    function = _Function(source)
+    function = Function(source)
     stack = function.stack
     receipts = stack.resources.get(source.table.name)
     yield from function.needs(["PutItem"], receipts, "where it parks what it cannot send")

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from itertools import product
 
-from onceward.cli.check import permissions
+from onceward.cli.check import permissions, scheduling
 from onceward.cli.check.findings import Problems
 from onceward.cli.check.sources import Source
 from onceward.cli.check.template import Resource, Undecided
@@ -272,6 +272,7 @@ CONSUMER_RULES: Rules = {
     "relay": relay,
     "table-options": table_options,
     "permissions": permissions.consumer,
+    "delays": scheduling.scheduler,
 }
 RELAY_RULES: Rules = {
     "partial-responses": partial_responses,

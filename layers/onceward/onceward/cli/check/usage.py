@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import ast
+from collections.abc import Iterator
+from datetime import timedelta
 
-from onceward.cli.check.code import Code
+from onceward.cli.check.code import Code, duration
 from onceward.cli.check.template import Undecided
 
 
@@ -64,6 +66,20 @@ class Usage:
                 ) if _is(table, variable, names):
                     methods.add(method)
         return methods
+
+    def delays(self) -> Iterator[tuple[ast.expr, timedelta | None]]:
+        """The destination of each delayed `publish`, and its delay if the source shows that."""
+        running = {node for code in self._running() for node in ast.walk(code)}
+        for module in self._code.modules.values():
+            for node in filter(running.__contains__, ast.walk(module)):
+                match node:
+                    case ast.Call(ast.Attribute(attr="publish"), [destination, *_], words):
+                        given = {word.arg: word.value for word in words}
+                        if given.keys() & {"after", "at"}:
+                            yield destination, duration(given.get("after"), module)
+
+    def comes_from(self, expression: ast.expr, variable: str) -> bool:
+        return _mentions(expression, variable, self._made_from(variable))
 
     def _made_from(self, variable: str) -> set[str]:
         """The top-level names whose values are made from this variable."""

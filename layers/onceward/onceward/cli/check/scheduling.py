@@ -1,0 +1,84 @@
+"""The rule `delays`: a delay that needs a schedule, in a stack that is not set up for one."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from onceward._outbox import delays
+from onceward.cli.check.findings import Problems
+from onceward.cli.check.permissions import Function
+from onceward.cli.check.sources import Source
+from onceward.cli.check.template import Undecided
+from onceward.local.template import blueprint as types
+from onceward.local.template.policies import Role, Unseen
+
+_SCHEDULES = types.Resource("schedules", "AWS::Scheduler::Schedule", "default/onceward-0")
+_PRINCIPAL = "scheduler.amazonaws.com"
+
+
+def scheduler(source: Source, sources: list[Source]) -> Problems:
+    needs = _needs_schedules(source)
+    if not needs:
+        return
+    for relay in sources:
+        if relay.is_stream and relay.is_relay and relay.has("table", source.table):
+            if relay.function.get(f"Environment.Variables.{delays.ROLE_VARIABLE}"):
+                yield from _roles(relay)
+            elif any(needs):
+                yield (
+                    relay.function,
+                    f"{source.function.name} delays messages in a way that needs a schedule. "
+                    "This relay has no role for schedules, so it would park them.",
+                    f"Set {delays.ROLE_VARIABLE} to a role like SchedulerRole in a new project's "
+                    "template.",
+                )
+            else:
+                raise Undecided(f"{source.function.name} works out a delay when it runs")
+
+
+def _needs_schedules(source: Source) -> list[bool]:
+    """For each delay that may need a schedule, whether it is certain to."""
+    needs = []
+    for destination, after in source.usage.delays():
+        targets = [
+            each
+            for variable, each in source.named.items()
+            if each.type != types.BUCKET and source.usage.comes_from(destination, variable)
+        ]
+        plain = [each.type == types.QUEUE and not each.name.endswith(".fifo") for each in targets]
+        short = after is not None and after.total_seconds() <= delays.MAX_QUEUE_SECONDS
+        if not (short and plain and all(plain)):
+            needs.append(bool(plain and not any(plain)) or (after is not None and not short))
+    return needs
+
+
+def _roles(relay: Source) -> Problems:
+    function = Function(relay)
+    stack = function.stack
+    yield from function.needs(["CreateSchedule"], _SCHEDULES, "which delayed messages need")
+    arn = stack.functions[relay.function.name].environment.get(delays.ROLE_VARIABLE)
+    roles = stack.of_type(types.ROLE)
+    role = next((each for each in roles if arn in (each.arn, each.name)), None)
+    if role is None:
+        raise Undecided(f"the scheduler role of {relay.function.name} is not in this template")
+    if arn != role.arn:
+        problem = f"{delays.ROLE_VARIABLE} is a role's name, which Scheduler refuses."
+        yield relay.function, problem, f"Use !GetAtt {role.logical_id}.Arn."
+    yield from function.needs(["PassRole"], role, "which its schedules run under")
+
+    where, problem = relay.template.resources[role.logical_id], "So no delayed message comes due."
+    trust = role.properties.get("AssumeRolePolicyDocument")
+    if trust is not None and _PRINCIPAL not in str(trust):
+        yield where, f"Scheduler cannot assume it. {problem}", f"Trust the service {_PRINCIPAL}."
+    # `Role` finds a role through the function that has it, so give it one.
+    holder = types.Resource(_PRINCIPAL, types.FUNCTION, _PRINCIPAL, {"Role": role.arn})
+    try:
+        policies = Role(
+            replace(stack, resources=stack.resources | {_PRINCIPAL: holder}), _PRINCIPAL
+        )
+    except Unseen as reason:
+        raise Undecided(reason) from None
+    table = stack.resources.get(relay.table.name)
+    if table and not policies.allows("dynamodb:UpdateItem", table):
+        fix = f"Allow dynamodb:UpdateItem on {table.logical_id}."
+        yield where, f"It cannot update the idempotency table. {problem}", fix

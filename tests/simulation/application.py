@@ -1,6 +1,5 @@
 """The simulated function: a real consumer, its handler, and the provider that it calls."""
 
-import json
 import re
 from functools import partial
 
@@ -13,12 +12,16 @@ from onceward.local.services import tables
 from tests.simulation import programs
 from tests.simulation.history import Call
 
-THINGS, PARTS = Table("things", key="pk"), Table("parts", key="pk", sort_key="sk")
-ITEMS = {"A": THINGS["a"], "B": THINGS["b"], "C": PARTS["a", "c"]}
-_NAMES = {json.dumps(wire.key_of(item), sort_keys=True): name for name, item in ITEMS.items()}
+
+def items_of(scenario):
+    version = programs.VERSION if scenario.versioned else None
+    things = Table("things", key="pk", version=version)
+    parts = Table("parts", key="pk", sort_key="sk", version=version, queried=scenario.queried)
+    rows = programs.ROWS if scenario.queried else "C"
+    return {"A": things["a"], "B": things["b"]} | {row: parts[programs.ROWS[row]] for row in rows}
 
 
-def items_in(request):
+def items_in(request, items):
     """Our name for each item that a request reads or writes, or None for any other item."""
     if request.service != "dynamodb":
         return []
@@ -27,7 +30,8 @@ def items_in(request):
     else:
         keys = [item for _, item in tables.named_items(request)]
     parts = ({name: key[name] for name in ("pk", "sk") if name in key} for key in keys)
-    return [_NAMES.get(json.dumps(part, sort_keys=True)) for part in parts]
+    known = {name: wire.key_of(item) for name, item in items.items()}
+    return [next((name for name in known if known[name] == part), None) for part in parts]
 
 
 def consumer(world):
@@ -52,10 +56,11 @@ def consumer(world):
             "die": partial(_die, world),
             "busy": lambda: world.spells.meets(receive, "busy", (None, message.key).__contains__),
             "work": world.clock.work,
+            "PARTS": world.items["C"].table,
         }
         try:
             dawdling = _Dawdling(tx, world.clock) if scenario.concurrency > 1 else tx
-            programs.run(message.code, dawdling, ITEMS | names)
+            programs.run(message.code, dawdling, world.items | names)
             world.reach("run")
         finally:
             receive.ran_at[number] = len(world.steps)

@@ -64,7 +64,7 @@ class Audit:
                 self.steps[p - 1].state for p in positions if not self.receipt_says(number, p)
             ]
             self._runs[number, receive] = [
-                model.run(self.messages[number], state, refused=refused)
+                model.run(self.messages[number], state, self.scenario.versioned, refused=refused)
                 for state in states
                 for refused in self.refusals(number, receive)
             ]

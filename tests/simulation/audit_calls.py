@@ -7,14 +7,22 @@ from tests.simulation.programs import DECLINED
 
 
 def no_call_is_forgotten(audit):
-    """The calls that stand for a key, from any receive, are those of the run that committed."""
+    """The calls that stand for a key, from any receive, are those of the run that committed.
+
+    A call in a savepoint that was rolled back must not stand, if it has an undo.
+    """
     undone = {undo.key for undo in audit.world.undos if undo.stands}
     for key, runs in audit.stored_runs.items():
         calls = (call for call in audit.world.calls if call.key == key and call.stands)
         standing = {(call.name, call.argument) for call in calls if call.token not in undone}
-        assert any(_answered(run) <= standing <= set(run.calls) for run in runs), (
+        kept = [(run, set(run.calls) - _to_undo(audit, run)) for run in runs]
+        assert any(_answered(run) & calls <= standing <= calls for run, calls in kept), (
             f"the calls {standing} stand for {key}, but the run that committed made {runs[0].calls}"
         )
+
+
+def _to_undo(audit, run):
+    return run.rolled_back if audit.scenario.undo else set()
 
 
 def _answered(run):
@@ -62,7 +70,10 @@ def batch_mates_spoil_no_call(audit):
         if call.stands and (number := _undisturbed(audit, call)) is not None:
             stuck = call.by.results[number].error_type == "CallMismatch"
             earlier = any(other.by is not call.by for other in audit.calls_of(number))
-            assert earlier or not (stuck or (call.token, call.by) in undone), (
+            runs = audit.runs(number, call.by)
+            dropped = any((call.name, call.argument) in _to_undo(audit, run) for run in runs)
+            spoilt = (call.token, call.by) in undone and not dropped
+            assert earlier or not (stuck or spoilt), (
                 f"a batch-mate came between {call.name} of {call.key} and its commit"
             )
 
@@ -70,7 +81,7 @@ def batch_mates_spoil_no_call(audit):
 def calling_costs_no_second_run(audit):
     for call in audit.world.calls:
         if (number := _undisturbed(audit, call)) is not None and call.token:
-            uses_items = re.search(r"\b[ABC]\b", audit.messages[number].code)
+            uses_items = re.search(r"\b([A-F]|PARTS)\b", audit.messages[number].code)
             earlier = any(other.by is not call.by for other in audit.calls_of(number))
             assert uses_items or earlier or call.by.runs[number] == 1, (
                 f"message {number} only calls, and runs {call.by.runs[number]} times"

@@ -22,7 +22,7 @@ def transactions_equal_one_at_a_time(audit):
             stored = "discarded" if receipt.discarded else "committed", receipt.published
             message = audit.messages[receipt.number]
             runs = [
-                model.run(message, state, unseen, refused)
+                model.run(message, state, audit.scenario.versioned, unseen, refused)
                 for state in states
                 for unseen in subsets(_maybe_unseen(audit, receipt, position))
                 for refused in audit.refusals(receipt.number, step.by)
@@ -44,6 +44,15 @@ def transactions_equal_one_at_a_time(audit):
 def _maybe_unseen(audit, receipt, position):
     """The attributes that others added between the last read of their item and the commit."""
     steps = audit.steps
+    if audit.scenario.versioned:
+        # A version leaves no such gap, unless the item is deleted and starts again at 1.
+        return {
+            (item, name)
+            for at in range(steps[position].by.start, position)
+            for item in steps[at - 1].state.keys() - steps[at].state.keys()
+            for name in steps[position - 1].state.get(item, {})
+            if name not in steps[at - 1].state[item]
+        }
     return {
         (item, name)
         for item, since in receipt.looked.items()

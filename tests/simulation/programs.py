@@ -1,16 +1,21 @@
 """Random handlers. Each is Python source, so a failure shows code that a person can read."""
 
 import json
+from dataclasses import dataclass
 from decimal import Decimal
 from textwrap import indent
 
-from boto3.dynamodb.conditions import Attr
+from boto3.dynamodb.conditions import Attr, Key
+from pydantic import BaseModel
 
 from onceward import ConditionFailed, Discard, Pause, Poison, Queue, Retry
 
 OUT = Queue("https://sqs.us-east-1.amazonaws.com/123456789012/out")
 NAMES = ["n", "m", "s"]  # two counters and a label
 LINES = list("pqrtuvwz")  # no item starts with these, so writing one adds an attribute
+ROWS = {"C": ("a", "c"), "D": ("a", "d"), "E": ("a", "e"), "F": ("b", "f")}  # the keys in PARTS
+VERSION = "version"
+SHOWN = [*NAMES, *LINES, "map", "log", "tags", VERSION]  # all but the keys
 DECLINED = 3  # the argument that the provider declines
 # Few and small, so that bounds are often met exactly and conditions go both ways.
 NUMBERS = [1, 0, 2, 3, 5]
@@ -28,6 +33,16 @@ class Refused(Exception):
     """The provider cannot take calls just now, and did nothing."""
 
 
+class Counts(BaseModel):
+    n: int = 0
+    m: int = 0
+
+
+@dataclass
+class Label:
+    s: str = ""  # an item whose label is a number does not validate
+
+
 def answer(key, name, argument):
     """What the provider answers when all is well."""
     if argument == DECLINED:
@@ -38,7 +53,7 @@ def answer(key, name, argument):
 def run(code, tx, names):
     """Runs against the real transaction and the model's alike, and publishes all that it saw.
 
-    `names` has the items, and the functions `call`, `die`, `busy` and `work`.
+    `names` has the items, the table `PARTS`, and the functions `call`, `die`, `busy` and `work`.
     """
     seen = []
     helpers = {
@@ -46,11 +61,18 @@ def run(code, tx, names):
         "look": lambda item, name: None if item is None else item.get(name),
         "count": _count,
         "whole": _whole,
+        "fields": lambda instance: instance and vars(instance),
+        "item_of": lambda row: names[row["sk"].upper()],
     }
     public = (Attr, ConditionFailed, Discard, Pause, Poison, Retry, Declined, Refused)
+    public += (Key, Counts, Label)
     exec(code, {"tx": tx, "OUT": OUT, **names, **helpers, **{c.__name__: c for c in public}})
     if seen:
-        tx.publish(OUT, json.dumps(seen, default=int, sort_keys=True))
+        tx.publish(OUT, json.dumps(seen, default=_plain, sort_keys=True))
+
+
+def _plain(value):
+    return sorted(value) if isinstance(value, set) else int(value)
 
 
 def _count(item, name):
@@ -59,7 +81,7 @@ def _count(item, name):
 
 
 def _whole(item):
-    return None if item is None else {n: v for n, v in item.items() if n in NAMES + LINES}
+    return None if item is None else {n: v for n, v in item.items() if n in SHOWN}
 
 
 class Writer:
@@ -77,6 +99,10 @@ class Writer:
 
     def attributes(self):
         return {name: self.value(name) for name in self.pick("n", "nm", "ns", "nms", "s", "m", "")}
+
+    def outside_values(self):
+        name = self.pick(self.name(), *LINES * ("line" in self.kinds))
+        return {name: self.pick(*NUMBERS)}
 
     def item(self):
         return self.pick(*self.items)

@@ -5,7 +5,8 @@ from random import Random
 from textwrap import indent
 
 from onceward.local.faults import FAULTS
-from tests.simulation.programs import LINES, NESTING, NUMBERS, PLAIN, Writer
+from tests.simulation.programs import NESTING, PLAIN, Writer
+from tests.simulation.table_programs import EDITS, TableWriter
 
 KILLER = "die()"  # a handler that ends its process
 TIMEOUT = 30
@@ -58,6 +59,8 @@ class Scenario:
     concurrency: int = 1
     undo: bool = False  # every call has one
     interleaving: int = 0  # the seed that picks which thread runs next
+    versioned: bool = False  # both tables are
+    queried: bool = False  # the table of C is, and it also has D, E and F
 
     @property
     def fifo(self):
@@ -70,6 +73,8 @@ class Scenario:
             + f", {self.hot} is hot" * bool(self.hot)
             + f", concurrency {self.concurrency}"
             + ", with undos" * self.undo
+            + ", versioned" * self.versioned
+            + ", queried" * self.queried
         ]
         for number, message in enumerate(self.messages):
             group = f", group {message.group}" if self.fifo else ""
@@ -80,7 +85,8 @@ class Scenario:
 def generate(seed):
     """Each theme brings together what some kind of fault needs. Chance alone seldom would."""
     random = Random(seed)
-    theme = random.choice([*[_anything, _ledger, _carts, _checkout, _bad_times] * 3, _slow])
+    themes = [_anything, _ledger, _carts, _checkout, _bad_times, _documents, _partitions]
+    theme = random.choice([*themes * 3, _slow])
     return _with_options(theme(random), random)
 
 
@@ -134,7 +140,35 @@ def _carts(random):
     upsets = [_upset(writer, RIVALS) for _ in range(writer.pick(0, 0, 1, 2))]
     for nth in random.sample([1, 2, 3, 4], writer.pick(1, 2, 3)):
         upsets.append(Upset(writer.pick(*UNANSWERED), "commit", nth, writer.pick(1, 1, 2)))
-    return Scenario(items, _messages(writer), 10, upsets, cramped=random.random() < 0.9)
+    cramped, versioned = random.random() < 0.9, random.random() < 0.25
+    return Scenario(items, _messages(writer), 10, upsets, cramped, versioned=versioned)
+
+
+def _documents(random):
+    """Changes inside an item that merge with no read, among reads and writes of all of it."""
+    reads = ["get", "typed_get", "typed_get", "move", "rewrite", "check"]
+    others = random.sample([*reads, "put", "update", "delete", "line", *NESTING], 3)
+    kinds = [*random.sample(EDITS, random.randint(1, 4)) * 2, *others]
+    return _on_tables(TableWriter(random, random.choice(["A", "A", "AC"]), kinds), 0.9)
+
+
+def _partitions(random):
+    """Queries, while mates, rivals and outside writers add, change and delete rows."""
+    others = random.sample(["put", "delete", "add", "get", "undo", "catch", "sell", *EDITS[:3]], 2)
+    kinds = ["query", "admit", "take", random.choice(["query", "admit", "take", "put"]), *others]
+    writer = TableWriter(random, random.choice(["CDE", "CDE", "CDEF", "ACD"]), kinds, (1, 1, 2, 3))
+    return replace(_on_tables(writer, 0.6), queried=True)
+
+
+def _on_tables(writer, filled):
+    chance = writer.random.random
+    items = {name: writer.attributes() for name in writer.items if chance() < filled}
+    # The first commit has the most guards, so it is where another writer tells most.
+    upsets = [replace(_upset(writer, RIVALS), at="commit", nth=1)]
+    upsets += [_upset(writer, RIVALS) for _ in range(writer.pick(0, 1, 2, 3))]
+    upsets += [_upset(writer, MISHAPS) for _ in range(writer.pick(0, 0, 1, 2))]
+    size, cramped, versioned = writer.pick(10, 10, 4, 3), chance() < 0.3, chance() < 0.4
+    return Scenario(items, _messages(writer, 10), size, upsets, cramped, versioned=versioned)
 
 
 def _checkout(random):
@@ -203,8 +237,7 @@ def _upset(writer, kinds):
     points = ["commit", "commit", "request"]
     if kind == "outside_write":
         change = pick("set", "set", "set", "remove", "replace", "delete")
-        name = pick(writer.name(), *LINES * ("line" in writer.kinds))
-        values = writer.attributes() if change == "replace" else {name: pick(*NUMBERS)}
+        values = writer.attributes() if change == "replace" else writer.outside_values()
         detail = writer.item(), change, values
     elif kind == "late_request":
         detail = pick(1, 2, 3, 6, 12, 1000)  # requests that overtake it
@@ -225,7 +258,7 @@ def smaller(scenario):
         entries = getattr(scenario, part)
         for index in reversed(range(len(entries))):
             yield replace(scenario, **{part: entries[:index] + entries[index + 1 :]})
-    for simpler in ({"concurrency": 1}, {"undo": False}, {"cramped": False}):
+    for simpler in ({"concurrency": 1}, {"undo": False}, {"cramped": False}, {"versioned": False}):
         if replace(scenario, **simpler) != scenario:
             yield replace(scenario, **simpler)
     for name in scenario.items:

@@ -2,17 +2,21 @@
 
 from decimal import Decimal
 from itertools import combinations, product
+from random import Random
 
 from boto3.dynamodb.conditions import Attr
 from hypothesis import event, given
 from hypothesis import strategies as st
 
 from onceward import Table
+from onceward._data import paths
 from onceward._data.conditions import Condition
+from onceward._data.edits import Edit
 from onceward._data.plans import ANY_NUMBER, DELETE, Change, Guard, Plan, Range, Write
+from onceward._data.queries import COUNT, Query, Rows
 from onceward._data.values import ABSENT
 from onceward._dynamodb import packing
-from tests.simulation.seeding import seeded
+from tests.simulation.seeding import SCALE, SEED, seeded
 
 ITEMS = [Table("things", key="pk")[name] for name in "abcd"]
 KEY = ITEMS[0].key
@@ -59,8 +63,8 @@ def one_at_a_time(sequence, state, key):
     return state
 
 
-def assert_equivalent(merged, sequence, key=KEY):
-    for state in STATES:
+def assert_equivalent(merged, sequence, key=KEY, states=STATES):
+    for state in states:
         assert one_at_a_time([merged], state, key) == one_at_a_time(sequence, state, key), state
 
 
@@ -73,6 +77,76 @@ def test_a_merged_change_commits_when_its_parts_would_and_leaves_the_same_item(s
             merged, parts = both, [*parts, change]
             assert_equivalent(merged, parts)
     event(f"{len(parts)} changes merged")
+
+
+ONE, X, Y = Decimal(1), frozenset("x"), frozenset("y")
+PLACES = ["a", ("a", "b"), ("a", "b"), ("a", "c"), ("a", "b", "c")]
+LEAVES = [ONE, Decimal(2), [ONE], set(X), set(X | Y), {ONE}, {}]
+EDITS = [Edit((ONE,)), Edit(("x", "y")), Edit(added=frozenset({ONE}))]
+EDITS += [edit for some in (X, Y, X | Y) for edit in (Edit(added=some), Edit(removed=some))]
+DOCUMENTS = [None, {}] + [
+    {"a": value}
+    for leaf in LEAVES
+    for value in (leaf, {"b": leaf}, {"c": leaf}, {"b": {"c": leaf}}, {"b": leaf, "c": ONE})
+]
+
+
+def nested_change(random):
+    """As `tx` stages one: it requires the maps on its way, and a value of the right kind."""
+    name, exists = random.choice(PLACES), random.choice([None, True, True])
+    maps, value = dict.fromkeys(paths.parents(name), paths.MAP), random.choice([*LEAVES, ABSENT])
+    edit, span = random.choice(EDITS), random.choice([ANY_NUMBER, Range(low=ONE), Range(high=ONE)])
+    edited = Guard(exists, kinds=maps | {name: edit.leaves | paths.MISSING})
+    item = random.choice(DOCUMENTS[1:])
+    return random.choice(
+        [
+            *[Change(edited, Write(edits={name: edit}))] * 4,
+            *[Change(Guard(exists, ranges={name: span}, kinds=maps), Write(deltas={name: ONE}))]
+            * 2,
+            *[Change(Guard(exists, kinds=maps), Write({name: value}))] * 2,
+            Change(Guard(True, {"a": item.get("a", ABSENT)})),
+            Change(write=random.choice([Write(item, replaces=True), DELETE])),
+        ]
+    )
+
+
+# Plain seeds: most pairs cannot follow each other, so it takes more examples than Hypothesis has
+# time for.
+def test_nested_changes_and_edits_merge_into_one_update_that_dynamodb_accepts():
+    random, merges = Random(SEED), 0
+    for _ in range(examples := round(500 * SCALE)):
+        parts = [merged := nested_change(random)]
+        for change in [nested_change(random) for _ in range(5)]:
+            if not (both := merged.then(change, KEY)):
+                continue
+            merged, parts, merges = both, [*parts, change], merges + 1
+            assert_equivalent(merged, parts, states=DOCUMENTS)
+            if merged.write and any(merged.guard.holds(state) for state in DOCUMENTS):
+                names = [paths.steps(name) for name in merged.write.names]
+                assert all(a[: len(b)] != b[: len(a)] for a, b in combinations(names, 2)), parts
+                assert not any(e.added and e.removed for e in merged.write.edits.values()), parts
+    assert merges >= examples
+
+
+@seeded(examples=60)
+@given(st.data())
+def test_rows_after_writes_are_the_first_rows_that_a_new_query_would_find(data):
+    table = Table("parts", key="pk", sort_key="sk", queried=True)
+    reverse, limit = data.draw(st.booleans()), data.draw(st.sampled_from([1, 2, 5]))
+    items = [table["a", sort_key] for sort_key in sorted("cdef", reverse=reverse)]
+    stored = {item: item.key for item in items if data.draw(st.booleans())}
+    staged = {item: write for item in [*items, table["b", "d"]] if (write := data.draw(writes))}
+    read = dict(list(stored.items())[:limit])
+    last = list(read)[-1] if len(read) == limit else None
+    before = Rows(Query(ITEMS[0], table, "a", None, reverse, limit), ONE, read, last)
+
+    after = before.after(staged | {ITEMS[0]: Write(deltas={COUNT: ONE})})
+
+    reached = items[: items.index(last) + 1] if last else items
+    rows = (
+        staged[i].apply(stored.get(i), i.key) if i in staged else stored.get(i) for i in reached
+    )
+    assert (after.in_order(), after.count) == ([row for row in rows if row], 2)
 
 
 plans = st.dictionaries(st.sampled_from(ITEMS), changes, min_size=1, max_size=2).map(Plan)

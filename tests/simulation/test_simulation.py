@@ -73,6 +73,37 @@ def test_two_callers_that_must_both_run_again_do_not_wait_for_each_other():
     assert "error: CallMismatch" in reached
 
 
+@pytest.mark.parametrize(
+    ("code", "values"),
+    [
+        ("tx.add(A, ('map', 'n'), 1)", {"map": 5}),
+        ("tx.update(A, {('map', 'n'): 1})", {"map": 5}),
+        ("tx.append(A, 'log', [1])", {"log": 5}),
+        ("see(fields(tx.get(A, Counts)))", {"m": 1}),
+    ],
+)
+def test_a_guard_covers_a_map_on_the_way_a_kind_of_value_and_an_absent_field(code, values):
+    """Too rare for the default run."""
+    write = Upset("outside_write", "commit", 1, ("A", "set", values))
+    scenario = Scenario({"A": {"map": {}}}, [Message("k0", code)], upsets=[write])
+    assert "guard fails at commit" in simulate(scenario)
+
+
+def test_a_staged_row_cannot_pass_for_one_that_a_limit_left_unread():
+    """Too rare for the default run."""
+    query = "see(tx.query(PARTS, 'a', limit=1)[0]['sk'])"
+    codes = [query, "tx.delete(C)\ntx.put(E, {})", query]
+    messages = [Message(f"k{number}", code, "g") for number, code in enumerate(codes)]
+    assert "shared transaction" in simulate(Scenario({"C": {}, "D": {}}, messages, queried=True))
+
+
+def test_a_query_gives_way_to_a_row_that_another_invocation_adds():
+    code = "if not tx.query(PARTS, 'a'):\n    tx.put({}, {{}})"
+    messages = [Message(row, code.format(row)) for row in "CD"]
+    scenario = Scenario({}, messages, 1, [Upset("rival", "commit", 1)], queried=True)
+    assert {"another invocation commits meanwhile", "guard fails at commit"} <= simulate(scenario)
+
+
 def simulate(scenario):
     """Returns the paths that the run reached."""
     world = World(scenario).play()

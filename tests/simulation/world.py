@@ -13,14 +13,15 @@ from unittest.mock import patch
 
 from botocore.exceptions import ClientError, ReadTimeoutError
 
+from onceward import Table
 from onceward._aws import sdk
+from onceward._data import queries
 from onceward._dynamodb import packing, registry, wire
 from onceward._engine import loop
 from onceward.local import LocalStack, Response, faults
 from onceward.local.services import tables
 from onceward.local.services.cloud import caller
 from tests.simulation import application, programs
-from tests.simulation.application import ITEMS, PARTS, THINGS
 from tests.simulation.clockwork import Clockwork
 from tests.simulation.history import Receipt, Receive, Step, Verdict
 from tests.simulation.scenarios import TIMEOUT
@@ -34,7 +35,7 @@ HOT_SECONDS = 0.5  # between two writes to a hot item
 
 class World:
     def __init__(self, scenario):
-        self.scenario = scenario
+        self.scenario, self.items = scenario, application.items_of(scenario)
         self.clock, self.spells = Clockwork(scenario.interleaving), Spells(scenario.spells)
         self.steps, self.receives, self.calls, self.undos = [], [], [], []
         self.dead, self.published, self.verdicts = [], [], {}
@@ -72,7 +73,9 @@ class World:
             # Upsets aim at requests by number, so the cold start's check must make none.
             undo.enter_context(patch.object(registry, "update", unrecorded))
             if self.scenario.cramped:
-                undo.enter_context(patch.object(packing, "MAX_ACTIONS", 4))
+                # Just enough for one message: its items, their partitions' counters and a receipt.
+                most = 7 if self.scenario.queried else 4
+                undo.enter_context(patch.object(packing, "MAX_ACTIONS", most))
                 undo.enter_context(patch.object(loop, "WINDOW", 6))
             undo.enter_context(patch.object(random, "random", random.Random(0).random))
             logging.disable()  # pytest would print every run's logs under a failure
@@ -80,7 +83,7 @@ class World:
             undo.enter_context(self.clock.installed())
             stack = LocalStack.around(
                 self._function(),
-                *(THINGS, PARTS, programs.OUT),
+                *(self.items["A"].table, self.items["C"].table, programs.OUT),
                 fifo=self.scenario.fifo,
                 batch_size=self.scenario.batch_size,
                 max_receives=self.scenario.max_receives,
@@ -145,7 +148,7 @@ class World:
 
     def _meet(self, request, send):
         """Every request of the consumer comes through here."""
-        receive, items = self.receive, application.items_in(request)
+        receive, items = self.receive, application.items_in(request, self.items)
         if len(receive.invocation.requests) > MAX_REQUESTS:
             raise faults.Killed
         looked = self._looked(receive)
@@ -177,7 +180,7 @@ class World:
     def _looked(self, receive):
         """An item that a run read whole must be read again after the run, before its commit."""
         return {
-            number: {item: max(receive.read_at.get(item, 0), ran_at) for item in ITEMS}
+            number: {item: max(receive.read_at.get(item, 0), ran_at) for item in self.items}
             for number, ran_at in receive.ran_at.items()
         }
 
@@ -271,13 +274,20 @@ class World:
 
     def _state(self):
         state = {}
-        for name, item in ITEMS.items():
+        for name, item in self.items.items():
             if found := tables.get(item.table.name, tuple(item.key.values())):
                 state[name] = {key: value for key, value in found.items() if key not in item.key}
         return state
 
     def _store(self, name, attributes):
-        item = ITEMS[name]
+        """Keeps to what the manual asks of every writer to a versioned or a queried table."""
+        item = self.items[name]
+        if item.table.queried:
+            counter = queries.counter_of(Table(RECEIPTS, key="id"), item.table, item.key["pk"])
+            old = tables.get(RECEIPTS, (counter.key["id"],)) or counter.key
+            tables.put(RECEIPTS, old | {"changes": old.get("changes", 0) + 1})
+        if (version := item.table.version) and attributes is not None:
+            attributes = attributes | {version: self._state().get(name, {}).get(version, 0) + 1}
         if attributes is None:
             tables.backend().delete_item(item.table.name, wire.key_of(item))
         else:

@@ -21,7 +21,7 @@ from pathlib import Path
 
 from botocore.httpsession import DEFAULT_CA_BUNDLE
 
-from benchmarks import coldstart, goals, report, runtime, shapes, throughput, tools
+from benchmarks import coldstart, features, goals, report, runtime, shapes, throughput, tools
 from benchmarks.gateway import Gateway, WrongResult
 from benchmarks.loopback import certify, serving
 from benchmarks.model import Json
@@ -41,7 +41,7 @@ def parse() -> argparse.Namespace:
         "-s",
         "--sections",
         nargs="+",
-        choices=[*DEFAULT, *shapes.SECTIONS, "halved", "doubled"],
+        choices=[*DEFAULT, *shapes.SECTIONS, "features", "halved", "doubled"],
         help=f"default: {' '.join(DEFAULT)}, or only speed when workloads or contenders are "
         "chosen. halved and doubled repeat speed with the model's time for each item changed",
     )
@@ -100,6 +100,10 @@ def measure(bench: Bench, section: str, options: argparse.Namespace) -> Iterator
         for shape in shapes.SECTIONS[section]:
             note(f"{section}: {shape.title}")
             yield shapes.measure(bench, shape)
+    elif section == "features":
+        for title in features.CASES:
+            note(f"features: {title}")
+            yield features.measure(bench, title)
     elif section == "tools":
         note("tools: the relay, the test kit and the command line")
         yield tools.measure(bench)

@@ -36,12 +36,15 @@ class Backlog:
         self._writes: list[Write] = []
         self._touched: set[Item] = set()  # since the emulator last caught up
         self._put: set[Item] = set()
+        self._rows: dict[Item, set[Item]] = {}  # the touched items of each partition
 
     def admit(self, write: Write, trust: Trust) -> bool:
         """Keep the write for later, if its answer is known now."""
         new = self._touched.isdisjoint(write.items) and self._put.isdisjoint(write.put)
         self._touched |= write.items
         self._put |= write.put
+        for row in (item for item in write.items if len(item) > 2):
+            self._rows.setdefault(row[:2], set()).add(row)
         if trust is Trust.ALL or (
             trust is Trust.FRESH and new and not _OVERDRAWS.search(write.body)
         ):
@@ -50,8 +53,12 @@ class Backlog:
         return False
 
     def take_before(self, items: Iterable[Item]) -> list[Write]:
-        """What must be applied, in order, before the emulator is asked about these items."""
+        """What must be applied, in order, before the emulator is asked about these items.
+
+        A query's item has no sort key, and stands for every item of its partition.
+        """
         needed = set(items)
+        needed |= {row for item in needed for row in self._rows.get(item, ())}
         if self._touched.isdisjoint(needed):
             return []
         taken, kept = [], []
@@ -68,5 +75,5 @@ class Backlog:
         self._put = {item for item in self._put if item[0] != table}
 
     def take_all(self) -> list[Write]:
-        taken, self._writes, self._touched = self._writes, [], set()
+        taken, self._writes, self._touched, self._rows = self._writes, [], set(), {}
         return taken

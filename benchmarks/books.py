@@ -20,7 +20,7 @@ class Books:
         self._gateway, self._owner, self._job = gateway, owner, job
         self.tables = {
             f"{kind.upper()}_TABLE": f"{owner}-{kind}"
-            for kind in ("idempotency", "accounts", "entries")
+            for kind in ("idempotency", "accounts", "entries", "orders")
         }
         # Accounts that no message names are left out: they would only slow the set-up.
         self._accounts: dict[str, Json] = {
@@ -32,12 +32,21 @@ class Books:
         gateway.create_table(f"{owner}-idempotency", "id")
         gateway.create_table(f"{owner}-entries", "id")
         gateway.create_table(f"{owner}-accounts", "account_id", self._accounts.values())
+        # Each account has room for one more open order.
+        self._orders = [
+            {"account": account, "id": f"old{number}", "status": status, "cents": 1}
+            for account in ({each["account"] for each in messages} if job == "orders" else ())
+            for number, status in enumerate(["shipped", "open", "open"])
+        ]
+        gateway.create_table(f"{owner}-orders", "account", self._orders, sort_key="id")
 
     def audit(self, delivered: list[Json]) -> None:
         unique = {message["id"]: message for message in delivered}
         accounts = {name: dict(item) for name, item in self._accounts.items()}
         entries: dict[str, Json] = {}
-        for key, message in unique.items():
+        if self._job == "orders":
+            self._audit_orders(unique)
+        for key, message in unique.items() if self._job != "orders" else ():
             cents = message["cents"]
             if self._job not in _ON_ACCOUNTS:
                 entries[key] = {"id": key, "account": message["account"], "cents": cents}
@@ -62,6 +71,20 @@ class Books:
         receipts = sum(not key.startswith("onceward:") and "#call" not in key for key in stored)
         if receipts != len(unique):
             raise WrongResult(f"{self._owner} left {receipts} receipts in place of {len(unique)}")
+
+    def _audit_orders(self, unique: dict[str, Json]) -> None:
+        """Any one of an account's new orders may be the one that is opened."""
+        rows = self._gateway.scan(f"{self._owner}-orders").values()
+        found = [row for row in rows if "changes" not in row]  # less the peer's counters
+        orders = [
+            {(o["account"], o["id"], o["cents"]) for o in each}
+            for each in (found, [*self._orders, *unique.values()])
+        ]
+        opened = Counter(row["account"] for row in found if row["status"] == "open")
+        if orders[0] != orders[1] or opened != {row["account"]: 3 for row in self._orders}:
+            raise WrongResult(
+                f"{self._owner} did not store every order, with three open for each account"
+            )
 
     def audit_charges(self, provider: Provider, delivered: list[Json]) -> None:
         """Nothing is killed here, so even a repeat under the same key is a fault."""

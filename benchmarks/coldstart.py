@@ -87,6 +87,7 @@ def _start(bench: Bench, python: str, handler: str, path: list[Path]) -> tuple[f
         ACCOUNTS_TABLE="cold-accounts",
         TRANSFERS_TABLE="cold-transfers",
         ENTRIES_TABLE="cold-transfers",
+        ORDERS_TABLE="unused",
         LEDGER_TOPIC_ARN=runtime.TOPIC,
     )
     # -B: Lambda's code is read-only. -S and -P: only what was built is on the path.

@@ -49,7 +49,7 @@ class Gateway(Server):
         self.trust = Trust.NONE
         self._backlog, self._refusals = Backlog(), list[bytes]()
         self.usage = Usage()
-        self._keys: dict[str, str] = {}
+        self._keys: model.Keys = {}
         self._holds = model.Holds()
         self._model_lock, self._pipe_lock = threading.Lock(), threading.RLock()
         self._pipe, theirs = multiprocessing.Pipe()
@@ -143,16 +143,19 @@ class Gateway(Server):
             raise RuntimeError(f"MiniStack refused {target}: {reply.decode()}")
         return json.loads(reply)
 
-    def create_table(self, name: str, key: str, items: Iterable[Json] = ()) -> None:
+    def create_table(
+        self, name: str, key: str, items: Iterable[Json] = (), sort_key: str | None = None
+    ) -> None:
         if name in self._keys:
             self.call(DYNAMODB + "DeleteTable", TableName=name)
             self._backlog.forget(name)
-        self._keys[name] = key
+        kinds = {key: "HASH"} | ({sort_key: "RANGE"} if sort_key else {})
+        self._keys[name] = tuple(kinds)
         self.call(
             DYNAMODB + "CreateTable",
             TableName=name,
-            KeySchema=[{"AttributeName": key, "KeyType": "HASH"}],
-            AttributeDefinitions=[{"AttributeName": key, "AttributeType": "S"}],
+            KeySchema=[{"AttributeName": each, "KeyType": kinds[each]} for each in kinds],
+            AttributeDefinitions=[{"AttributeName": each, "AttributeType": "S"} for each in kinds],
             BillingMode="PAY_PER_REQUEST",
         )
         puts = ({"PutRequest": {"Item": _to_wire(item)}} for item in items)
@@ -170,12 +173,13 @@ class Gateway(Server):
         return str(start["ShardIterator"])
 
     def scan(self, table: str) -> dict[str, Json]:
-        """Every item by its key, with whole numbers as `int`."""
+        """Every item by its keys joined with a slash, with whole numbers as `int`."""
         found: dict[str, Json] = {}
         start: Json = {}
         while True:
             page = self.call(DYNAMODB + "Scan", TableName=table, **start)
-            found |= {item[self._keys[table]]["S"]: _from_wire(item) for item in page["Items"]}
+            for item in page["Items"]:
+                found["/".join(model.item_of(table, item, self._keys)[1:])] = _from_wire(item)
             if "LastEvaluatedKey" not in page:
                 return found
             start = {"ExclusiveStartKey": page["LastEvaluatedKey"]}

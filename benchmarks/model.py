@@ -8,9 +8,10 @@ from dataclasses import dataclass
 from typing import Any
 
 Json = dict[str, Any]
-Item = tuple[str, str]  # table, partition key
+Item = tuple[str, ...]  # table, partition key, and any sort key
+Keys = dict[str, tuple[str, ...]]  # the names of each table's keys
 
-TRANSACTION = "TransactWriteItems"
+TRANSACTION, QUERY = "TransactWriteItems", "Query"
 SINGLE_WRITES = ("PutItem", "UpdateItem", "DeleteItem")
 BATCHES = ("BatchGetItem", "BatchWriteItem")
 
@@ -19,7 +20,7 @@ def seconds(operation: str, items: int, per_item: float = 1.0) -> float:
     """The modelled time of one request. `per_item` scales the part that grows with its size."""
     if operation == TRANSACTION:
         return (23.6 + 0.34 * per_item * items) / 1000
-    if operation in BATCHES:
+    if operation in BATCHES or operation == QUERY:
         return (7.6 + 0.1 * per_item * items) / 1000
     return 7.55 / 1000
 
@@ -39,8 +40,7 @@ class Demand:
         return len(self.written) + len(self.read)
 
 
-def demand(operation: str, request: Json, keys: dict[str, str]) -> Demand:
-    """`keys` maps each table to its partition key's name."""
+def demand(operation: str, request: Json, keys: Keys) -> Demand:
     if operation == TRANSACTION:
         actions = [body for action in request["TransactItems"] for body in action.values()]
         return _writes(actions, keys, units_per_kb=2)
@@ -58,14 +58,22 @@ def demand(operation: str, request: Json, keys: dict[str, str]) -> Demand:
         return _reads({request["TableName"]: request | {"Keys": [request["Key"]]}}, keys)
     if operation == "BatchGetItem":
         return _reads(request["RequestItems"], keys)
+    if operation == QUERY:
+        # These workloads' queries name only the partition, and find under 4 KB.
+        (partition,) = request["ExpressionAttributeValues"].values()
+        return Demand(read=[(request["TableName"], partition["S"])], read_units=1)
     return Demand()
 
 
-def _writes(actions: list[Json], keys: dict[str, str], units_per_kb: int) -> Demand:
+def item_of(table: str, attributes: Json, keys: Keys) -> Item:
+    return table, *(attributes[key]["S"] for key in keys[table])
+
+
+def _writes(actions: list[Json], keys: Keys, units_per_kb: int) -> Demand:
     written, put, kilobytes = [], [], 0
     for action in actions:
         table, attributes = action["TableName"], action.get("Item") or action["Key"]
-        written.append((table, attributes[keys[table]]["S"]))
+        written.append(item_of(table, attributes, keys))
         if "Item" in action:
             put.append(written[-1])
         # An update counts as 1 KB, which holds for every item that these workloads update.
@@ -74,9 +82,9 @@ def _writes(actions: list[Json], keys: dict[str, str], units_per_kb: int) -> Dem
     return Demand(written, write_units=kilobytes * units_per_kb, put=put)
 
 
-def _reads(tables: Json, keys: dict[str, str]) -> Demand:
-    read = [(name, key[keys[name]]["S"]) for name, table in tables.items() for key in table["Keys"]]
-    units = sum(1 if tables[name].get("ConsistentRead") else 0.5 for name, _ in read)
+def _reads(tables: Json, keys: Keys) -> Demand:
+    read = [item_of(name, key, keys) for name, table in tables.items() for key in table["Keys"]]
+    units = sum(1 if tables[name].get("ConsistentRead") else 0.5 for name, *_ in read)
     return Demand(read=read, read_units=units)
 
 

@@ -131,6 +131,19 @@ def _shapes(rows: list[Json]) -> str:
     return table(_SHAPE, map(_shape, rows))
 
 
+def _features(rows: list[Json]) -> str:
+    lines = [
+        [
+            row["title"],
+            f"{row['size']:,} {row['unit']}",
+            f"{figure(1000 * row['cpu_seconds'])} ms",
+            f"{row['added_mb']:.0f} MB",
+        ]
+        for row in rows
+    ]
+    return table("Feature | Input | CPU | Peak memory added", lines)
+
+
 def _tools(rows: list[Json]) -> str:
     return " ".join(f"{row['title']} in {1000 * row['seconds']:,.0f} ms." for row in rows)
 
@@ -146,6 +159,7 @@ TABLES: list[tuple[str, str, Callable[[list[Json]], str]]] = [
     ("scale", "scale", _shapes),
     ("envelopes", "envelopes", _shapes),
     ("failures", "failures", _shapes),
+    ("features", "features", _features),
     ("tools", "tools", _tools),
 ]
 

@@ -117,6 +117,9 @@ WORKLOADS = {
         trust=Trust.FRESH,
         write_bound=1.05,
     ),
+    "query": Workload(
+        "Query, decide, write", "orders", payment, _against(25, 2), trust=Trust.FRESH
+    ),
     "fifo": Workload(
         "FIFO, one group, one item, batch 10",
         "purchases",

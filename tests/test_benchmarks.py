@@ -9,7 +9,7 @@ from benchmarks.backlog import OVERDRAFT, Backlog, Trust, Write
 from benchmarks.soak.audit import EndState, audit, growth
 from benchmarks.soak.traffic import generate
 
-KEYS = {"t": "id", "u": "id"}
+KEYS = {"t": ("id",), "u": ("id",)}
 A, B, C = ("t", "a"), ("t", "b"), ("t", "c")
 
 
@@ -71,6 +71,13 @@ def test_a_question_to_the_emulator_follows_the_writes_that_it_depends_on():
     assert backlog.take_before([("t", "unwritten")]) == []
     assert backlog.take_before([C]) == [write(A), write(A, B), write(B, C)]
     assert backlog.take_all() == [write(other), write(A)]
+
+
+def test_a_query_follows_the_writes_to_its_partition_and_no_others():
+    request = {"TableName": "t", "ExpressionAttributeValues": {":key": {"S": "a"}}}
+    backlog, writes = Backlog(), [write((*A, "1")), write((*B, "1")), write((*A, "2"))]
+    assert all(backlog.admit(each, Trust.FRESH) for each in writes)
+    assert backlog.take_before(model.demand("Query", request, KEYS).read) == writes[::2]
 
 
 def test_a_write_that_may_fail_its_condition_is_left_to_the_emulator():

@@ -16,6 +16,11 @@ class Payment(BaseModel):
     cents: PositiveInt
 
 
+def order_status(statuses: list[str]) -> str:
+    """An account may have three open orders."""
+    return "open" if statuses.count("open") < 3 else "refused"
+
+
 def after_purchase(balance: int, points: int, cents: int) -> tuple[int, int]:
     """Points pay up to a tenth of the price, and the rest earns more. So order matters."""
     redeemed = min(points, cents // 10)

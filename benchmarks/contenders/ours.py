@@ -3,17 +3,19 @@
 import os
 from typing import Any
 
-from benchmarks.contenders.business import Payment, Transfer, after_purchase
+from benchmarks.contenders.business import Payment, Transfer, after_purchase, order_status
 from benchmarks.contenders.payments import charge
 from onceward import ConditionFailed, Consumer, Table, Transaction
 
 accounts = Table(os.environ["ACCOUNTS_TABLE"], key="account_id")
 entries = Table(os.environ["ENTRIES_TABLE"], key="id")
+placed = Table(os.environ["ORDERS_TABLE"], key="account", sort_key="id", queried=True)
 
 transfers = Consumer("transfers")
 checkouts = Consumer("checkouts")
 inserts = Consumer("inserts")
 purchases = Consumer("purchases")
+orders = Consumer("orders")
 uploads = Consumer("uploads")
 lines = Consumer("lines")
 
@@ -46,6 +48,12 @@ def purchase(payment: Payment, tx: Transaction) -> None:
         raise LookupError("no such account")
     balance, points = after_purchase(int(account["balance"]), int(account["points"]), payment.cents)
     tx.update(accounts[payment.account], {"balance": balance, "points": points})
+
+
+@orders.handler(key="id")
+def order(payment: Payment, tx: Transaction) -> None:
+    status = order_status([row["status"] for row in tx.query(placed, payment.account)])
+    tx.put(placed[payment.account, payment.id], {"status": status, "cents": payment.cents})
 
 
 # The insert again, from the two kinds of message that are not the sender's own JSON.

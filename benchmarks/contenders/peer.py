@@ -12,13 +12,13 @@ from aws_lambda_powertools import Logger, Metrics
 from botocore.config import Config
 from botocore.exceptions import ClientError
 
-from benchmarks.contenders.business import Payment, Transfer, after_purchase
+from benchmarks.contenders.business import Payment, Transfer, after_purchase, order_status
 
 Json = dict[str, Any]
 
 THREADS = int(os.environ.get("THREADS", 1))
 ACCOUNTS, ENTRIES = os.environ["ACCOUNTS_TABLE"], os.environ["ENTRIES_TABLE"]
-IDEMPOTENCY = os.environ["IDEMPOTENCY_TABLE"]
+IDEMPOTENCY, ORDERS = os.environ["IDEMPOTENCY_TABLE"], os.environ["ORDERS_TABLE"]
 
 dynamodb = boto3.client(
     "dynamodb",
@@ -80,6 +80,30 @@ def spend(payment: Payment) -> Json:
             ":old_balance": old["balance"],
             ":old_points": old["points"],
         },
+    }
+
+
+def place(payment: Payment) -> tuple[Json, Json]:
+    """Query the account's orders. Gives the put of a new one, and the write that guards it.
+
+    The partition's counter is a row that sorts first, so one query reads it before the orders.
+    """
+    account = {"S": payment.account}
+    rows = dynamodb.query(
+        TableName=ORDERS,
+        KeyConditionExpression="account = :account",
+        ExpressionAttributeValues={":account": account},
+        ConsistentRead=True,
+    )["Items"]
+    seen = rows.pop(0)["changes"] if rows and "changes" in rows[0] else {"N": "0"}
+    status = order_status([row["status"]["S"] for row in rows])
+    order = {"id": {"S": payment.id}, "status": {"S": status}, "cents": {"N": str(payment.cents)}}
+    return {"TableName": ORDERS, "Item": {"account": account, **order}}, {
+        "TableName": ORDERS,
+        "Key": {"account": account, "id": {"S": "#"}},
+        "UpdateExpression": "ADD changes :one",
+        "ConditionExpression": "attribute_not_exists(changes) OR changes = :seen",
+        "ExpressionAttributeValues": {":one": {"N": "1"}, ":seen": seen},
     }
 
 

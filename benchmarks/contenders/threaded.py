@@ -91,6 +91,14 @@ def purchase(payment: Payment) -> None:
         pass
 
 
+def order(payment: Payment) -> None:
+    while True:
+        put, guard = peer.place(payment)
+        if not commit(payment, {"Put": put}, {"Update": guard}):
+            return
+
+
+orders = consumer(Payment, order)
 transfers = consumer(Transfer, post)
 checkouts = consumer(Transfer, check_out)
 inserts = consumer(Payment, insert)

@@ -71,6 +71,13 @@ def purchase(message: Payment) -> None:
         pass
 
 
+def order(message: Payment) -> None:
+    """Nothing guards the query, so two invocations can both open a third order."""
+    put, _ = peer.place(message)
+    write(dynamodb.put_item, **put)
+
+
+orders = consumer(Payment, order)
 transfers = consumer(Transfer, post)
 checkouts = consumer(Transfer, check_out)
 inserts = consumer(Payment, insert)

@@ -31,6 +31,8 @@ STATES = [None] + [
 class Viewing(Forecast):
     """One item, which may be known already, and may have another message's write staged."""
 
+    records = A.table  # it has no layout, and is not queried
+
     def __init__(self, state, known=True, mate=None):
         super().__init__(ItemCache())
         self.state, self.reads = state, 0
@@ -240,7 +242,9 @@ def test_which_catches_are_ambiguous(steps, ambiguous):
 def test_a_stopped_run_stays_stopped(again):
     gate = Gate()
     draft = Draft(
-        Viewing(None, known=False), gate, SimpleNamespace(read=lambda item: gate.stop(Again(item)))
+        Viewing(None, known=False),
+        gate,
+        SimpleNamespace(records=A.table, read=lambda item: gate.stop(Again(item))),
     )
     tx = Transaction(draft, gate, None, NO_CALLS)
     for steps in (lambda tx: tx.get(A), again):

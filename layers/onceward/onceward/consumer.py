@@ -24,13 +24,12 @@ from onceward._aws import telemetry
 from onceward._decode import envelopes, keys, records
 from onceward._decode.identity import Declared
 from onceward._decode.routing import Handlers, Types
-from onceward._dynamodb import receipts
+from onceward._dynamodb import layout, receipts, wire
 from onceward._engine import direct, invocation
 from onceward._engine.deploys import DeployCheck
 from onceward._engine.settings import Settings
 from onceward.errors import Discard, OncewardError, SetupError
 from onceward.outcomes import Outcome
-from onceward.tables import Table
 
 F = TypeVar("F", bound=Callable[[Any, Any], object])
 U = TypeVar("U", bound=Callable[..., object])
@@ -75,7 +74,7 @@ class Consumer:
         if not table:
             raise SetupError(
                 "set the environment variable IDEMPOTENCY_TABLE to the name of a DynamoDB table "
-                "with partition key 'id' and TTL on 'expiration'"
+                "with partition key 'id' and TTL on 'expiration'. For others, see docs/migrating.md"
             )
         kinds = tuple(poison) if isinstance(poison, Iterable) else (poison,)
         if not all(isinstance(kind, type) and issubclass(kind, Exception) for kind in kinds):
@@ -99,10 +98,11 @@ class Consumer:
             raise SetupError(f"max_payload_bytes= takes an int above 0, not {max_payload_bytes!r}")
         self.name = name
         self.table = table
+        self._layout = layout.of(os.environ)
         self._declared = Declared(original_name == name, share_receipts, previous_type_field)
         self._settings = Settings(
             name=name,
-            table=Table(table, key="id"),
+            table=wire.records(layout.Store(table, self._layout)),
             handlers=Handlers(
                 original_name or name, type_field, decodes=decode is not None, fetches=bool(buckets)
             ),

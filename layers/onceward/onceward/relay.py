@@ -11,6 +11,7 @@ from typing import Any
 
 from onceward._aws import sdk, telemetry
 from onceward._data.reasons import error_code
+from onceward._dynamodb import layout
 from onceward._dynamodb.relay_items import StreamRecord, with_outbox
 from onceward._outbox import delays, hops, outgoing, sending
 from onceward._outbox.parking import Parked
@@ -41,13 +42,14 @@ class Relay:
         self._table = os.environ.get("IDEMPOTENCY_TABLE", "")
         if not self._table:
             raise SetupError("set IDEMPOTENCY_TABLE to the name of the idempotency table")
-        self._scheduler = delays.Scheduler.from_environment(self._table)
+        self._layout = layout.of(os.environ)
+        self._scheduler = delays.Scheduler.from_environment(self._table, self._layout)
         self._max_hops = hops.limit()
         telemetry.start("dynamodb")
 
     def __call__(self, event: Any, context: Any) -> dict[str, list[dict[str, str]]]:
         start, remaining = time.monotonic(), context.get_remaining_time_in_millis() / 1000
-        records = with_outbox(event, outgoing.ATTRIBUTE)
+        records = with_outbox(event, outgoing.ATTRIBUTE, self._layout)
         # Sending stops early, so that there is time to park what was not sent.
         with sdk.deadline(start + remaining * 0.6):
             accepted, leftovers = _send(records, self._scheduler, self._max_hops)
@@ -64,7 +66,7 @@ class Relay:
         def park(parked: Parked | None) -> None:
             if parked is None:
                 raise sdk.OutOfTime
-            parked.store(self._table)
+            parked.store(self._table, self._layout)
 
         results = sdk.parallel([partial(park, left.parked) for left in leftovers])
         return [None if result is None else error_code(result) for result in results]

@@ -353,3 +353,44 @@ def test_a_broken_template_is_an_error_and_not_a_pass(tmp_path, text, cause):
     (tmp_path / "template.yaml").write_text(text)
     with pytest.raises(CliError, match=cause):
         check(tmp_path)
+
+
+LAYOUT = "Environment.Variables.IDEMPOTENCY_LAYOUT"
+OWN = "own_table=true, key_attr=pk, sort_key_attr=sk, expiry_attr=ttl"
+POWERTOOLS = "key_attr=pk, sort_key_attr=sk, static_pk_value=p, expiry_attr=ttl"
+
+
+def single_table(setting, index=("gsi1",), kind="S"):
+    def schema(names):
+        roles = zip(names, ("HASH", "RANGE"), strict=False)
+        return [{"AttributeName": name, "KeyType": role} for name, role in roles]
+
+    types = dict.fromkeys(index, kind) | {"pk": "S", "sk": "S"}
+    return {
+        f"Globals.Function.{LAYOUT}": setting,
+        f"{TABLE}.KeySchema": schema(["pk", "sk"]),
+        f"{TABLE}.AttributeDefinitions": [
+            {"AttributeName": name, "AttributeType": each} for name, each in types.items()
+        ],
+        f"{TABLE}.TimeToLiveSpecification.AttributeName": "ttl",
+        f"{TABLE}.GlobalSecondaryIndexes": [{"IndexName": "i", "KeySchema": schema(index)}],
+    }
+
+
+@pytest.mark.parametrize(
+    ("changes", "rules"),
+    [
+        (single_table(OWN, ["status", "data"]) | with_relay(), []),
+        (single_table(OWN, ["sk", "pk"]), []),
+        (single_table(POWERTOOLS, ["status", "created"]), []),
+        (single_table("key_attr=pk, expiry_attr=ttl"), ["receipts-key"]),
+        (single_table("own_table=true, key_attr=pk, sort_key_attr=sk"), ["ttl"]),
+        (single_table("key_attr=pk, sort_key_attr=sk"), ["layout"]),
+        (single_table(POWERTOOLS, ["status", "sk"]), ["receipts-index"]),
+        (single_table(POWERTOOLS, ["created", "data"], "N"), ["receipts-index"]),
+        (single_table(OWN, ["outbox"]), ["receipts-index"]),
+        (single_table("") | with_relay() | {f"{FUNCTION}.{LAYOUT}": OWN}, ["layout"]),
+    ],
+)
+def test_a_table_with_a_layout(checked, changes, rules):
+    assert found(checked(changes)) == rules

@@ -16,6 +16,7 @@ from onceward._data.paths import Kinds, Name
 from onceward._data.plans import ANY_NUMBER, Change, Guard, Plan, Range, Recheck, Write
 from onceward._data.values import ABSENT, ZERO
 from onceward._dynamodb import wire
+from onceward._dynamodb.layout import Layout
 from onceward.errors import InvalidEffect
 from onceward.tables import Item
 
@@ -34,7 +35,8 @@ def _short(number: int) -> str:
 
 
 class _Placeholders:
-    def __init__(self) -> None:
+    def __init__(self, layout: Layout) -> None:
+        self._layout = layout
         self.names: dict[str, str] = {}
         self.values: dict[str, Any] = {}
         self._by_name: dict[str, str] = {}
@@ -44,7 +46,7 @@ class _Placeholders:
             return ".".join(map(self.name, name))
         if name not in self._by_name:
             self._by_name[name] = placeholder = f"#{_short(len(self._by_name))}"
-            self.names[placeholder] = name
+            self.names[placeholder] = self._layout.name(name)
         return self._by_name[name]
 
     def value(self, value: Any) -> str:
@@ -55,14 +57,14 @@ class _Placeholders:
 
 def action(item: Item, change: Change) -> dict[str, Any]:
     guard, write = change
-    use = _Placeholders()
+    use = _Placeholders(wire.layout_of(item.table))
     body: dict[str, Any] = {"TableName": item.table.name}
     if condition := _condition(item, guard, write, use):
         body["ConditionExpression"] = condition
         body["ReturnValuesOnConditionCheckFailure"] = "ALL_OLD"
     if write is not None and write.replaces and not write.deletes:
         kind, whole = "Put", write.apply(None, item.key) or {}
-        body["Item"] = {name: wire.to_wire(value) for name, value in whole.items()}
+        body["Item"] = wire.whole(item, whole)
     else:
         body["Key"] = wire.key_of(item)
         if write is not None and write.deletes:

@@ -80,7 +80,7 @@ class ItemCache:
             reply = sdk.run(partial(get, TableName=item.table.name, Key=wire.key_of(item)))
         except Exception as error:
             return {item: request_error(error)}
-        self.learn(item, wire.from_wire(reply["Item"]) if reply.get("Item") else None)
+        self.learn(item, wire.found(item, reply.get("Item")))
         return {}
 
     def refresh(self, items: Iterable[Item]) -> Errors:
@@ -154,11 +154,16 @@ def _split(part: list[Item], error: Exception) -> list[list[Item]]:
 
 def _batch_get(items: list[Item]) -> dict[Item, Attributes | None]:
     """Leaves out the items that DynamoDB would not get round to."""
-    tables = {item.table.name: item.table for item in items}
+    key_names: dict[str, tuple[str, ...]] = {}
+    by_key: dict[tuple[Any, ...], Item] = {}
+    for item in items:
+        key = wire.stored_key(item)
+        names = key_names.setdefault(item.table.name, tuple(key))
+        by_key[item.table.name, *map(key.get, names)] = item
     found: dict[Item, Attributes | None] = dict.fromkeys(items)
 
-    def identify(name: str, attributes: Attributes) -> Item:
-        return Item(tables[name], {key: attributes[key] for key in tables[name].key_names})
+    def identify(name: str, typed: dict[str, Any]) -> Item:
+        return by_key[name, *wire.from_wire({key: typed[key] for key in key_names[name]}).values()]
 
     def send(asked: list[Item]) -> list[Item]:
         wanted: dict[str, Any] = {}
@@ -167,10 +172,11 @@ def _batch_get(items: list[Item]) -> dict[Item, Attributes | None]:
             keys["Keys"].append(wire.key_of(item))
         response = sdk.request("dynamodb", "batch_get_item", RequestItems=wanted)
         for name, rows in response.get("Responses", {}).items():
-            for row in map(wire.from_wire, rows):
-                found[identify(name, row)] = row
+            for row in rows:
+                item = identify(name, row)
+                found[item] = wire.found(item, row)
         left = response.get("UnprocessedKeys", {}).items()
-        return [identify(name, wire.from_wire(key)) for name, keys in left for key in keys["Keys"]]
+        return [identify(name, key) for name, keys in left for key in keys["Keys"]]
 
     for item in resending.until_done(send, items, 2 * sdk.TRIES):
         del found[item]

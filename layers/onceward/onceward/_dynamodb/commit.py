@@ -119,7 +119,7 @@ def _cancelled(pack: Pack[T], reasons: list[dict[str, Any]]) -> Answer:
         for (item, change), reason in zip(pack.changes.items(), reasons, strict=True):
             code = reason.get("Code", "None")
             if code == "ConditionalCheckFailed":
-                found = wire.from_wire(reason["Item"]) if reason.get("Item") else None
+                found = wire.found(item, reason.get("Item"))
                 answer.found[item] = found
                 if change.guard.holds(found):  # running the handler again would change nothing
                     problem = f"DynamoDB fails a condition in {item.table.name} that seems to hold"

@@ -12,9 +12,9 @@ from typing import Any
 
 from onceward._data.plans import Change
 from onceward._data.values import Attributes
-from onceward._dynamodb import call_records, receipts, writes
+from onceward._dynamodb import call_records, receipts, wire, writes
 from onceward._dynamodb.call_records import CallState
-from onceward.tables import Table
+from onceward._dynamodb.layout import Store
 
 DECISIONS = (CallState.KEPT, CallState.UNDONE)
 EVERY_CALL = ""  # stands for a name in a decision about all the calls that are not named
@@ -148,7 +148,7 @@ def changes_to(stored: Items, states: Mapping[MadeCall, str]) -> dict[str, Chang
     }
 
 
-def store(table: str, changes: Mapping[str, Change]) -> None:
+def store(table: Store, changes: Mapping[str, Change]) -> None:
     for key, change in changes.items():
-        if not writes.conditional(Table(table, key="id")[key], change):
+        if not writes.conditional(wire.records(table)[key], change):
             raise Unsettled("its calls changed while this command ran; look at them again")

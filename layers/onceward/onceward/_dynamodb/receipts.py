@@ -26,8 +26,8 @@ from aws_lambda_powertools.utilities.idempotency.persistence.datarecord import D
 from onceward._data import values
 from onceward._data.plans import Change, Guard, Write
 from onceward._data.values import ABSENT, Attributes
-from onceward._dynamodb import writes
-from onceward.errors import KeyReused, OncewardError, Retry
+from onceward._dynamodb import layout, writes
+from onceward.errors import KeyReused, OncewardError, Retry, SetupError
 from onceward.tables import Item
 
 LONGEST_INVOCATION = 900  # seconds
@@ -197,6 +197,11 @@ class Idempotency:
 
         If `stored` is a completed record, the function does not run and the result is None.
         """
+        if stored and "status" not in stored:
+            raise SetupError(
+                "the item under its key has no status, so it is not a record that we can read. "
+                f"If the table's attributes have other names, give them in {layout.VARIABLE}"
+            )
         layers = self._plain if stored is None else self._validating
         layer, ran = layers.take(stored), False
 
@@ -287,7 +292,7 @@ def limit_claim(item: Item, stored: Attributes) -> None:
     The usual recipe writes such claims when it is not given the Lambda context. Whoever holds one
     cannot run for longer than any invocation can.
     """
-    if is_completed(stored) or stored.get("in_progress_expiration"):
+    if stored.get("status") != "INPROGRESS" or stored.get("in_progress_expiration"):
         return
     end = Decimal(int((time.time() + LONGEST_INVOCATION) * 1000))
     limited = Write(stored | {"in_progress_expiration": end}, replaces=True)

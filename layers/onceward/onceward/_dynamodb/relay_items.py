@@ -7,6 +7,7 @@ import json
 from typing import Any, NamedTuple
 
 from onceward._aws import sdk
+from onceward._dynamodb.layout import DEFAULT, NAME_PREFIX, VARIABLE, Layout, looks_like_id
 from onceward.errors import SetupError
 
 
@@ -16,7 +17,7 @@ class StreamRecord(NamedTuple):
     stored: str  # the receipt's outbox
 
 
-def with_outbox(event: Any, attribute: str) -> list[StreamRecord]:
+def with_outbox(event: Any, attribute: str, layout: Layout) -> list[StreamRecord]:
     """The records of receipts that hold an outbox, with one record for each outbox.
 
     An event of any other shape raises, because Lambda would take a return as success.
@@ -31,8 +32,8 @@ def with_outbox(event: Any, attribute: str) -> list[StreamRecord]:
                 continue
             if "NewImage" not in change:
                 raise SetupError("the relay's stream needs the StreamViewType NEW_IMAGE")
-            if (stored := change["NewImage"].get(attribute, {}).get("S")) is not None:
-                receipt = change["NewImage"]["id"]["S"]
+            stored = change["NewImage"].get(attribute, {}).get("S")
+            if stored is not None and (receipt := _id_of(change["NewImage"], layout)) is not None:
                 first = StreamRecord(change["SequenceNumber"], receipt, stored)
                 found.setdefault((receipt, stored), first)
     except (AttributeError, KeyError, TypeError):
@@ -40,24 +41,46 @@ def with_outbox(event: Any, attribute: str) -> list[StreamRecord]:
     return list(found.values())
 
 
-def put(table: str, item: dict[str, str | int]) -> None:
-    typed = {name: {"S" if isinstance(v, str) else "N": str(v)} for name, v in item.items()}
-    sdk.request("dynamodb", "put_item", TableName=table, Item=typed)
+def _id_of(image: dict[str, Any], layout: Layout) -> str | None:
+    """The id of an item that has an outbox, or None if it is a business item."""
+    item = {name: typed.get("S") for name, typed in image.items()}
+    laid_out = NAME_PREFIX + "committed_at" in item
+    if not laid_out and layout != DEFAULT:
+        # A consumer that lacks the setting stores plain receipts. Ignoring one would lose messages.
+        plain = layout.key_names == DEFAULT.key_names and "committed_at" in item
+        return item["id"] if plain and looks_like_id(item.get("id") or "") else None
+    record_id = layout.id_of(item)
+    if record_id is None or (laid_out and layout == DEFAULT):
+        raise SetupError(f"give the relay the {VARIABLE} of the consumers that use its table")
+    return record_id
 
 
-def release(table: str, item_id: str, outbox: str, expires: int) -> str:
+def _typed(item: dict[str, Any]) -> dict[str, Any]:
+    return {name: {"S" if isinstance(v, str) else "N": str(v)} for name, v in item.items()}
+
+
+def put(table: str, layout: Layout, item: dict[str, str | int]) -> None:
+    sdk.request("dynamodb", "put_item", TableName=table, Item=_typed(layout.stored(item)))
+
+
+def release(table: str, layout: Layout, item_id: str, outbox: str, expires: int) -> str:
     """The UpdateItem request, as JSON, that turns a delayed message's item into an outbox.
 
     Made a second time, or for an item that a replay has taken, it changes nothing.
     """
-    update = "REMOVE #messages SET #outbox = #messages, committed_at = due_at, expiration = :end"
+    names = {"#outbox": outbox, "#messages": layout.name("messages")}
+    expiry = layout.expiry_attr
+    if expiry != DEFAULT.expiry_attr:  # a name that the user chose may be a reserved word
+        names["#expiry"], expiry = expiry, "#expiry"
+    times = f"{layout.name('committed_at')} = {layout.name('due_at')}, {expiry} = :end"
+    update = f"REMOVE #messages SET #outbox = #messages, {times}"
     return json.dumps(
         {
             "TableName": table,
-            "Key": {"id": {"S": item_id}},
+            "Key": _typed(layout.key(item_id)),
             "UpdateExpression": update,
             "ConditionExpression": "attribute_exists(#messages)",
-            "ExpressionAttributeNames": {"#outbox": outbox, "#messages": "messages"},
+            "ExpressionAttributeNames": names,
             "ExpressionAttributeValues": {":end": {"N": str(expires)}},
         }
     )

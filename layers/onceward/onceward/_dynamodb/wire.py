@@ -1,4 +1,7 @@
-"""Values to and from the typed JSON that DynamoDB's API speaks, such as {"N": "5"}."""
+"""Values to and from the typed JSON that DynamoDB's API speaks, such as {"N": "5"}.
+
+This is also where our own records take the keys and names that their table's layout gives them.
+"""
 
 from __future__ import annotations
 
@@ -9,7 +12,8 @@ from typing import Any
 from boto3.dynamodb.types import Binary, TypeSerializer
 
 from onceward._data.values import Attributes, number
-from onceward.tables import Item
+from onceward._dynamodb.layout import DEFAULT, KEY_PREFIX, Layout, Store
+from onceward.tables import Item, Table
 
 _serializer = TypeSerializer()
 _DIGITS = Context(prec=38)
@@ -62,5 +66,59 @@ _READERS: dict[str, Callable[[Any], Any]] = {
 }
 
 
+class _LaidOut(Table):
+    """Our records in a table with a layout. Handlers may have their own Table of the same name."""
+
+    layout: Layout
+
+    def __getitem__(self, key: Any) -> Item:
+        item = super().__getitem__(key)
+        # The business item whose `id` has this value is another item, so the two must not be equal.
+        item._identity += (self.layout,)  # type: ignore[assignment]
+        return item
+
+
+def records(store: Store) -> Table:
+    """The idempotency table as the code knows it: a record is named by its `id`."""
+    if store.layout == DEFAULT:
+        return Table(store.name, key="id")
+    table = _LaidOut(store.name, key="id")
+    vars(table)["layout"] = store.layout
+    return table
+
+
+def layout_of(table: Table) -> Layout:
+    return table.layout if type(table) is _LaidOut else DEFAULT
+
+
+def stored_key(item: Item) -> Attributes:
+    table = item.table
+    return table.layout.key(item.key["id"]) if type(table) is _LaidOut else item.key
+
+
 def key_of(item: Item) -> dict[str, Any]:
-    return {name: to_wire(value) for name, value in item.key.items()}
+    return {name: to_wire(value) for name, value in stored_key(item).items()}
+
+
+def whole(item: Item, attributes: Attributes) -> dict[str, Any]:
+    """What a put sends, given all of the item's attributes."""
+    if type(item.table) is _LaidOut:
+        attributes = item.table.layout.stored(attributes)
+    return {name: to_wire(value) for name, value in attributes.items()}
+
+
+def found(item: Item, typed: Mapping[str, Any] | None) -> Attributes | None:
+    """The item's attributes, given what DynamoDB returned for it, if anything."""
+    if not typed:
+        return None
+    if type(item.table) is _LaidOut:
+        return item.table.layout.record(item.key["id"], from_wire(typed))
+    return from_wire(typed)
+
+
+def is_reserved(item: Item, own: Table) -> bool:
+    """Whether a handler's item has a key that one of our records may have."""
+    if type(own) is not _LaidOut or item.table is own or item.table.short_name != own.short_name:
+        return False
+    partition = item.key[item.table.key]
+    return isinstance(partition, str) and partition.startswith(KEY_PREFIX)

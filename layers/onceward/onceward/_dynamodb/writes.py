@@ -30,8 +30,7 @@ def conditional(item: Item, change: Change) -> bool:
     except Exception as error:
         code = error_code(error)
         if isinstance(error, ClientError) and code == "ConditionalCheckFailedException":
-            found = error.response.get("Item")
-            return is_done(item, change, wire.from_wire(found) if found else None)
+            return is_done(item, change, wire.found(item, error.response.get("Item")))
         if code == "TransactionConflictException":
             return False
         raise request_error(error) from error
@@ -68,4 +67,4 @@ def _batch_write(records: Sequence[Record]) -> bool:
 def _entry(item: Item, attributes: Attributes | None) -> dict[str, Any]:
     if attributes is None:
         return {"DeleteRequest": {"Key": wire.key_of(item)}}
-    return {"PutRequest": {"Item": {name: wire.to_wire(v) for name, v in attributes.items()}}}
+    return {"PutRequest": {"Item": wire.whole(item, attributes)}}

@@ -22,6 +22,7 @@ from botocore.exceptions import ClientError
 from onceward._aws import sdk
 from onceward._data.reasons import error_code
 from onceward._dynamodb import relay_items
+from onceward._dynamodb.layout import DEFAULT, Layout
 from onceward._outbox import outgoing
 from onceward._outbox.outgoing import Outgoing
 
@@ -37,10 +38,11 @@ _KEPT_SECONDS = 60 * 86400  # after it is due: as long as a usual receipt, for `
 class Scheduler(NamedTuple):
     table: str
     role: str | None  # what Scheduler assumes to update the table
+    layout: Layout = DEFAULT
 
     @classmethod
-    def from_environment(cls, table: str) -> Scheduler:
-        return cls(table, os.environ.get(ROLE_VARIABLE, "").strip() or None)
+    def from_environment(cls, table: str, layout: Layout) -> Scheduler:
+        return cls(table, os.environ.get(ROLE_VARIABLE, "").strip() or None, layout)
 
 
 def needs_schedule(message: Outgoing, seconds: float) -> bool:
@@ -57,6 +59,7 @@ def entry_of(message: Outgoing, scheduler: Scheduler) -> dict[str, Any]:
     minute = datetime.fromtimestamp(math.ceil(message.due / 60_000) * 60, UTC)
     return {
         "table": scheduler.table,
+        "layout": scheduler.layout,
         "role": scheduler.role or "",
         "name": f"onceward-{name}",
         "at": minute.strftime("at(%Y-%m-%dT%H:%M:%S)"),
@@ -71,10 +74,10 @@ def entry_of(message: Outgoing, scheduler: Scheduler) -> dict[str, Any]:
 
 def schedule(entry: dict[str, Any]) -> str:
     """Store the message, then make its schedule. Returns the schedule's name."""
-    table, item = entry["table"], entry["item"]
-    relay_items.put(table, item)
+    table, layout, item = entry["table"], entry["layout"], entry["item"]
+    relay_items.put(table, layout, item)
     release = relay_items.release(
-        table, item["id"], outgoing.ATTRIBUTE, item["due_at"] + _KEPT_SECONDS
+        table, layout, item["id"], outgoing.ATTRIBUTE, item["due_at"] + _KEPT_SECONDS
     )
     partition = entry["role"].removeprefix("arn:").partition(":")[0]
     try:

@@ -7,6 +7,7 @@ import time
 from dataclasses import asdict, dataclass
 
 from onceward._dynamodb import relay_items
+from onceward._dynamodb.layout import Layout
 from onceward._outbox import outgoing
 
 PREFIX = "onceward:parked#"
@@ -40,5 +41,5 @@ class Parked:
         digest = hashlib.sha256(ascii((receipt, stored)).encode()).hexdigest()[:32]
         return cls(PREFIX + digest, stored, receipt, UNREADABLE, int(time.time()))
 
-    def store(self, table: str) -> None:
-        relay_items.put(table, asdict(self))
+    def store(self, table: str, layout: Layout) -> None:
+        relay_items.put(table, layout, asdict(self))

@@ -16,7 +16,7 @@ from onceward._data.paths import Name
 from onceward._data.plans import NO_GUARD, Change, Guard, Plan, Recheck, Write
 from onceward._data.queries import COUNT, Query, Rows
 from onceward._data.values import ABSENT, Attributes, same
-from onceward._dynamodb import actions
+from onceward._dynamodb import actions, wire
 from onceward._staging import arguments
 from onceward._staging.endings import Again, Gate
 from onceward._staging.entries import Entry
@@ -251,6 +251,11 @@ class Draft:
                 raise InvalidEffect(
                     f"a message can read and write at most {MAX_ITEMS} items, "
                     "where each partition of a queried table counts as one more"
+                )
+            if wire.is_reserved(item, self.source.records):
+                raise InvalidEffect(
+                    f"table {item.table.name} also holds receipts, so the partition keys "
+                    "that begin with 'onceward:' are reserved"
                 )
             entry = self._entries[item] = Entry(item, self.forecast.peek(item))
         return entry

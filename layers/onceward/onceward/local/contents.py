@@ -19,6 +19,7 @@ from onceward.local.services import messages, tables
 from onceward.local.services.cloud import Cloud
 from onceward.local.services.messages import DeadLetter, Published
 from onceward.local.services.moto_patches import sqs
+from onceward.local.services.records import Records
 from onceward.local.services.tables import Change, Snapshot
 from onceward.local.template.blueprint import (
     BUS,
@@ -59,18 +60,37 @@ class Contents:
             return list(tables.scan(self.blueprint.find(table, TABLE).name).values())
 
     def snapshot(self, *, receipts: bool = True) -> Snapshot:
-        """Every table's items by key; without the idempotency table if `receipts` is false."""
-        left_out = [] if receipts else self.idempotency_tables
+        """Every table's items by key; without Onceward's own records if `receipts` is false."""
+        own = [] if receipts else self.idempotency_tables
+        found: Snapshot = {}
         with self._cloud.lock:
-            return {
-                table.logical_id: tables.scan(table.name)
-                for table in self.blueprint.of_type(TABLE)
-                if table.logical_id not in left_out
-            }
+            for table in self.blueprint.of_type(TABLE):
+                if table.logical_id not in own:
+                    found[table.logical_id] = tables.scan(table.name)
+                elif (records := self._records(table.logical_id)).is_shared:
+                    items = tables.scan(table.name).items()
+                    found[table.logical_id] = {k: v for k, v in items if not records.read(v)}
+        return found
 
     def changes(self, since: Snapshot) -> list[Change]:
+        """In a table that holds both business items and receipts, only the former count."""
         now = self.snapshot()
-        return tables.difference(since, {table: now[table] for table in since})
+        found = tables.difference(since, {table: now[table] for table in since})
+        for table in self.idempotency_tables:
+            if (records := self._records(table)).is_shared:
+                found = [
+                    one
+                    for one in found
+                    if one.table != table or not records.read(one.after or one.before or {})
+                ]
+        return found
+
+    def _records(self, table: str) -> Records:
+        return Records(self.blueprint, table)
+
+    def _record(self, table: str, record_id: str) -> Attributes | None:
+        with self._cloud.lock:
+            return self._records(table).get(record_id)
 
     @property
     def idempotency_tables(self) -> list[str]:
@@ -137,15 +157,17 @@ class Contents:
         return sorted(waiting, key=lambda item: item["due_at"])
 
     def _relay_items(self, prefix: str) -> list[Attributes]:
-        names = (self.blueprint.resources[table].name for table in self.idempotency_tables)
+        own = map(self._records, self.idempotency_tables)
         with self._cloud.lock:
-            return [item for name in names for item in tables.scan(name, prefix).values()]
+            return [item for records in own for item in records.all(prefix)]
 
     def stored(self, table: str) -> list[outgoing.Outgoing]:
         """The published messages in an idempotency table's receipts, sent or not."""
+        with self._cloud.lock:
+            records = self._records(table).all()
         return [
             message
-            for receipt in self.items(table)
+            for receipt in records
             if outgoing.ATTRIBUTE in receipt
             for message in outgoing.decode(receipt[outgoing.ATTRIBUTE])
         ]
@@ -198,7 +220,7 @@ class Contents:
     def _failure(self, message_id: str) -> tuple[str, Attributes | None]:
         """The message's failure record, after the table that holds it."""
         for table in self.idempotency_tables:
-            if record := self.item(table, failure_records.record_id(message_id)):
+            if record := self._record(table, failure_records.record_id(message_id)):
                 return table, record
         return "", None
 
@@ -208,7 +230,7 @@ class Contents:
         """The items under a failed message's receipt ids, and the calls that they list."""
 
         def get(ids: list[str]) -> dict[str, Attributes]:
-            return {key: item for key in ids if (item := self.item(table, key))}
+            return {key: item for key in ids if (item := self._record(table, key))}
 
         stored = get(list((record or {}).get("receipts", ())))
         return stored, [call for each in made_calls.read(stored, get).values() for call in each]
@@ -247,7 +269,7 @@ class Contents:
             others = decisions.keys() - {n for one in made for n in (one.name, one.provider_key)}
             others.discard(made_calls.EVERY_CALL)
             unused &= others
-            consumer = self.item(table, registry.CONSUMER_PREFIX + record["consumer"]) or {}
+            consumer = self._record(table, registry.CONSUMER_PREFIX + record["consumer"]) or {}
             by_id = made_calls.prefixes_by_message_id(json.loads(consumer.get("entries", "[]")))
             try:
                 states = made_calls.decide(
@@ -263,7 +285,7 @@ class Contents:
         if unused:
             raise StackError(f"no dead letter has made a call named {min(unused)!r}")
         for table, item in items:
-            self.seed(table, item)
+            self._records(table).replace(dict(item))
 
     def redrive(
         self, queue: object = None, *, calls: str | Mapping[str, str] | None = None

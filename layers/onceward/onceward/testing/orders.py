@@ -11,6 +11,7 @@ from collections.abc import Iterator, Sequence
 from itertools import islice, permutations
 from typing import Any
 
+from onceward._dynamodb import layout
 from onceward.local.invocation import Invocation
 from onceward.local.protocol import Request
 from onceward.local.runtime.pollers import Poller, QueuePoller
@@ -51,8 +52,9 @@ def receipts_in(request: Request) -> Iterator[str]:
     """The ids of the messages whose receipts this request would store."""
     if request.operation == "TransactWriteItems":
         for _, item in tables.named_items(request):
-            if "committed_at" in item and "message_id" in item:
-                yield item["message_id"].get("S")
+            for prefix in ("", layout.NAME_PREFIX):
+                if f"{prefix}committed_at" in item and f"{prefix}message_id" in item:
+                    yield item[f"{prefix}message_id"].get("S")
 
 
 def deliver_next(pollers: Sequence[Poller], order: Order) -> Invocation | None:

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import TYPE_CHECKING, Any
 
+from onceward._data.values import Attributes
 from onceward._dynamodb import receipts, wire
 from onceward._dynamodb.call_records import CallState
 from onceward.local.faults import Send
@@ -19,6 +20,7 @@ from onceward.local.invocation import Invocation
 from onceward.local.protocol import Request, Response
 from onceward.local.services import tables
 from onceward.local.services.moto_patches.dynamodb import backend, image
+from onceward.local.services.records import Records
 from onceward.testing.orders import receipts_in
 
 if TYPE_CHECKING:
@@ -80,40 +82,46 @@ class Rival:
 
 def for_each_call(stack: KitStack) -> Iterator[tuple[Rival, set[str]]]:
     """The rivals to try, each with the calls that it follows, given a run that met none."""
-    own = {stack.physical_id(table) for table in stack.idempotency_tables}
     for index, invocation in enumerate(stack.invocations):
         commits = [request for request in invocation.requests if any(receipts_in(request))]
         if not (commits and len(invocation.results) == 1 and (calls := made(stack, invocation))):
             continue
-        items = (pair for pair in tables.named_items(commits[-1]) if pair[0] not in own)
+        items = (pair for pair in tables.named_items(commits[-1]) if not _record(stack, *pair))
         for table, item in islice(items, MAX_ITEMS):
             key = {name: item[name] for name in backend().get_table(table).table_key_attrs}
             for change in (_NUMBERS, _TEXT, _EXISTENCE):
                 yield Rival(index, table, key, change), calls
 
 
-def _written(invocation: Invocation) -> Iterator[tuple[str, str, dict[str, Any]]]:
-    """The table, the id and the attributes of each item that it writes."""
+def _record(stack: KitStack, table: str, item: dict[str, Any]) -> Attributes | None:
+    """Our record that a request writes, or None for a business item."""
+    if table not in map(stack.physical_id, stack.idempotency_tables):
+        return None
+    return Records(stack.blueprint, table).read(wire.from_wire(item))
+
+
+def _written(stack: KitStack, invocation: Invocation) -> Iterator[tuple[str, Attributes]]:
+    """Each of our records that it writes, after its table."""
     for request in invocation.requests:
         if request.service == "dynamodb" and request.writes:
             for table, item in tables.named_items(request):
-                yield table, item.get("id", {}).get("S", ""), item
+                if record := _record(stack, table, item):
+                    yield table, record
 
 
-def attempted(invocation: Invocation) -> set[str]:
+def attempted(stack: KitStack, invocation: Invocation) -> set[str]:
     """The digest of each call that it claimed."""
-    return {name.rpartition(_CALL)[2] for _, name, _ in _written(invocation) if _CALL in name}
+    names = (record["id"] for _, record in _written(stack, invocation))
+    return {name.rpartition(_CALL)[2] for name in names if _CALL in name}
 
 
 def made(stack: KitStack, invocation: Invocation) -> set[str]:
     """Those of its calls that have a result, and were not undone."""
-    own = {stack.physical_id(table) for table in stack.idempotency_tables}
     completed, undone = set(), set()
-    for table, name, item in _written(invocation):
-        if table not in own:
-            continue
-        if _CALL in name and receipts.is_completed(stack.item(table, name)):
+    for table, record in _written(stack, invocation):
+        name = record["id"]
+        if _CALL in name and receipts.is_completed(Records(stack.blueprint, table).get(name)):
             completed.add(name.rpartition(_CALL)[2])
-        listed = wire.from_wire(item).get("calls", {})
+        listed = record.get("calls", {})
         undone |= {digest for digest, state in listed.items() if state == CallState.UNDOING}
     return completed - undone

@@ -119,7 +119,7 @@ class Sweep:
                     raise self._failure(f"Not exactly once. When {trial.words}:", differences)
                 report.reordered.append(trial.words)
             report.survived.append(trial.words)
-        if any(map(rivals.attempted, batches)):
+        if any(rivals.attempted(self.stack, batch) for batch in batches):
             self._try_rivals(next(orders.candidates(batches)), report)
         if self._strays:
             raise self._failure("No fault changed this scenario's end state, but:", [])
@@ -149,7 +149,7 @@ class Sweep:
                 report.stuck.append(words)
             elif invocation.deleted and (calls := calls & rivals.made(self.stack, invocation)):
                 alone = self._meet(order, replace(rival, early=True, wrote=False))
-                if alone and calls - rivals.attempted(alone):
+                if alone and calls - rivals.attempted(self.stack, alone):
                     problem = "the call was made, but the message commits as if it had not been"
                     raise self._failure(f"Not exactly once. When {words}:", [problem])
             report.survived.append(words)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from itertools import product
 
-from onceward.cli.check import permissions, scheduling
+from onceward.cli.check import permissions, receipts, scheduling
 from onceward.cli.check.findings import Problems
 from onceward.cli.check.sources import Source
 from onceward.cli.check.template import Resource, Undecided
@@ -90,39 +90,6 @@ def receipt_expiry(source: Source, _: list[Source]) -> Problems:
             f"Receipts last {_span(kept)}, but a copy of a message can arrive {_span(needed)} "
             "later and would take effect again.",
             f"Remove keep_receipts from the Consumer, or make it {_span(needed)} or more.",
-        )
-
-
-def ttl(source: Source, _: list[Source]) -> Problems:
-    table = source.table
-    fix = "Set TimeToLiveSpecification: {AttributeName: expiration, Enabled: true}."
-    if table.type == "AWS::Serverless::SimpleTable":
-        yield table, "A SimpleTable has no TTL.", f"Use an AWS::DynamoDB::Table. {fix}"
-    elif not table.type.startswith("AWS::DynamoDB::"):
-        raise Undecided(f"the idempotency table comes from {table.name}")
-    elif not table.flag("TimeToLiveSpecification.Enabled"):
-        yield table, "TTL is off, so receipts and published messages are kept for ever.", fix
-    elif (name := table.get("TimeToLiveSpecification.AttributeName")) != "expiration":
-        yield table, f"TTL is on {name!r}, so receipts go too early or never.", fix
-
-
-def receipts_key(source: Source, _: list[Source]) -> Problems:
-    table = source.table
-    if table.type == "AWS::Serverless::SimpleTable":
-        return  # the rule `ttl` refuses it
-    try:
-        types = {e["AttributeName"]: e["AttributeType"] for e in table.get("AttributeDefinitions")}
-        key = {e["AttributeName"]: types[e["AttributeName"]] for e in table.get("KeySchema")}
-    except (LookupError, TypeError):
-        raise table.undecided("KeySchema") from None
-    if not all(isinstance(each, str) for each in (*key, *key.values())):
-        raise table.undecided("KeySchema")
-    if key != {"id": "S"}:
-        actual = " and ".join(f"{name} ({kind})" for name, kind in key.items())
-        yield (
-            table,
-            f"Its key is {actual}, so {source.function.name} cannot store a receipt.",
-            "Give it the partition key id, a string, and no sort key.",
         )
 
 
@@ -264,8 +231,10 @@ CONSUMER_RULES: Rules = {
     "receives": receives,
     "dead-letter-retention": dead_letter_retention,
     "receipt-expiry": receipt_expiry,
-    "ttl": ttl,
-    "receipts-key": receipts_key,
+    "layout": receipts.layout,
+    "ttl": receipts.ttl,
+    "receipts-key": receipts.key,
+    "receipts-index": receipts.indexes,
     "concurrency": concurrency,
     "fifo": fifo,
     "filter": event_filter,
@@ -277,5 +246,6 @@ CONSUMER_RULES: Rules = {
 RELAY_RULES: Rules = {
     "partial-responses": partial_responses,
     "stream": stream,
+    "layout": receipts.layout,
     "permissions": permissions.relay,
 }

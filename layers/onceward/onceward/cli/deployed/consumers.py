@@ -6,15 +6,16 @@ import json
 from typing import Any
 
 from onceward._dynamodb import registry
+from onceward._dynamodb.layout import Store
 from onceward.cli.deployed.deployment import Source
 from onceward.cli.deployed.items import get_items
 
 
-def entries_of(dynamodb: Any, table: str, ids: list[str]) -> list[Any]:
+def entries_of(dynamodb: Any, table: Store, ids: list[str]) -> list[Any]:
     items = get_items(dynamodb, table, ids)
     return [entry for key in ids if key in items for entry in json.loads(items[key]["entries"])]
 
 
 def consumer_names(dynamodb: Any, source: Source) -> list[str]:
     """The names under which this queue's messages have had receipts, the latest last."""
-    return entries_of(dynamodb, source.table, [registry.QUEUE_PREFIX + source.queue.arn])
+    return entries_of(dynamodb, source.store, [registry.QUEUE_PREFIX + source.queue.arn])

@@ -13,8 +13,11 @@ import boto3
 from botocore.config import Config
 
 from onceward._aws import sdk
+from onceward._dynamodb import layout
+from onceward._dynamodb.layout import Store
 from onceward._outbox import delays
 from onceward.cli.common.output import CliError
+from onceward.errors import SetupError
 from onceward.local.names import choose, short_name
 
 _CONFIG = Config(
@@ -51,10 +54,22 @@ class Source:
     queue: Queue
     table: str
     mapping: dict[str, Any] = field(compare=False)  # as Lambda lists it
+    variables: dict[str, str] = field(compare=False, repr=False)  # its function's
+
+    @property
+    def store(self) -> Store:
+        return _store(self.name, self.variables)
 
     @property
     def state(self) -> str:
         return str(self.mapping["State"])
+
+
+def _store(function: str, variables: dict[str, str]) -> Store:
+    try:
+        return Store(variables["IDEMPOTENCY_TABLE"], layout.of(variables))
+    except SetupError as error:
+        raise CliError(f"{function}'s {error}") from None
 
 
 def function_name(arn: str) -> str:
@@ -157,7 +172,11 @@ class Deployment:
             queue_id = self._logical.get(("AWS::SQS::Queue", queue.name), queue.name)
             names = (logical, function_name(mapping["FunctionArn"]), queue.name, queue_id)
             name = name if uses[name] == 1 else queue.name
-            sources.append(Source(name, (*names, self._function or name), queue, table, mapping))
+            others, variables = (
+                (*names, self._function or name),
+                self._variables(mapping["FunctionArn"]),
+            )
+            sources.append(Source(name, others, queue, table, mapping, variables))
         return sorted(sources, key=lambda source: source.name)
 
     def named(self, consumer: str | None) -> list[Source]:
@@ -175,22 +194,29 @@ class Deployment:
         reply = self.sqs.list_dead_letter_source_queues(QueueUrl=dead.url)
         return len(reply.get("queueUrls", ())) > known
 
-    def tables(self) -> list[str]:
-        """The idempotency tables that the functions use."""
+    def stores(self) -> list[Store]:
+        """The idempotency tables that the functions use, once for each layout."""
         functions = [name for kind, name in self._logical if kind == "AWS::Lambda::Function"]
         if self._function:
             functions = [one["FunctionArn"] for one in self.mappings if self._covers(one)]
         names = functions or filter(None, [self._function])
-        tables = sorted({table for name in names if (table := self.table_of(name))})
-        if not tables:
+        stores = {_store(name, self._variables(name)) for name in names if self.table_of(name)}
+        if not stores:
             raise CliError(
                 f"found no function with the variable IDEMPOTENCY_TABLE for {self.label}"
             )
-        return tables
+        return sorted(stores, key=lambda store: (store.name, store.layout.text))
 
-    def scheduler_roles(self) -> dict[str, str | None]:
+    def store_named(self, table: str) -> Store:
+        """For what the relay stores, which is the same in every partition's layout."""
+        first, *others = (store for store in self.stores() if store.name == table)
+        if not all(first.layout.agrees_with(other.layout) for other in others):
+            raise CliError(f"the functions that use {table} differ in {layout.VARIABLE}")
+        return first
+
+    def scheduler_roles(self) -> dict[Store, str | None]:
         """Each idempotency table, with the role that its relay gives to schedules, if any."""
-        roles: dict[str, str | None] = dict.fromkeys(self.tables())
+        roles: dict[str, str | None] = {store.name: None for store in self.stores()}
         for mapping in self.mappings:
             for table in roles:
                 if f":table/{table.rpartition('/')[2]}/stream/" in mapping.get(
@@ -198,7 +224,7 @@ class Deployment:
                 ):
                     role = self._variables(mapping["FunctionArn"]).get(delays.ROLE_VARIABLE)
                     roles[table] = roles[table] or role
-        return roles
+        return {self.store_named(table): role for table, role in roles.items()}
 
     def table_of(self, function: str) -> str | None:
         return self._variables(function).get("IDEMPOTENCY_TABLE")

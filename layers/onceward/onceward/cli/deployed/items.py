@@ -1,4 +1,4 @@
-"""Reading many items of an idempotency table."""
+"""Reading many of our records in an idempotency table, whatever its layout."""
 
 from __future__ import annotations
 
@@ -11,19 +11,22 @@ from typing import Any
 from onceward._aws.resending import until_done
 from onceward._data import values
 from onceward._dynamodb import wire
+from onceward._dynamodb.layout import Store
 from onceward.cli.common.output import CliError, progress
 
 _SEGMENTS = 4
 _MOST_KEYS = 100
 
 
-def get_items(dynamodb: Any, table: str, ids: Iterable[str]) -> dict[str, values.Attributes]:
+def get_items(dynamodb: Any, table: Store, ids: Iterable[str]) -> dict[str, values.Attributes]:
     """The items that exist, by id. One that could not be read is an error, never "absent"."""
-    keys = [{"id": wire.to_wire(item_id)} for item_id in dict.fromkeys(ids)]
+    layout = table.layout
+    by_key = {tuple(layout.key(item_id).values()): item_id for item_id in ids}
+    keys = [key_of(table, item_id) for item_id in by_key.values()]
     found: list[values.Attributes] = []
 
     def read(wanted: list[Any]) -> list[Any]:
-        request = {table: {"Keys": wanted, "ConsistentRead": True}}
+        request = {table.name: {"Keys": wanted, "ConsistentRead": True}}
         reply = dynamodb.batch_get_item(RequestItems=request)
         found.extend(wire.from_wire(item) for each in reply["Responses"].values() for item in each)
         return [key for left in reply.get("UnprocessedKeys", {}).values() for key in left["Keys"]]
@@ -31,32 +34,40 @@ def get_items(dynamodb: Any, table: str, ids: Iterable[str]) -> dict[str, values
     for start in range(0, len(keys), _MOST_KEYS):
         # A throttled table may answer as little as one key each time.
         if until_done(read, keys[start : start + _MOST_KEYS], tries=_MOST_KEYS):
-            raise CliError(f"table {table} keeps throttling reads")
-    return {item["id"]: item for item in found}
+            raise CliError(f"table {table.name} keeps throttling reads")
+    named = ((by_key[tuple(item[name] for name in layout.key_names)], item) for item in found)
+    return {item_id: layout.record(item_id, item) for item_id, item in named}
+
+
+def key_of(table: Store, item_id: str) -> dict[str, Any]:
+    return {name: wire.to_wire(part) for name, part in table.layout.key(item_id).items()}
 
 
 def scan(
     dynamodb: Any,
-    table: str,
+    table: Store,
     names: Sequence[str],
     visit: Callable[[values.Attributes], None],
     prefix: str = "",
     most_pages: int | None = None,
 ) -> bool:
-    """Call `visit`, from several threads, with the named attributes of items with this id prefix.
+    """Call `visit`, from several threads, with the named attributes of each of our records.
 
+    `prefix` picks one kind by its id, and begins with "onceward:".
     Returns False if it stopped because a segment has more than `most_pages` pages.
     """
-    aliases = {f"#{index}": name for index, name in enumerate(names)}
+    layout = table.layout
+    wanted = dict.fromkeys([*layout.telling_names, *map(layout.name, names)])
+    aliases = {f"#{index}": name for index, name in enumerate(wanted)}
     request: dict[str, Any] = {"ProjectionExpression": ",".join(aliases)}
     if prefix:
-        request["FilterExpression"] = "begins_with(id, :prefix)"
+        request["FilterExpression"] = "begins_with(#0, :prefix)"  # the partition key
         request["ExpressionAttributeValues"] = {":prefix": wire.to_wire(prefix)}
     stopped = Event()
 
     def segment(advance: Callable[[int], None], number: int) -> bool:
         pages = dynamodb.get_paginator("scan").paginate(
-            TableName=table,
+            TableName=table.name,
             ExpressionAttributeNames=aliases,
             ConsistentRead=True,
             Segment=number,
@@ -64,14 +75,15 @@ def scan(
             **request,
         )
         for read, page in enumerate(pages, 1):
-            for item in page["Items"]:
-                visit(wire.from_wire(item))
+            for item in map(wire.from_wire, page["Items"]):
+                if item_id := layout.id_of(item):
+                    visit(layout.record(item_id, item))
             advance(page["ScannedCount"])
             if stopped.is_set() or (read == most_pages and "LastEvaluatedKey" in page):
                 return False
         return True
 
-    with progress(f"Scanning {table}") as advance, ThreadPoolExecutor(_SEGMENTS) as pool:
+    with progress(f"Scanning {table.name}") as advance, ThreadPoolExecutor(_SEGMENTS) as pool:
         try:
             return all(list(pool.map(partial(segment, advance), range(_SEGMENTS))))
         finally:

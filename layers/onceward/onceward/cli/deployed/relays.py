@@ -62,5 +62,12 @@ def count_parked(deployment: Deployment, table: str, pages: int | None) -> tuple
         except ValueError:  # an outbox that the relay could not read either
             counts.append(1)
 
-    whole = scan(deployment.dynamodb, table, ["messages"], visit, parking.PREFIX, pages)
+    whole = scan(
+        deployment.dynamodb,
+        deployment.store_named(table),
+        ["messages"],
+        visit,
+        parking.PREFIX,
+        pages,
+    )
     return sum(counts), whole

@@ -16,6 +16,7 @@ from typing import Any
 from onceward._data import exact_json
 from onceward._data.values import Attributes
 from onceward._decode.envelopes import Payload
+from onceward._dynamodb.layout import Store
 from onceward._dynamodb.made_calls import MadeCall, Unsettled
 from onceward._dynamodb.receipts import is_completed, receipt_id
 from onceward.cli.deployed.items import get_items, scan
@@ -36,7 +37,7 @@ _CALLED = (
 class EditCheck:
     def __init__(self, dynamodb: Any) -> None:
         self._dynamodb = dynamodb
-        self._unlisted: dict[str, set[str]] = {}
+        self._unlisted: dict[Store, set[str]] = {}
 
     def check(self, letter: Letter, body: str, standing: Collection[MadeCall]) -> None:
         """Raises Unsettled unless the edit is safe. `standing` are the calls not undone."""

@@ -49,7 +49,7 @@ class KeyRules:
     def load(cls, dynamodb: Any, source: Source) -> KeyRules:
         names = consumer_names(dynamodb, source)
         ids = [registry.CONSUMER_PREFIX + name for name in reversed(names)]
-        readers = entries_of(dynamodb, source.table, ids)
+        readers = entries_of(dynamodb, source.store, ids)
         return cls(next((one for one in readers if source.queue.arn in one["queues"]), None), names)
 
     @property

@@ -11,6 +11,7 @@ from typing import Any
 from onceward._data.values import Attributes
 from onceward._dynamodb import failure_records, made_calls
 from onceward._dynamodb.failure_records import FailureRecord
+from onceward._dynamodb.layout import Store
 from onceward._dynamodb.made_calls import MadeCall
 from onceward._dynamodb.receipts import is_completed, receipt_id
 from onceward.cli.common.output import timestamp
@@ -19,6 +20,8 @@ from onceward.cli.deployed.items import get_items
 from onceward.cli.dlq.keys import KeyRules, payloads_of
 from onceward.cli.dlq.reader import Received
 from onceward.local.names import short_name
+
+_UNKNOWN = Store("")
 
 
 @dataclass(frozen=True)
@@ -35,7 +38,7 @@ class Verdict:
 class Letter:
     message: Received
     source: Source | None  # None when it cannot be told which queue it came from
-    table: str  # the idempotency table, or "" if that is not known either
+    table: Store  # the idempotency table. Its name is "" if that is not known either.
     record: FailureRecord | None
     rules: KeyRules
     # What the table holds under its receipt ids: receipts, and lists of calls.
@@ -134,18 +137,20 @@ class Letters:
 
     def of(self, page: Sequence[Received]) -> list[Letter]:
         wanted = [failure_records.record_id(message["MessageId"]) for message in page]
-        records: dict[str, tuple[str, FailureRecord]] = {}
-        for table in {source.table for source in self._sources}:
+        records: dict[str, tuple[Store, FailureRecord]] = {}
+        for table in {source.store for source in self._sources}:
             for item in self._get(table, wanted).values():
                 records[item["message_id"]] = table, FailureRecord.from_item(item)
         letters = []
         for message in page:
-            table, record = records.get(message["MessageId"], ("", None))
+            table, record = records.get(message["MessageId"], (_UNKNOWN, None))
             source = self._origin(message, record)
-            table = table or (source.table if source else "")
+            # Sources can share a table and differ in the partition that holds their receipts.
+            if source and table.name in ("", source.table):
+                table = source.store
             rules = self._rules[source] if source else KeyRules()
             letters.append(Letter(message, source, table, record, rules))
-        for table in {letter.table for letter in letters} - {""}:
+        for table in {letter.table for letter in letters} - {_UNKNOWN}:
             self._look_up(table, [letter for letter in letters if letter.table == table])
         return letters
 
@@ -161,7 +166,7 @@ class Letters:
                 return source
         return None
 
-    def _look_up(self, table: str, letters: list[Letter]) -> None:
+    def _look_up(self, table: Store, letters: list[Letter]) -> None:
         get = partial(self._get, table)
         stored = get(key for letter in letters for key in letter.receipt_ids)
         calls = made_calls.read(stored, get)

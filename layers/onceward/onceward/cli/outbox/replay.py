@@ -11,10 +11,10 @@ from functools import partial
 from typing import Any
 
 from onceward._data.values import Attributes
-from onceward._dynamodb import wire
+from onceward._dynamodb.layout import Store
 from onceward._outbox import delays, outgoing, parking, sending
 from onceward.cli.common.output import CliError, progress, timestamp
-from onceward.cli.deployed.items import scan
+from onceward.cli.deployed.items import key_of, scan
 
 _RECEIPT_NAMES = ("id", "committed_at", "expiration", outgoing.ATTRIBUTE)
 _PARKED_NAMES = ("messages", "receipt", "parked_at", "due_at")
@@ -34,7 +34,7 @@ class Tally:
 
 @dataclass(frozen=True, slots=True)
 class _Stored:
-    table: str
+    table: Store
     id: str
     messages: str
     time: int
@@ -47,14 +47,14 @@ class Replay:
         self._until = math.inf if until is None else until
         # For each (table, receipt id): the messages stored in the receipt, and any that were
         # parked.
-        self._found: dict[tuple[str, str], list[_Stored]] = {}
+        self._found: dict[tuple[Store, str], list[_Stored]] = {}
         self._lifetimes: set[tuple[int, str]] = set()
-        self._roles: Mapping[str, str | None] = {}
+        self._roles: Mapping[Store, str | None] = {}
         self.tallies: dict[str, Tally] = {}
         self.unreadable: list[str] = []
         self.fifo = 0  # messages that a FIFO destination may have dropped as repeats
 
-    def find(self, tables: Mapping[str, str | None]) -> None:
+    def find(self, tables: Mapping[Store, str | None]) -> None:
         """`tables` gives each idempotency table with the role that its schedules run under."""
         now, self._roles = time.time(), tables
         for table in tables:
@@ -70,7 +70,7 @@ class Replay:
                 f" {timestamp(earliest)} could miss some messages and repeat others' effects"
             )
 
-    def _visit(self, table: str, item: Attributes) -> None:
+    def _visit(self, table: Store, item: Attributes) -> None:
         if item["id"].startswith(parking.PREFIX):
             stored = _Stored(
                 table, item["id"], item["messages"], int(item["parked_at"]), parked=True
@@ -108,7 +108,9 @@ class Replay:
         parked_ids: set[str] = set()
         for stored in items:
             try:
-                scheduler = delays.Scheduler(stored.table, self._roles[stored.table])
+                scheduler = delays.Scheduler(
+                    stored.table.name, self._roles[stored.table], stored.table.layout
+                )
                 sequences = sending.unpack(stored.messages, scheduler)
             except ValueError:
                 self.unreadable.append(stored.id)
@@ -140,4 +142,4 @@ class Replay:
             list(pool.map(self._unpark, finished))
 
     def _unpark(self, stored: _Stored) -> None:
-        self._dynamodb.delete_item(TableName=stored.table, Key={"id": wire.to_wire(stored.id)})
+        self._dynamodb.delete_item(TableName=stored.table.name, Key=key_of(stored.table, stored.id))

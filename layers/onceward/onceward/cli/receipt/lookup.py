@@ -32,7 +32,7 @@ def find_receipts(
 ) -> list[tuple[Any, Attributes]]:
     """Each receipt that was found, with the key that matched it."""
     keys = {receipt_id("key", key).partition("#")[2]: key for key in possible_keys(parts)}
-    tables = deployment.tables()
+    tables = deployment.stores()
 
     def read(ids: list[str]) -> list[tuple[Any, Attributes]]:
         return [

@@ -7,6 +7,7 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from onceward._dynamodb import layout as layouts
 from onceward._outbox import delays
 from onceward.destinations import Bus, Queue, Topic
 from onceward.local.names import StackError
@@ -35,11 +36,22 @@ def around(
     if not 1 <= batch_size <= (10 if fifo else 10_000):
         raise StackError("a batch holds 1 to 10,000 messages, and at most 10 from a FIFO queue")
     receipts = getattr(handler, "table", None) or os.getenv("IDEMPOTENCY_TABLE", IDEMPOTENCY_TABLE)
-    table = _table(Table(receipts, key="id"), {})
+    layout = getattr(handler, "_layout", None) or layouts.of({**os.environ, **(env or {})})
+    # If the handler's own table holds the receipts, it has the keys that the handler declared.
+    own = [part for part in parts if isinstance(part, Table) and part.name == receipts]
+    plain = Table(receipts, key=layout.key_attr, sort_key=layout.sort_key_attr)
+    table = _table(own[0], key_types or {}) if own else _table(plain, {})
     table.properties["StreamSpecification"] = {"StreamViewType": "NEW_IMAGE"}
-    table.properties["TimeToLiveSpecification"] = {"AttributeName": "expiration", "Enabled": True}
+    table.properties["TimeToLiveSpecification"] = {
+        "AttributeName": layout.expiry_attr,
+        "Enabled": True,
+    }
     role = Resource("SchedulerRole", "AWS::IAM::Role", f"{name}-scheduler").arn
-    ours = {"IDEMPOTENCY_TABLE": table.name, delays.ROLE_VARIABLE: role}
+    ours = {
+        "IDEMPOTENCY_TABLE": table.name,
+        layouts.VARIABLE: layout.text,
+        delays.ROLE_VARIABLE: role,
+    }
     variables = {"Variables": {**ours, **(env or {})}}
     buckets = filter(None, (getattr(part, "payload_bucket", None) for part in parts))
 

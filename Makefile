@@ -6,6 +6,10 @@ SAM := SAM_CLI_TELEMETRY=0 .tools/sam/bin/sam
 # Puts Lambda's Python first, so that the layer is built with bytecode.
 WITH_RUNTIME := PATH="$(CURDIR)/.tools/runtime/bin:$$PATH"
 
+# Many tests start a process, and each would otherwise compile moto and boto3 anew.
+unexport PYTHONDONTWRITEBYTECODE
+PARALLEL := --numprocesses auto --maxprocesses 4 --dist worksteal
+
 .PHONY: help install demo test test-lowest lint format build build-here test-built test-ministack test-wheel bench simulate soak mutants e2e pins
 
 help:  ## List the targets
@@ -17,10 +21,10 @@ demo: install  ## Run the ledger on a local stack and audit its balances
 	$(BIN)/python -m demo $(ARGS)
 
 test: install  ## Run the tests, offline. ARGS go to pytest
-	$(BIN)/pytest --numprocesses auto --maxprocesses 4 $(ARGS)
+	$(BIN)/pytest $(PARALLEL) $(ARGS)
 
 test-lowest: .tools/lowest/installed  ## Run the tests on the lowest versions that we allow
-	.tools/lowest/bin/pytest --numprocesses auto --maxprocesses 4 $(ARGS)
+	.tools/lowest/bin/pytest $(PARALLEL) $(ARGS)
 
 lint: install  ## Check style, types, imports and the template
 	$(BIN)/ruff check

@@ -1,5 +1,6 @@
 """No test sees the developer's AWS settings or reaches beyond loopback, unless given --stack."""
 
+import gc
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -38,6 +39,10 @@ def pytest_collection_modifyitems(config, items):
     # Files named on the command line are collected regardless, and would run without isolation.
     if config.getoption("--stack"):
         items[:] = [item for item in items if E2E in item.path.parents]
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection walks all that the test modules have imported
 
 
 @pytest.fixture

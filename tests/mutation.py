@@ -20,15 +20,18 @@ from _pytest.runner import runtestprotocol
 
 import onceward
 
-MODULES = """actions batch commit consumer draft effects history packing receipts relay runner
-    settling staging store view waves work"""
+MODULES = """consumer relay _data/plans _staging/calls _staging/draft _staging/forecast
+    _dynamodb/actions _dynamodb/cache _dynamodb/call_records _dynamodb/commit _dynamodb/packing
+    _dynamodb/receipts _engine/committer _engine/loop _engine/states _engine/window
+    _engine/outcomes/confirming _engine/outcomes/history _engine/outcomes/settling
+    _engine/policy/reservations _engine/running/runner _engine/running/serving"""
 SWAPS = {ast.And: ast.Or, ast.Eq: ast.NotEq, ast.Is: ast.IsNot, ast.In: ast.NotIn}
 SWAPS |= {ast.Lt: ast.LtE, ast.Gt: ast.GtE, ast.Add: ast.Sub}
 SWAPS |= {new: old for old, new in SWAPS.items()}
 
 
 def pytest_addoption(parser):
-    parser.addoption("--mutate", default=MODULES, help="modules, or places such as waves:40")
+    parser.addoption("--mutate", default=MODULES, help="modules, or places such as _engine/loop:40")
 
 
 def replacements(node):
@@ -141,7 +144,7 @@ def pytest_runtestloop(session):
     places = defaultdict(set)
     for place in session.config.getoption("--mutate").split():
         module, _, line = place.partition(":")
-        places[Path(onceward.__file__).with_name(f"{module}.py")] |= {int(line)} if line else set()
+        places[Path(onceward.__file__).parent / f"{module}.py"] |= {int(line)} if line else set()
     reach, seconds = learn(session.items, set(map(str, places)))
     killers, running, totals = defaultdict(Counter), {}, Counter()
 

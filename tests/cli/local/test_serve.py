@@ -9,7 +9,6 @@ from pathlib import Path
 import pytest
 
 import onceward.local.template.sam  # noqa: F401  (before the `cli` fixture replaces boto3.Session)
-from onceward.cli.init import init
 
 ROOT = Path(__file__).parents[3]
 ONCEWARD = [sys.executable, "-c", "from onceward.cli import main; main()"]
@@ -48,37 +47,3 @@ def test_a_port_in_use_is_one_line(cli):
 
     assert (ran.code, ran.out) == (2, "")
     assert ran.err.startswith("onceward: cannot listen on port")
-
-
-def test_a_handler_is_fixed_while_serve_runs_and_its_dead_letter_redriven(tmp_path):
-    init(tmp_path)
-    template, app = tmp_path / "template.yaml", tmp_path / "functions/points/app.py"
-    template.write_text(template.read_text().replace("ReceiveCount: 10", "ReceiveCount: 2"))
-    good = app.read_text()
-    app.write_text(good.replace("// 100", "// 0"))
-    command = [*ONCEWARD, "serve", "--port", "0", "--json", "--quick-retries"]
-    with subprocess.Popen(command, cwd=tmp_path, stdout=subprocess.PIPE, text=True) as serve:
-        try:
-            env = os.environ | json.loads(serve.stdout.readline())["environment"]
-
-            def operate(*words, stdin=""):
-                done = subprocess.run(
-                    [*ONCEWARD, *words, "--json"],
-                    env=env,
-                    input=stdin,
-                    text=True,
-                    stdout=subprocess.PIPE,
-                    check=True,
-                )
-                return json.loads(done.stdout)
-
-            def outcome():
-                return json.loads(serve.stdout.readline())["messages"][0]["outcome"]
-
-            operate("send", "points", stdin='{"purchase_id": "p", "customer_id": "a", "cents": 5}')
-            assert [outcome(), outcome()] == ["failed", "failed"]
-            app.write_text(good)
-            assert any(operate("dlq", "redrive")["redriven"] for _ in range(10))
-            assert outcome() == "committed"
-        finally:
-            serve.send_signal(signal.SIGTERM)

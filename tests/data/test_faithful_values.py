@@ -123,7 +123,7 @@ def kept(result, annotation):
     return call_results.load(stored, function)
 
 
-@pytest.mark.parametrize(("kind", "given"), CASES, ids=repr)
+@pytest.mark.parametrize(("kind", "given"), CASES)
 def test_what_is_written_validates_back(kind, given):
     model = create_model("Holder", top=kind, deep=dict[str, list[kind]])
     record = model(top=given, deep={"a": [given]})

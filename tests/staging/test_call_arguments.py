@@ -66,7 +66,7 @@ STORED_FORMS = [
 ]
 
 
-@pytest.mark.parametrize(("argument", "form"), STORED_FORMS, ids=repr)
+@pytest.mark.parametrize(("argument", "form"), STORED_FORMS)
 def test_a_stored_form_never_changes(argument, form):
     assert repr(comparable((argument,), {"k": argument})) == repr([[form], {"k": form}])
 

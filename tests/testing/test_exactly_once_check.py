@@ -168,3 +168,20 @@ def test_a_scenario_may_expect_a_dead_letter(onceward):
 
     report = onceward(consuming(count), things, max_receives=2).check_exactly_once(scenario)
     assert any("ChangeMessageVisibilityBatch" in fault for fault in report.survived)
+
+
+def test_a_timer_fires_only_when_the_scenario_moves_the_clock_that_far(onceward):
+    def remind(message, tx):
+        tx.publish(outgoing, "reminder", after=timedelta(minutes=30))
+
+    def scenario(stack):
+        one_message(stack)
+        stack.drain()
+        assert not stack.published()
+        stack.clock.advance(30 * 60)
+        stack.drain()
+        assert len(stack.published()) == 1
+
+    # After a crash the message is invisible for 36 minutes, which `drain` skips.
+    stack = onceward(consuming(remind), outgoing, timeout=360)
+    assert stack.check_exactly_once(scenario, resend=False).missed == []

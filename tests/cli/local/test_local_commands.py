@@ -89,7 +89,7 @@ def test_run_sends_the_messages_folder_through_every_hop(cli, examples):
 
     assert ran.code == 0
     assert ran.json["outcomes"] == {
-        "OrdersFunction": {"committed": 7, "duplicate": 1},
+        "OrdersFunction": {"committed": 9, "duplicate": 1},  # two are the orders' timers
         "TransfersFunction": {"committed": 6, "duplicate": 1},
         "StatementsFunction": {"committed": 6},
     }

@@ -238,7 +238,10 @@ class LocalStack(Contents):
                 dues += [poller.due_at() for poller in self.pollers if poller.enabled]
                 if all(due is None for due in dues):
                     return self.invocations[start:]
-                self.clock.advance(min(d for d in dues if d is not None) + _OVERSHOOT - time.time())
+                self._skip(min(d for d in dues if d is not None) + _OVERSHOOT - time.time())
+
+    def _skip(self, seconds: float) -> None:
+        self.clock.advance(seconds)
 
     def _check_progress(self, invocation: Invocation) -> None:
         for poller in self.pollers:

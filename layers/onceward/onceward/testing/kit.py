@@ -15,6 +15,7 @@ from onceward.local.invocation import Invocation
 from onceward.local.names import StackError
 from onceward.local.runtime.explanations import from_own_code
 from onceward.local.runtime.sandbox import Sandbox
+from onceward.local.services import scheduler
 from onceward.local.stack import LocalStack
 from onceward.local.template.blueprint import QUEUE, Handler
 from onceward.tables import Table
@@ -30,6 +31,7 @@ class KitStack(LocalStack):
     trial: Trial | None = None  # what the exactly-once check is doing to this run
     # A module from `load` may import or read its environment while it runs, not only at first.
     _sandbox: Sandbox | None = None
+    _checking = False
 
     @classmethod
     def of(
@@ -73,6 +75,17 @@ class KitStack(LocalStack):
         pollers = [poller for poller in self.pollers if poller.enabled]
         invocation = orders.deliver_next(pollers, self.trial.order)
         return [invocation] if invocation else []
+
+    def _skip(self, seconds: float) -> None:
+        """A run with a fault waits for redeliveries, and so takes longer than one without.
+
+        A timer could then fire in only one of the two. During the check, a long delay therefore
+        counts only the time that the scenario itself adds.
+        """
+        if self._checking and seconds > 0:
+            with self._cloud.lock:
+                scheduler.postpone(seconds)
+        super()._skip(seconds)
 
     def invoke(self, function: object, event: Any) -> Invocation:
         if self.trial and self.trial.crash_at == len(self.invocations):
@@ -152,7 +165,9 @@ class KitStack(LocalStack):
         if any(self.snapshot().values()) or any(self.waiting(q.logical_id) for q in queues):
             raise StackError("each run starts on an empty stack, so seed and send in the scenario")
         names = {ignore} if isinstance(ignore, str) else set(ignore)
+        self._checking = True
         try:
             return Sweep(self, scenario, observe, names, resend).check()
         finally:
+            self._checking = False
             self.reset()

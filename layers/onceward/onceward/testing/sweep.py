@@ -34,6 +34,8 @@ _WORDS = {
     "server error": "{function} gets a server error for {request}",
 }
 _UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
+# A REST request's operation is its path, and a schedule's name there differs from run to run.
+_MADE_UP = re.compile(r"[0-9a-f]{8,}")
 
 
 class NotExactlyOnce(AssertionError):
@@ -83,7 +85,7 @@ class Trial:
 
 def _kind(request: Request) -> tuple[str, ...]:
     keys = sorted(_UUID.sub("*", key) for key in tables.named_keys(request))
-    return request.function or "", request.operation, *keys, ""
+    return request.function or "", _MADE_UP.sub("*", request.operation), *keys, ""
 
 
 @dataclass
@@ -171,7 +173,7 @@ class Sweep:
         for request in requests:
             kinds = (kind := _kind(request), kind[:2])
             seen.update(kinds)
-            named = f"its {request.operation} number {seen[kind[:2]]}"
+            named = f"its {kind[1]} number {seen[kind[:2]]}"
             if keys := kind[2:-1]:
                 named += f" ({', '.join(keys[:3])}{', ...' * (len(keys) > 3)})"
             for fault, words in _WORDS.items():
@@ -225,7 +227,7 @@ class Sweep:
 
     def _redrive(self) -> None:
         """As if each message had committed, yet reached the dead-letter queue unacknowledged."""
-        self.stack.clock.advance(timedelta(days=1))
+        self.stack._skip(timedelta(days=1).total_seconds())
         for invocation in list(self.stack.invocations):
             for record in orders.sqs_records(invocation):
                 if record["messageId"] in invocation.deleted:

@@ -15,6 +15,7 @@ from onceward.local.protocol import Request
 from onceward.local.services.moto_patches import dynamodb
 
 MAX_ROUNDS = 500
+_AT = "at(%Y-%m-%dT%H:%M:%S)"
 
 
 def _schedules() -> dict[str, Any]:
@@ -29,7 +30,7 @@ def _fires_at(schedule: Any) -> float:
 
 def take_due() -> list[Request]:
     """Delete the schedules whose time has come. Returns their requests, the earliest first."""
-    now = datetime.now(UTC).strftime("at(%Y-%m-%dT%H:%M:%S)")
+    now = datetime.now(UTC).strftime(_AT)
     due = [each for each in _schedules().values() if each.schedule_expression <= now]
     headers = {
         "authorization": f"AWS4-HMAC-SHA256 Credential=scheduler/-/{REGION}/dynamodb/aws4_request",
@@ -57,8 +58,7 @@ class Waits:
     def next_at(self) -> float | None:
         self._count_round()
         for schedule in sorted(_schedules().values(), key=lambda each: each.schedule_expression):
-            horizon = max(time.time(), schedule.creation_date + delays.MAX_QUEUE_SECONDS) + 1
-            if _fires_at(schedule) < horizon + 60 and _due_at(schedule) <= horizon:
+            if _is_near(schedule):
                 return _fires_at(schedule)
         return None
 
@@ -75,6 +75,19 @@ class Waits:
                 f"delayed messages still lead to others after {MAX_ROUNDS} rounds, so the stack "
                 "never drains: step through such a timer with clock.advance() and poll()"
             )
+
+
+def postpone(seconds: float) -> None:
+    """Put off the schedules that `drain` does not skip ahead to."""
+    for schedule in _schedules().values():
+        if not _is_near(schedule):
+            later = datetime.fromtimestamp(_fires_at(schedule) + seconds, UTC)
+            schedule.schedule_expression = later.strftime(_AT)
+
+
+def _is_near(schedule: Any) -> bool:
+    horizon: float = max(time.time(), schedule.creation_date + delays.MAX_QUEUE_SECONDS) + 1
+    return _fires_at(schedule) < horizon + 60 and _due_at(schedule) <= horizon
 
 
 def _due_at(schedule: Any) -> float:

@@ -171,3 +171,16 @@ def test_a_consumer_reads_what_an_async_handler_offloaded_without_a_queue(oncewa
     stack.clock.advance(timedelta(hours=1))
     stack.drain()
     assert seen == [LARGE * 5]
+
+
+def test_a_failed_upload_is_never_poison(publishing):
+    stack = publishing(lambda tx: tx.publish(QUEUE, LARGE), options={"poison": Exception})
+    stack.inject("server error", times=None, when=lambda request: request.service == "s3")
+    (result,) = stack.deliver().results
+    assert (result.outcome, result.error_type) == ("failed", "StoreError")
+
+
+def test_the_kit_makes_the_buckets_that_a_consumer_reads(consume):
+    stack = consume(count, QUEUE, options={"payload_buckets": ["inbound", "payloads"]})
+    buckets = stack.client("s3").list_buckets()["Buckets"]
+    assert sorted(each["Name"] for each in buckets) == ["inbound", "payloads"]

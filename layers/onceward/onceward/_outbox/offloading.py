@@ -10,8 +10,10 @@ from functools import partial
 from typing import NamedTuple
 
 from onceward._aws import sdk
+from onceward._data.reasons import error_code
 from onceward._outbox import outgoing
 from onceward._outbox.outgoing import Outgoing
+from onceward.errors import StoreError
 
 # A receipt costs two write units for each KB, so with a bucket it is kept below this size.
 INLINE_BYTES = 64 * 1024
@@ -48,4 +50,4 @@ def upload(payloads: Sequence[Payload]) -> None:
     jobs = [partial(put, Bucket=each.bucket, Key=each.key, Body=each.data) for each in payloads]
     for result in sdk.parallel(jobs):
         if isinstance(result, Exception):
-            raise result
+            raise StoreError(f"S3 did not take the payload: {error_code(result)}") from result

@@ -53,7 +53,9 @@ def around(
         delays.ROLE_VARIABLE: role,
     }
     variables = {"Variables": {**ours, **(env or {})}}
-    buckets = filter(None, (getattr(part, "payload_bucket", None) for part in parts))
+    read = getattr(getattr(handler, "_settings", None), "payload_buckets", ())
+    written = (getattr(part, "payload_bucket", None) for part in parts)
+    buckets = filter(None, (*sorted(read), *written))
 
     dead = _queue("DeadLetters", f"{name}-dead-letters" + ".fifo" * fifo)
     queue = _queue("Queue", f"{name}-queue" + ".fifo" * fifo)

@@ -1,5 +1,7 @@
 """The rules that compare a template's roles and keys with what its code needs."""
 
+import re
+
 import pytest
 
 from onceward.cli.check.judging import apply_rules
@@ -117,3 +119,24 @@ def test_every_writer_must_declare_what_guards_a_readers_table(tmp_path, option,
     (tmp_path / "reader.py").write_text(code)
     report = apply_rules(Template(tmp_path / "template.yaml", {}))
     assert problems(report, "table-options").count(f"to Things without {option}") == found
+
+
+@pytest.mark.parametrize(
+    ("line", "queried", "missing"),
+    [
+        ("tx.put(things['a', 'b'], {})", True, "UpdateItem"),
+        ("tx.append(things['a', 'b'], 'list', [1])", True, "UpdateItem"),
+        ("tx.query(things, 'a')", True, "ConditionCheckItem"),
+        ("tx.get(things['a', 'b'])", True, None),
+        ("[].append(things['a', 'b'])", True, None),
+        ("tx.put(things['a', 'b'], {})", False, None),
+        ("tx.put(things['a', 'b'], {})", "bool(NAME)", None),
+    ],
+)
+def test_a_queried_table_needs_its_counters(report, monkeypatch, line, queried, missing):
+    code = CODE.replace('NAME, key="id"', f'NAME, key="id", sort_key="sk", queried={queried}')
+    monkeypatch.setitem(globals(), "CODE", code)
+    found = report(line, "DynamoDBCrudPolicy", "DynamoDBReadPolicy")
+    named = re.findall(r"dynamodb:(\w+) on Receipts, which holds the counters", problems(found))
+    assert named == ([missing] if missing else [])
+    assert "permissions" not in found.unchecked

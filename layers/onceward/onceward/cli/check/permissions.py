@@ -5,7 +5,8 @@ It reports only what is certain to be needed. A local run sees every request, an
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 
 from onceward.cli.check.findings import Problems
 from onceward.cli.check.sources import Source
@@ -22,8 +23,12 @@ _BY_METHOD = {
     "put": ("PutItem",),
     "update": ("UpdateItem",),
     "add": ("UpdateItem",),
+    "append": ("UpdateItem",),
+    "add_to_set": ("UpdateItem",),
+    "remove_from_set": ("UpdateItem",),
     "delete": ("DeleteItem",),
 }
+_WRITES = _BY_METHOD.keys() - {"get", "query", "check"}
 # Where the code does not show how it uses a resource, any one of these is enough.
 _ANY_USE = {
     types.TABLE: ("GetItem", "PutItem", "UpdateItem", "DeleteItem", "Query", "Scan",
@@ -85,12 +90,23 @@ def consumer(source: Source, sources: list[Source]) -> Problems:
         actions = [action for name in _BY_METHOD if name in methods for action in _BY_METHOD[name]]
         if actions and resource.type == types.TABLE:
             yield from function.needs(dict.fromkeys(actions), resource, "which its code uses")
+            why = f"which holds the counters for queries of {resource.logical_id}"
+            yield from function.needs(_on_counters(source, variable, methods), receipts, why)
         elif all(function.refused([action], resource) for action in _ANY_USE[resource.type]):
             yield (
                 source.function,
                 f"Its code uses {resource.logical_id}, and its role allows nothing there.",
                 "Add a policy for it to the function.",
             )
+
+
+def _on_counters(source: Source, variable: str, methods: set[str]) -> Iterator[str]:
+    """Each write to a queried table updates a counter, and each query checks one."""
+    with suppress(Undecided):
+        if methods & _WRITES and True in source.usage.table_option(variable, "queried"):
+            yield "UpdateItem"
+    if "query" in methods:
+        yield "ConditionCheckItem"
 
 
 def relay(source: Source, sources: list[Source]) -> Problems:

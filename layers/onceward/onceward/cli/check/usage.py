@@ -61,6 +61,8 @@ class Usage:
         methods = set()
         for node in used:
             match node:
+                case ast.Call(ast.Attribute(attr="append" | "add"), [_], []):
+                    pass  # with one argument, it is the method of a list or a set
                 case ast.Call(ast.Attribute(attr=method), [ast.Subscript(table), *_]) | ast.Call(
                     ast.Attribute(attr="query" as method), [table, *_]
                 ) if _is(table, variable, names):

@@ -2,16 +2,21 @@
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from decimal import Decimal
+from types import SimpleNamespace
 
 import boto3
 import pytest
 from boto3.dynamodb.conditions import Attr, Key
 
-from onceward import Table
+from onceward import Table, UsageError
 from onceward._data import queries
 from onceward._dynamodb.cache import ItemCache
+from onceward._engine import loop
+from onceward._staging import reading
+from onceward._staging.draft import Draft
+from onceward._staging.forecast import Forecast
 from onceward.testing import UnguardedRead
 from tests.support import ids, items, operations, outside
 
@@ -236,3 +241,102 @@ def test_only_one_concurrent_caller_gets_the_last_place(consume, with_tx):
     stack.send(*ids("a", "b", "c"))
     assert stack.deliver().outcomes == ["committed"] * 3
     assert stack.items(shop) == rows(*calls) and len(calls) == 1
+
+
+def test_a_query_after_a_commit_sees_a_write_from_outside(consume, monkeypatch):
+    def handler(message: dict, tx):
+        if message["id"] == "b":
+            stack.seed(shop, *rows("refund"))
+        seen[message["id"]] = len(tx.query(shop, "c"))
+
+    monkeypatch.setattr(loop, "WINDOW", 1)
+    stack, seen = consume(handler, shop, fifo=True), {}
+    stack.send(*ids("a", "b"), group="g")
+    stack.drain()
+    assert seen == {"a": 0, "b": 1}
+
+
+def test_a_query_for_the_latest_row_does_not_sort_the_rows_committed_so_far(consume, monkeypatch):
+    def handler(message: dict, tx):
+        last = tx.query(shop, "c", reverse=True, limit=1)
+        tx.put(shop["c", str(int(last[0]["sk"]) + 1 if last else 0)], {})
+
+    sizes, in_order = [], queries.Rows.in_order
+    monkeypatch.setattr(
+        queries.Rows, "in_order", lambda r: sizes.append(len(r.items)) or in_order(r)
+    )
+    monkeypatch.setattr(loop, "WINDOW", 2)
+    stack = consume(handler, shop)
+    stack.send(*ids(*range(6)))
+    stack.drain()
+    assert stack.items(shop) == rows(*"012345")
+    assert max(sizes) <= 2
+
+
+ARN = "arn:aws:dynamodb:us-east-1:123456789012:table/shop"
+
+
+@pytest.mark.parametrize("one_message", [True, False])
+@pytest.mark.parametrize("query_first", [True, False])
+@pytest.mark.parametrize(
+    ("other", "reason"),
+    [
+        (replace(shop, queried=False), "queried="),
+        (replace(shop, version="v"), "version="),
+        (replace(shop, name=ARN), "by its ARN"),
+    ],
+)
+def test_a_table_that_is_declared_in_two_ways_is_refused(other, reason, query_first, one_message):
+    steps = [
+        lambda draft: reading.query(draft, shop, "c", None, False, None, None),
+        lambda draft: draft.put(other["c", "x"], {}),
+    ]
+    first, second = steps if query_first else reversed(steps)
+    forecast = Forecast(ItemCache())
+    draft = empty_draft(forecast)
+    first(draft)
+    with pytest.raises(UsageError, match=reason):
+        second(draft if one_message else empty_draft(forecast))
+
+
+def empty_draft(forecast):
+    source = SimpleNamespace(
+        records=records, read=lambda _: None, rows=lambda query: queries.Rows(query, 0, {}, None)
+    )
+    return Draft(forecast, None, source)
+
+
+def test_declarations_that_cannot_hide_a_write_may_be_mixed():
+    draft = empty_draft(Forecast(ItemCache()))
+    draft.put(shop["c", "x"], {})
+    draft.put(replace(shop)["c", "y"], {})
+    assert draft.get(replace(shop, queried=False, read_only=True)["c", "x"]) is not None
+    assert len(reading.query(draft, shop, "c", None, False, None, None)) == 2
+
+
+def test_tables_of_one_name_in_two_regions_do_not_share_rows():
+    here, there = replace(shop, name=ARN), replace(shop, name=ARN.replace("east", "west"))
+    draft = empty_draft(Forecast(ItemCache()))
+    draft.put(here["c", "x"], {})
+    assert reading.query(draft, there, "c", None, False, None, None) == []
+    counter = queries.counter_of(records, here, "c")
+    assert len({queries.Query(counter, t, "c", None, False, None) for t in (here, there)}) == 2
+
+
+@pytest.mark.parametrize(
+    "read", [lambda tx, m: tx.get(shop["c", "x"], m), lambda tx, m: tx.query(shop, "c", model=m)]
+)
+def test_an_item_that_fails_its_model_is_never_poison(consume, read):
+    @dataclass
+    class Row:
+        cents: int
+
+    def handler(message: dict, tx):
+        read(tx, Row)
+
+    stack = consume(handler, shop, options={"poison": ValueError})
+    stack.seed(shop, {"pk": "c", "sk": "x", "cents": "secret"})
+    stack.send({"id": 1})
+    (result,) = stack.deliver().results
+    assert result.outcome == "failed"
+    assert "Row: cents:" in result.reason and "secret" not in result.reason

@@ -86,7 +86,7 @@ class Query:
     """Queries that differ only in `at_least` are equal, and share the rows that were read."""
 
     counter: Item
-    table: Table = field(compare=False)
+    table: Table
     partition: Any = field(compare=False)
     condition: Condition | None
     reverse: bool

@@ -35,14 +35,14 @@ _GIVEN = re.compile(r"(, not|, unlike) .*", re.DOTALL)
 _QUOTED = re.compile(r"""['"{\[](?:.*['"}\]]|.*)|(?<=[Vv]alue: ).+|(?<=Table: )\S+""", re.DOTALL)
 
 
-def of_validation(error: ValidationError, words: set[str]) -> str:
+def of_validation(error: ValidationError, words: set[str], whole: str = "body") -> str:
     if error.error_count() > MAX_PROBLEMS:
-        return f"body: {error.error_count()} fields are invalid or not allowed"
+        return f"{whole}: {error.error_count()} fields are invalid or not allowed"
     problems = []
     for found in error.errors(include_url=False, include_input=False)[:5]:
         steps = (str(s) if isinstance(s, int) or s in words else "*" for s in found["loc"])
         safe = found["type"] in _STANDARD_ERRORS and found.get("ctx", {}).keys() <= _FROM_MODEL
-        problems.append(f"{'.'.join(steps) or 'body'}: {found['msg' if safe else 'type']}")
+        problems.append(f"{'.'.join(steps) or whole}: {found['msg' if safe else 'type']}")
     return "; ".join(problems)
 
 

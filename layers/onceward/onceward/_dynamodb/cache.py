@@ -52,13 +52,16 @@ class ItemCache:
         for item, (_, write) in changes.items():
             if write is not None and (write.replaces or item in self.known):
                 self.known[item] = write.apply(self.known.get(item), item.key)
-        if self._rows or self.logs_writes:
-            writes = {item: write for item, (_, write) in changes.items() if write is not None}
-            self._rows = {query: rows.after(writes) for query, rows in self._rows.items()}
-            self.written += writes if self.logs_writes else ()
+        # A writer outside Onceward moves no counter, so no guard would ever show that these rows
+        # are out of date. They are read again after each commit.
+        self._rows = {}
+        self._log_writes(changes)
 
     def may_have_committed(self, changes: Mapping[Item, Change]) -> None:
         self.in_doubt = True
+        self._log_writes(changes)
+
+    def _log_writes(self, changes: Mapping[Item, Change]) -> None:
         if self.logs_writes:
             self.written += (item for item, (_, write) in changes.items() if write is not None)
 

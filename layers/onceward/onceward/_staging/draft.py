@@ -68,6 +68,7 @@ class Draft:
 
     def rows(self, query: Query) -> Rows:
         """At least as many as it asks for, after this run's own writes."""
+        self.forecast.tables.admit(query.table)
         entry, own = self._entry(query.counter), self.writes()
         if query.at_least is not None:
             deleted = sum(write.deletes for write in own.values())
@@ -244,7 +245,11 @@ class Draft:
         return Plan(changes, rechecks=rechecks, read=read, outside=tuple(self.outside))
 
     def _entry(self, item: Item) -> Entry:
-        entry = self._entries.get(item) if isinstance(item, Item) else None
+        entry = None
+        if isinstance(item, Item):
+            if item.table is not self.source.records:  # counters may be in the handler's own table
+                self.forecast.tables.admit(item.table)
+            entry = self._entries.get(item)
         if entry is None:
             arguments.key_of(item)
             if len(self._entries) == MAX_ITEMS:

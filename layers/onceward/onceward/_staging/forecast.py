@@ -12,6 +12,7 @@ from onceward._data.plans import Guard, Plan, Write
 from onceward._data.queries import Query, Rows
 from onceward._data.values import Attributes
 from onceward._dynamodb.cache import ItemCache
+from onceward._staging.declarations import Declarations
 from onceward.tables import Item
 
 
@@ -29,6 +30,7 @@ class Forecast:
     def __init__(self, cache: ItemCache) -> None:
         self._cache = cache
         self.staged: dict[Item, Write] = {}  # all the staged writes to each item, as one
+        self.tables = Declarations()
 
     def peek(self, item: Item) -> State:
         stored = self._cache.known.get(item, UNREAD)

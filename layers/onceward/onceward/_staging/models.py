@@ -7,8 +7,9 @@ from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
 
-from pydantic import BaseModel, RootModel, TypeAdapter
+from pydantic import BaseModel, RootModel, TypeAdapter, ValidationError
 
+from onceward._data import reasons
 from onceward._data.values import Attributes
 from onceward.errors import UsageError
 
@@ -30,7 +31,12 @@ def _reader(model: type) -> Callable[[Attributes], Any]:
         seen = dict(item.items()) if names is None else {n: item[n] for n in names if n in item}
         # DynamoDB has no int, date or tuple, so even a strict model has to convert. And `tx.put`
         # stores fields by name, even those that have an alias.
-        return adapter.validate_python(seen, strict=False, by_alias=True, by_name=True)
+        try:
+            return adapter.validate_python(seen, strict=False, by_alias=True, by_name=True)
+        except ValidationError as error:
+            # It is a ValueError, which `poison=` may name, but the message is not at fault.
+            problems = reasons.of_validation(error, set(names or ()), whole="item")
+            raise UsageError(f"a stored item does not fit {model.__name__}: {problems}") from error
 
     return read
 

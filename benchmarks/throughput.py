@@ -65,6 +65,8 @@ class Entrant:
         self._books = Books(bench.gateway, contender, workload.job, self._messages)
         handler = "benchmarks.contenders." + HANDLERS[contender].format(workload.job)
         settings = self._books.tables | {"THREADS": str(THREADED.get(contender, 1))}
+        # Lambda gives a function one core for each 1,769 MB, and tells it its memory.
+        settings["AWS_LAMBDA_FUNCTION_MEMORY_SIZE"] = str(round(1769 * workload.share))
         self._workers = [
             Worker(bench, handler, settings, None if slot else profile) for slot in range(slots)
         ]

@@ -65,3 +65,16 @@ def test_bad_input_is_poison_and_is_not_quoted(decoder, data, words):
     with pytest.raises(InvalidMessage, match=words) as raised:
         list(decoder(data))
     assert "secret" not in str(raised.value)
+
+
+@pytest.mark.parametrize("line", ["p1,secret,100", '{"id":"secret"}', "<Error>secret</Error>\r\n"])
+@pytest.mark.parametrize(("columns", "words"), [((), "has one line"), (["id"], "lacks id")])
+def test_one_line_is_not_taken_for_an_empty_export(line, columns, words):
+    with pytest.raises(InvalidMessage, match=words) as raised:
+        list(csv_rows(line, columns=columns))
+    assert "secret" not in str(raised.value)
+
+
+def test_a_header_that_has_the_columns_needs_no_rows():
+    assert list(csv_rows("\ufeffn, id,note\r\n\r\n", columns=["id", "n"])) == []
+    assert list(csv_rows("id,n\na,1", columns="id")) == [{"id": "a", "n": "1"}]

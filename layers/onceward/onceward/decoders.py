@@ -9,7 +9,7 @@ import io
 import json
 import re
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from onceward._data import exact_json
@@ -79,8 +79,15 @@ def json_lines(data: str | bytes) -> Iterator[str]:
     return filter(None, map(str.strip, io.StringIO(_text(data), newline=None)))
 
 
-def csv_rows(data: str | bytes, delimiter: str = ",") -> Iterator[dict[str, str]]:
-    """Each row that is not blank, by the names in the first, without spaces around its cells."""
+def csv_rows(
+    data: str | bytes, delimiter: str = ",", *, columns: str | Iterable[str] = ()
+) -> Iterator[dict[str, str]]:
+    """Each row that is not blank, by the names in the first, without spaces around its cells.
+
+    `columns` are names that the header must have. Only they can show that a file of one line is an
+    export with no rows, and not a row without its header or the text of some error.
+    """
+    required = [columns] if isinstance(columns, str) else list(columns)
     lines = io.StringIO(_text(data), newline="")
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=delimiter != " ", strict=True)
     try:
@@ -88,6 +95,9 @@ def csv_rows(data: str | bytes, delimiter: str = ",") -> Iterator[dict[str, str]
         names = next(rows, [])
         if len(set(names)) < len(names):
             raise InvalidMessage("the CSV's header names a column twice")
+        if missing := [name for name in required if name not in names]:
+            raise InvalidMessage(f"the CSV's header lacks {', '.join(missing)}")
+        row = None
         for row in rows:
             # An amount such as 1,000 that lacks its quotes would shift every later cell.
             if len(row) != len(names):
@@ -95,6 +105,11 @@ def csv_rows(data: str | bytes, delimiter: str = ",") -> Iterator[dict[str, str]
                     f"line {reader.line_num} of the CSV has {len(row)} cells, not {len(names)}"
                 )
             yield dict(zip(names, row, strict=True))
+        if names and row is None and not required:
+            raise InvalidMessage(
+                "the CSV has one line, which may not be a header. To accept a header with no rows, "
+                "give csv_rows its columns="
+            )
     except csv.Error as error:
         raise InvalidMessage(f"line {reader.line_num} is not CSV: {error}") from None
 

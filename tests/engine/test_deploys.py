@@ -316,3 +316,11 @@ def test_a_list_of_types_does_not_hide_the_untyped_handlers_receipts(stack):
     assert stack.run(version()) == "committed"
     assert "handled without a type" in stack.run(version({"type": ["credit", "refund"]}))
     assert stack.run(version({"type": ["credit", "refund"], "original_type": None})) == "duplicate"
+
+
+@pytest.mark.parametrize("queue_first", [True, False])
+def test_process_shares_a_name_with_a_consumer_that_decodes(stack, queue_first):
+    steps = [lambda: stack.run(version(decode=str)), lambda: version(code="api").process(CREDIT)]
+    outcomes = [step() for step in steps[:: 1 if queue_first else -1] * 2]
+    assert outcomes == ["committed", "duplicate", "duplicate", "duplicate"]
+    assert "decode= was removed" in stack.run(version())

@@ -10,7 +10,7 @@ from __future__ import annotations
 import hashlib
 from collections.abc import Collection
 from dataclasses import dataclass
-from typing import TypedDict
+from typing import NotRequired, TypedDict
 
 from onceward._decode.key_types import same_expression
 from onceward._decode.routing import AFTER_DECODE, AFTER_FETCH, Handlers, Route
@@ -27,6 +27,7 @@ class Scheme(TypedDict):
     prefix: str
     key: str
     key_types: str
+    direct: NotRequired[bool]  # only `Consumer.process` has used it so far
 
 
 class Reader(TypedDict):
@@ -93,7 +94,7 @@ def join_name(
     _join_type_field(reader, handlers, declared)
     dropped = [prefix for prefix in reader["prefixes"] if prefix not in prefixes]
     reader["schemes"] |= {
-        route.type or UNTYPED: _join_route(reader, route, dropped)
+        route.type or UNTYPED: _join_route(reader, route, dropped, queues == {DIRECT})
         for route in handlers.routes.values()
     }
     reader["prefixes"] = sorted(prefixes)
@@ -104,12 +105,13 @@ def join_name(
     return reader
 
 
-def withheld(reader: Reader, handlers: Handlers) -> set[str]:
+def withheld(reader: Reader, handlers: Handlers, direct: bool) -> set[str]:
     """The types whose own handler is gone, and whose receipts the untyped one would not find."""
     return {
         kind
         for kind, schemes in reader["schemes"].items()
-        if kind != UNTYPED and not any(_is_same(one, handlers.routes[None]) for one in schemes)
+        if kind != UNTYPED
+        and not any(_is_same(one, handlers.routes[None], direct) for one in schemes)
     }
 
 
@@ -151,7 +153,7 @@ def _join_type_field(reader: Reader, handlers: Handlers, declared: Declared) -> 
         reader["taken_any"] = UNTYPED in reader["schemes"]
 
 
-def _join_route(reader: Reader, route: Route, dropped: list[str]) -> list[Scheme]:
+def _join_route(reader: Reader, route: Route, dropped: list[str], direct: bool) -> list[Scheme]:
     """The schemes that the route's type has had, with the route's own as the last."""
     prefix, known = route.handler.prefix, reader["schemes"]
     label = "the handler without a type" if route.type is None else f"type={route.type!r}"
@@ -175,19 +177,25 @@ def _join_route(reader: Reader, route: Route, dropped: list[str]) -> list[Scheme
             f"original_type={route.type!r} if none of its messages has been handled",
         )
     alike = [one for one in earlier if one["prefix"] == prefix]
-    if alike and not any(_is_same(one, route) for one in alike):
-        _check_key_change(alike[-1], route, label)
-    others = [one for one in earlier if not _is_same(one, route)]
-    return [*others, Scheme(prefix=prefix, key=route.key, key_types=route.key_types)]
+    same = [one for one in alike if _is_same(one, route, direct)]
+    if alike and not same:
+        _check_key_change(alike[-1], route, label, direct)
+    others = [one for one in earlier if one not in same]
+    own = Scheme(prefix=prefix, key=route.key, key_types=route.key_types)
+    if direct:
+        # A queue's scheme stays as it is, so that a later change of its decode= is still noticed.
+        own["direct"] = True
+        return [*others, *(same or [own])]
+    return [*others, own]
 
 
-def _check_key_change(old: Scheme, route: Route, label: str) -> None:
+def _check_key_change(old: Scheme, route: Route, label: str, direct: bool) -> None:
     if _names(route.previous_key, old["key"]):
         return
     change = f"from {old['key']!r} to {route.key!r}"
     if same_expression(old["key"], route.key):
         change = f"its type from ({old['key_types']}) to ({route.key_types})"
-    for mark in (AFTER_DECODE, AFTER_FETCH):
+    for mark in _queue_marks(old, direct):
         if (mark in old["key_types"]) != (mark in route.key_types):
             change = (
                 f"as {mark.split()[-1]} was {'added' if mark in route.key_types else 'removed'}"
@@ -199,8 +207,16 @@ def _check_key_change(old: Scheme, route: Route, label: str) -> None:
     )
 
 
-def _is_same(scheme: Scheme, route: Route) -> bool:
-    same = (scheme["prefix"], scheme["key_types"]) == (route.handler.prefix, route.key_types)
+def _queue_marks(scheme: Scheme, direct: bool) -> tuple[str, ...]:
+    """`process` neither decodes nor fetches, so these count only between two queue consumers."""
+    return () if direct or scheme.get("direct") else (AFTER_DECODE, AFTER_FETCH)
+
+
+def _is_same(scheme: Scheme, route: Route, direct: bool) -> bool:
+    types = {scheme["key_types"], route.key_types}
+    if not _queue_marks(scheme, direct):
+        types = {one.replace(AFTER_DECODE, "").replace(AFTER_FETCH, "") for one in types}
+    same = scheme["prefix"] == route.handler.prefix and len(types) == 1
     return same and same_expression(scheme["key"], route.key)
 
 

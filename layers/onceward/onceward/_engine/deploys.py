@@ -95,7 +95,10 @@ class DeployCheck:
                 identity.join_queue(names, name, self._declared)
             reader = identity.join_name(readers, handlers, self._declared, queues, self._code())
             type_field = keys.Expression("type_field", reader["watched"])
-            withheld = identity.withheld(reader, handlers) if None in handlers.routes else set()
+            direct = self._queue == identity.DIRECT
+            withheld = (
+                identity.withheld(reader, handlers, direct) if None in handlers.routes else set()
+            )
             if payload and (kind := type_of(type_field, payload)) and kind not in withheld:
                 identity.note_taken(reader, kind)
             taken = None if reader["taken_any"] else set(reader["taken"])

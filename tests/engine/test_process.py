@@ -192,3 +192,11 @@ def test_powertools_switch_stays_hidden_until_the_last_caller_is_done(monkeypatc
     assert name not in os.environ
     second.__exit__(None, None, None)
     assert os.environ[name] == "1"
+
+
+def test_a_request_without_its_body_or_its_header_is_invalid(stack):
+    api = made(key="attribute('key')")
+    with pytest.raises(InvalidMessage, match="missing"):
+        api.process(None, attributes={"key": "k"})
+    with pytest.raises(InvalidMessage, match="lacks its key"):
+        api.process({}, attributes={"key": None})

@@ -184,7 +184,11 @@ class Consumer:
         return [receipts.receipt_id(one.handler.prefix, one.key) for one in parsed]
 
     def process(
-        self, message: Any, context: Any = None, *, attributes: Mapping[str, str] | None = None
+        self,
+        message: Any,
+        context: Any = None,
+        *,
+        attributes: Mapping[str, str | None] | None = None,
     ) -> Outcome:
         """Run one message with no queue: a dict, a model or JSON text. Any thread may call this.
 
@@ -198,7 +202,11 @@ class Consumer:
         return direct.process(settings, received, context)
 
     async def process_async(
-        self, message: Any, context: Any = None, *, attributes: Mapping[str, str] | None = None
+        self,
+        message: Any,
+        context: Any = None,
+        *,
+        attributes: Mapping[str, str | None] | None = None,
     ) -> Outcome:
         """`process`, without blocking the running event loop."""
         from onceward._aws import event_loop  # importing asyncio would slow every cold start

@@ -42,6 +42,7 @@ class Payload:
     # Outermost first, each with the name of its field that holds the rest.
     envelopes: tuple[tuple[str, Mapping[str, Any]], ...] = ()
     stated: Any = None  # of a message that was given as a model: the value without its defaults
+    original: Any = None  # of such a message: what `value` was written from
 
     def read(self, text: str) -> None:
         self.text, self.value, self.size, self.not_json = text, None, len(text), None
@@ -63,7 +64,7 @@ class Payload:
         return Payload(
             self.message_id + suffix,
             self.attributes,
-            event_id=self.event_id and self.event_id + suffix,
+            event_id=f"{self.event_id}{suffix}" if self.event_id and index else self.event_id,
             detail_type=self.detail_type,
             source=self.source,
             envelopes=self.envelopes,

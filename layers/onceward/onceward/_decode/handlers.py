@@ -14,7 +14,7 @@ from pydantic import BaseModel, PydanticUserError, TypeAdapter, ValidationError
 
 from onceward._data import exact_json, reasons
 from onceward._decode import annotations as forms
-from onceward._decode import fail_fast, keys
+from onceward._decode import fail_fast, instances, keys
 from onceward._decode.envelopes import Payload
 from onceward.errors import InvalidMessage, OncewardError, SetupError
 
@@ -105,13 +105,20 @@ class Handler:
     def validate(self, payload: Payload) -> Any:
         """A new object each time, as a run may have changed the last."""
         body = self._body(payload)
+        original = payload.original if body is payload.value else None
         validator = self._fail_fast if payload.size > LARGE_BODY else self._adapter
         try:
             try:
+                if original is not None:
+                    return self._taker.validator.validate_python(self._taker.input(body, original))
                 return validator.validate_python(exact_json.copy(body))
             except ValidationError:
                 # Strict fields take dates and floats only from JSON, where Pydantic reads
                 # fractions as floats. So that is second choice, and only if it loses no digit.
+                if original is not None:
+                    body = self._taker.input(body, original)
+                    if instances.found_in(body):  # JSON has no room for an instance
+                        raise
                 if not exact_json.fits_floats(body):
                     raise
                 return validator.validate_json(exact_json.encode(body))
@@ -121,6 +128,10 @@ class Handler:
                 raise InvalidMessage(reason, unrecognised=True) from error
         # Raised out here so that it does not keep the problems and the body until the batch ends.
         raise InvalidMessage(reason, unrecognised=True)
+
+    @cached_property
+    def _taker(self) -> instances.Taker:
+        return instances.Taker(self._adapter.core_schema)
 
     @cached_property
     def _fail_fast(self) -> Any:
@@ -174,6 +185,8 @@ class Handler:
         elif payload.stated is not None and self._kind is not str:
             parsed.fingerprint = exact_json.canonical(payload.stated)
         if self.fingerprint:
+            if payload.original is not None and not in_envelope:
+                whole = instances.with_own_names(whole, payload.original)
             # One that finds nothing would make every reuse of a key a silent duplicate.
             narrowed = self.fingerprint.search(self._by_alias(whole), payload)
             parsed.fingerprint_missed = keys.is_nothing(narrowed)

@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
+import copy
 import hashlib
 import inspect
-import typing
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any
-
-from pydantic import BaseModel, RootModel
+from typing import Any, NamedTuple
 
 from onceward._data import exact_json, plain
-from onceward._decode import envelopes
+from onceward._decode import envelopes, instances
 from onceward._decode.envelopes import Payload
 from onceward.errors import Discard, InvalidMessage, UsageError
 
@@ -20,8 +18,12 @@ MAX_DECODED = 100_000  # records from one message
 MAX_PAYLOAD_BYTES = 32 * 1024 * 1024  # the default for an object in S3, and for what `decode` gives
 
 Decode = Callable[[str], Any]
-# A message as text, and the text that its fingerprint is made from, if that is another.
-Written = tuple[str, str | None]
+
+
+class Written(NamedTuple):
+    text: str
+    stated: str | None = None  # the text that its fingerprint is made from, if that is another
+    original: Any = None  # a copy of the message, if it is or holds a model or a dataclass
 
 
 class Records:
@@ -42,11 +44,15 @@ class Records:
         fill(payload, written)
         return payload
 
+    def size_at(self, index: int) -> int:
+        source, written = self._parts[index]
+        return source.size if written is None else len(written.text)
+
     def digest(self) -> str:
         """It changes if any record does, as when the file that `decode` reads is replaced."""
         hashed = hashlib.sha256()
         for source, written in self._parts:
-            text = source.as_text() if written is None else written[1] or written[0]
+            text = source.as_text() if written is None else written.stated or written.text
             hashed.update(f"{len(text)} {text}".encode(errors="surrogatepass"))
         return hashed.hexdigest()[:32]
 
@@ -68,8 +74,8 @@ def decoded(payload: Payload, decode: Decode, limit: int, lists_are_whole: bool)
         before = len(parts)
         try:
             for message in _messages(decode(source.as_text()), lists_are_whole):
-                parts.append((whole, text := written(message, "decode")))
-                size += len(text[0])
+                parts.append((whole, record := written(message, "decode")))
+                size += len(record.text)
                 if len(parts) > MAX_DECODED:
                     raise InvalidMessage(f"decode gave more than {MAX_DECODED} records")
                 if size > limit:
@@ -95,42 +101,33 @@ def _messages(result: Any, lists_are_whole: bool) -> Iterator[Any]:
 def written(message: Any, origin: str) -> Written:
     """Through text, a message gets the same key and fingerprint as it would from a queue."""
     if isinstance(message, bytes | bytearray):
-        return envelopes.text_of(message, f"what {origin} gave"), None
+        return Written(envelopes.text_of(message, f"what {origin} gave"))
     if isinstance(message, str):
-        return message, None
+        return Written(message)
     if message is None:
         raise UsageError(f"{origin} gave None in place of a message")
+    kind = type(message).__name__
     try:
-        text = exact_json.encode(message)
+        if not instances.found_in(message):
+            return Written(exact_json.encode(message))
+        value = instances.as_json(message)
+        text = exact_json.encode(value)
+        stated = exact_json.encode(instances.without_defaults(value, message))
     except RecursionError:
         raise InvalidMessage(f"what {origin} gave is nested too deep") from None
+    except InvalidMessage:
+        raise
     except (plain.Refused, TypeError, ValueError) as error:
-        kind = type(message).__name__
         raise UsageError(f"the {kind} that {origin} gave cannot be written as JSON") from error
-    if not isinstance(message, BaseModel):
-        return text, None
-    stated = exact_json.encode(_without_defaults(exact_json.decode(text), message))
-    return text, None if stated == text else stated
+    try:
+        original = copy.deepcopy(message)  # whoever gave it may go on to change it
+    except (TypeError, copy.Error) as error:
+        raise UsageError(f"the {kind} that {origin} gave cannot be copied") from error
+    return Written(text, None if stated == text else stated, original)
 
 
 def fill(payload: Payload, message: Written) -> None:
-    payload.read(message[0])
-    if message[1] is not None:
-        payload.stated = exact_json.decode(message[1])
-
-
-def _without_defaults(value: Any, source: Any) -> Any:
-    """A default such as the time would make each retry look like another message."""
-    if isinstance(value, list) and isinstance(source, list | tuple) and len(value) == len(source):
-        return list(map(_without_defaults, value, source))
-    if isinstance(value, dict) and isinstance(source, BaseModel):
-        fields = {} if isinstance(source, RootModel) else type(source).model_fields
-        for name, field in fields.items():
-            member, shown = getattr(source, name, None), field.serialization_alias or name
-            is_tag = typing.get_origin(field.annotation) is typing.Literal
-            was_filled = isinstance(member, list | dict | set) and member
-            if not (name in source.model_fields_set or is_tag or was_filled):
-                value.pop(shown, None)
-            elif shown in value:
-                value[shown] = _without_defaults(value[shown], member)
-    return value
+    payload.read(message.text)
+    payload.original = message.original
+    if message.stated is not None:
+        payload.stated = exact_json.decode(message.stated)

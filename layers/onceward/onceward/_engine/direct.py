@@ -41,12 +41,16 @@ class _NoPolicy(Policies):
         return None
 
 
-def received(message: Any, attributes: Mapping[str, str], limit: int) -> Received:
+def received(message: Any, offered: Mapping[str, str | None], limit: int) -> Received:
     """The message often comes from a client, so no envelope is opened and no pointer followed."""
+    # A client that leaves out a header or the body has sent a bad message. The caller is not wrong.
+    attributes = {name: text for name, text in offered.items() if text is not None}
+    if message is None:
+        raise InvalidMessage("the message is missing")
     if not all(isinstance(part, str) for pair in attributes.items() for part in pair):
         raise UsageError("attributes= takes a mapping of strings to strings")
     written = records.written(message, "the caller")
-    if len(written[0]) > limit:
+    if len(written.text) > limit:
         raise InvalidMessage(f"the message is larger than max_payload_bytes ({limit})")
     # Its id is new on each retry. So message_id() finds nothing, and cannot serve as a key.
     payload = Payload("", dict(attributes))
@@ -55,7 +59,7 @@ def received(message: Any, attributes: Mapping[str, str], limit: int) -> Receive
     record = {
         "messageId": str(uuid.uuid4()),
         "eventSourceARN": "",
-        "body": written[0],
+        "body": written.text,
         "attributes": {"SentTimestamp": str(int(now * 1000))},
         "messageAttributes": {
             name: {"dataType": "String", "stringValue": text} for name, text in attributes.items()

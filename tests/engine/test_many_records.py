@@ -269,3 +269,11 @@ def test_crashes_and_duplicates_change_nothing(consume):
     stack.send(many(30), many(30))
     stack.drain()
     assert value(stack) == 30
+
+
+@pytest.mark.parametrize("options", [ARRAY, {}])
+def test_an_event_whose_id_is_a_number_has_records_like_any_other(consume, options):
+    stack = consume(count, key="event_id()", options=options)
+    detail = {"Records": [{"eventSource": "aws:s3"}] * 2}
+    stack.send({"id": 17, "source": "shop", "detail-type": "placed", "detail": detail})
+    assert (stack.deliver().outcomes, value(stack)) == (["committed"], 2)

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import gc
+import time
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from onceward._engine.intake import Intake
 from onceward._engine.pace import Pace
@@ -14,6 +15,7 @@ from onceward._engine.states import Task
 
 MAX_WAITING_MESSAGES = 32
 MAX_WAITING_RECORDS = 100_000
+LONGEST_SLICE = 1.0  # seconds of decoding and parsing, after which handlers get a turn
 
 
 class Backlog:
@@ -23,22 +25,36 @@ class Backlog:
         self._partial: list[Received] = []  # opened, with records that are not tasks yet
         self._large: list[Received] = []  # fetched or decoded, and not finished
         self._failed_size = self._uncollected = 0
+        self._open_at = 0.0  # until then, the messages that are already open have the time
         intake.expect(self._unopened)
 
     def __len__(self) -> int:
         return len(self._unopened) + len(self._partial)
 
+    @property
+    def partial(self) -> Sequence[Received]:
+        return self._partial
+
     def fill(self, tasks: list[Task], size: int, pace: Pace, *, running: bool) -> None:
-        """Add to the window's tasks until it is full. `running` says that a handler is."""
+        """Add to the window's tasks until it is full, or a slice of time is used up.
+
+        `running` says that a handler is.
+        """
         self._release_finished()
         weight = _weight(tasks) if self and self._large else 0
+        began = now = time.monotonic()
+        seconds = min(LONGEST_SLICE, (pace.run_by - began) / 10)
         while self and len(tasks) < size and weight < ROOM and not pace.over:
+            if tasks and now > began + seconds:
+                return
+            may_open = now >= self._open_at or not (tasks or self._partial)
             # A long message must not use up its batch-mates' time. So it waits while there are
             # others to open, and then the one that is nearest to its end goes on.
-            message = self._next_to_open() or min(self._partial, key=_left)
-            if message.deaths and running:  # its parsing is marked, as if it ran
+            message = self._next_to_open() if may_open else None
+            message = message or min(self._partial, key=_left, default=None)
+            if message is None or (message.deaths and running):  # its parsing is marked, as a run
                 return
-            if message.progress is None:
+            if opening := message.progress is None:
                 self._unopened.remove(message)
                 new = message.tasks = self._intake.open(message)
                 if message.size:
@@ -49,11 +65,16 @@ class Backlog:
                 self._give_up(message)
                 continue
             else:
-                new = self._intake.go_on(message, size - len(tasks), ROOM - weight)
+                new = self._intake.go_on(message, size - len(tasks), ROOM - weight, seconds)
                 if not _left(message):
                     self._partial.remove(message)
             tasks += new
             weight += _weight(new) if self._large else 0
+            now = time.monotonic()
+            # Opening a batch of slow messages could take the whole invocation, with nothing
+            # committed. So what is open now gets as much time as the opening took.
+            if opening and now > began + seconds:
+                self._open_at = now + (now - began)
 
     def _release_finished(self) -> None:
         """After a bad deploy every message fails, and a batch of large ones must still fit."""

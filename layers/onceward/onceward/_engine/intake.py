@@ -112,26 +112,30 @@ class Intake:
         if len(found) > (1 if self._settings.decode else MAX_RECEIPTS):
             message.progress = Progress(found, message.history)
             return []
-        parse = self._settings.handlers.parse
-        return [self._parse(Task(message), partial(parse, found[at])) for at in range(len(found))]
+        return [self._record(message, found, at) for at in range(len(found))]
 
-    def go_on(self, message: Received, count: int, characters: int) -> list[Task]:
-        """Tasks for the message's next records, until either measure is used up."""
-        progress, run_by = message.progress, self._timer.deadlines.run_by
+    def _record(self, message: Received, found: Records, at: int) -> Task:
+        parse = self._settings.handlers.parse
+        return self._parse(Task(message), lambda: parse(found[at]), alone=len(found) == 1)
+
+    def go_on(self, message: Received, count: int, characters: int, seconds: float) -> list[Task]:
+        """Tasks for the message's next records, until any of the measures is used up."""
+        progress = message.progress
         assert progress is not None
         message.fold()
         self._mark(message)
         tasks: list[Task] = []
-        while progress.left and len(tasks) < count and characters > 0 and time.monotonic() < run_by:
-            tasks.append(task := Task(message))
-            progress.places[task], payload = progress.next()
-            characters -= payload.size
-            self._parse(task, partial(self._settings.handlers.parse, payload))
+        until = min(time.monotonic() + seconds, self._timer.deadlines.run_by)
+        while progress.left and len(tasks) < count and characters > 0 and time.monotonic() < until:
+            found, at = progress.next()
+            tasks.append(task := self._record(message, found, at))
+            progress.places[task] = at
+            characters -= found.size_at(at)
         message.tasks += tasks
         return tasks
 
-    def _parse(self, task: Task, parse: Callable[[], Parsed]) -> Task:
-        ending = self._timer.watch(task).call(partial(self._identify, task, parse))
+    def _parse(self, task: Task, parse: Callable[[], Parsed], *, alone: bool = True) -> Task:
+        ending = self._timer.watch(task, alone=alone).call(partial(self._identify, task, parse))
         return task if ending is None else _ended(task, ending)
 
     def _identify(self, task: Task, parse: Callable[[], Parsed]) -> None:

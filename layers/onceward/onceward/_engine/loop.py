@@ -70,14 +70,15 @@ class Loop:
         """Give every message an outcome.
 
         `last` says that no later round needs any time. With `patient`, any one handler may use all
-        the time that is left.
+        the time that is left, unless other records of its message need some.
         """
         self._unopened, self._last_round = Backlog(self._intake, self._settler, messages), last
         self._halfway = (time.monotonic() + self._deadlines.run_by) / 2
         window, committer = self._window, self._committer
         while self._unopened or window.tasks:
-            self._timer.patient = patient or (last and len(self._unopened) + len(window.tasks) == 1)
+            self._timer.patient = patient or self._is_last_task()
             self._parse_more()
+            self._timer.patient = (patient and not self._records_wait()) or self._is_last_task()
             started = self._scheduler.advance(committer.is_due)
             # Handlers that have just started may be done in a moment, and could share the commit.
             progress = self._step(commit=not started or committer.is_due(), started=started)
@@ -120,6 +121,20 @@ class Loop:
         # A redelivery often has a receipt, and then its handler should not run at all.
         again = (task.subject for task in tasks[opened:] if task.message.receive_count > 1)
         self._cache.load(subject.receipt for subject in again if subject)
+
+    def _is_last_task(self) -> bool:
+        return self._last_round and len(self._unopened) + len(self._window.tasks) == 1
+
+    def _records_wait(self) -> bool:
+        """Whether a record that hangs would keep others of its own message from committing.
+
+        It would do so on every receive, as they always come in the same order. On a FIFO queue they
+        have to wait for it in any case.
+        """
+        self._window.update()  # this settles the records that earlier receives have committed
+        unfinished = [task.message for task in self._window.tasks if task.state is not DONE]
+        standard = [each for each in (*unfinished, *self._unopened.partial) if each.group is None]
+        return len(set(standard)) < len(standard)
 
     def _is_stuck(self, progress: bool) -> bool:
         if self._committer.sending:

@@ -7,7 +7,6 @@ import zlib
 from collections import Counter
 from typing import TYPE_CHECKING
 
-from onceward._decode.envelopes import Payload
 from onceward._decode.records import Records
 from onceward._dynamodb.failure_records import FailureRecord
 from onceward.outcomes import Outcome
@@ -34,13 +33,14 @@ class Progress:
         self._next = 0
         self.places: dict[Task, int] = {}
 
-    def next(self) -> tuple[int, Payload]:
+    def next(self) -> tuple[Records, int]:
+        """Where to find the next record that is not known to be done."""
         assert self._records is not None
         index = self._done.index(0, self._next)
-        payload, self._next, self.left = self._records[index], index + 1, self.left - 1
+        records, self._next, self.left = self._records, index + 1, self.left - 1
         if not self.left:
             self.close()
-        return index, payload
+        return records, index
 
     def close(self) -> None:
         """No more tasks will be made, so the records need not stay in memory."""

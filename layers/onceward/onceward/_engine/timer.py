@@ -32,7 +32,9 @@ def stack_of(innermost: FrameType | None) -> list[FrameType]:
 class Timer:
     def __init__(self, deadlines: Deadlines) -> None:
         self.deadlines = deadlines
-        self.longest = 0.0  # of the runs so far that were not stopped
+        # The longest that was not stopped, of handlers' runs (True) and of decoding and parsing
+        # (False). A slow download in `decode` says nothing about how long a handler needs.
+        self.longest = {True: 0.0, False: 0.0}
         self.patient = False  # nothing else needs the time, so a run may take all that is left
         self._main: int | None = None  # the thread that the alarm can interrupt, if any
         self._watched: Watch | None = None
@@ -52,16 +54,18 @@ class Timer:
             signal.signal(signal.SIGALRM, previous or signal.SIG_DFL)
             signal.setitimer(signal.ITIMER_REAL, *timer)
 
-    def watch(self, task: Task) -> Watch:
+    def watch(self, task: Task, *, alone: bool = True) -> Watch:
+        """Without `alone`, other records of the task's message need some of the time."""
         message, now = task.message, time.monotonic()
         # A FIFO message that keeps hanging gets less, as its followers have to run after it.
         keeps_hanging = message.overruns > 1 and message.group is not None
-        part = 1 if self.patient else 1 / 4 if keeps_hanging else 2 / 3
-        return Watch(self, task, now, self.deadlines.limit(now, part, self.longest))
+        part = 1 if self.patient and alone else 1 / 4 if keeps_hanging else 2 / 3
+        longest = self.longest[task.state is RUNNING]
+        return Watch(self, task, now, self.deadlines.limit(now, part, longest))
 
     @property
     def fair_time(self) -> float:
-        return self.deadlines.fair_time(self.longest)
+        return self.deadlines.fair_time(self.longest[True])
 
     def interruptible(self, watch: Watch, function: Callable[[], T]) -> T:
         if threading.get_ident() != self._main:
@@ -94,6 +98,7 @@ class Watch:
     def __init__(self, timer: Timer, task: Task, started: float, limit: float) -> None:
         self._timer = timer
         self._started = started
+        self._is_run = task.state is RUNNING
         self.task = task
         self.limit = limit
         self.gate = Gate()
@@ -112,7 +117,8 @@ class Watch:
         """`stack` is where the code is stuck, outermost frame first."""
         if self.gate.ending is not None:
             return self.gate.ending
-        if self.parked or self.seconds < self._timer.fair_time:
+        fair_time = self._timer.deadlines.fair_time(self._timer.longest[self._is_run])
+        if self.parked or self.seconds < fair_time:
             return Again()
         self.task.message.overran = True
         trace = None
@@ -145,5 +151,6 @@ class Watch:
                 # The interrupt passed through the handler, so it knows the line to blame.
                 stopped.error.__traceback__ = stopped.error.__traceback__ or error.__traceback__
         if gate.ending is None:
-            self._timer.longest = max(self._timer.longest, self.seconds)
+            longest = self._timer.longest
+            longest[self._is_run] = max(longest[self._is_run], self.seconds)
         return gate.ending or ending

@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 from decimal import Decimal
-from typing import Annotated
+from typing import Annotated, Literal
 
 import pytest
 from pydantic import AfterValidator, BaseModel, Field, SecretStr, field_validator, model_validator
@@ -84,9 +84,9 @@ def taking(kind, read=lambda message: message.n):
 def api(consume):
     stack = consume(taking(dict))
 
-    def made(handler, **options):
+    def made(handler, key="id", **options):
         consumer = Consumer("test")
-        consumer.handler(key="id", **options)(handler)
+        consumer.handler(key=key, **options)(handler)
         return consumer.process
 
     made.total = lambda: value(stack)
@@ -130,6 +130,18 @@ def test_so_it_does_for_a_secret_which_also_counts_in_the_fingerprint(api, exclu
     assert process({"id": "a", "pin": "1234"}) == "duplicate"
     with pytest.raises(KeyReused):
         process(Card(id="a", pin="9999"))
+
+
+def test_a_tag_can_be_part_of_a_key_but_no_other_default_can(api):
+    class Refund(BaseModel):
+        type: Literal["refund"] = "refund"
+        id: str = "unknown"
+        n: int = 1
+
+    process = api(taking(Refund), key="[type, id]")
+    assert process(Refund(id="a")) == "committed"
+    with pytest.raises(InvalidMessage, match="lacks its key"):
+        process(Refund())
 
 
 def test_each_run_has_its_own_copy(api):

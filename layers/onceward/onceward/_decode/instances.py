@@ -146,9 +146,12 @@ def _took_default(source: Any, name: str) -> bool:
             factory = declared[name].default_factory
         is_function = callable(factory) and not isinstance(factory, type)
         return is_function and isinstance(member, str | int | float | date | time | UUID)
-    field = type(source).model_fields[name]
-    is_tag = typing.get_origin(field.annotation) is typing.Literal
-    return not is_tag and not _was_given(source, name)
+    return not _is_tag(source, name) and not _was_given(source, name)
+
+
+def _is_tag(model: BaseModel, name: str) -> bool:
+    """As in `type: Literal["refund"] = "refund"`, which the choice of class has given."""
+    return typing.get_origin(type(model).model_fields[name].annotation) is typing.Literal
 
 
 def _was_given(model: BaseModel, name: str) -> bool:
@@ -180,7 +183,10 @@ class Taker:
     def input(self, value: Any, source: Any) -> Any:
         """What to validate: the JSON, but with a copy of each instance that needs no reading."""
         if isinstance(source, self._classes):
-            return copy.deepcopy(source)
+            own: Any = copy.deepcopy(source)
+            if isinstance(own, BaseModel):  # so that a key may name its tag
+                own.model_fields_set.update(f.name for f in _own(own) if _is_tag(own, f.name))
+            return own
         value = _descend(self.input, value, source)
         # The handler's model is of another class. It must not fall back on a default only because
         # the two give one field different aliases.

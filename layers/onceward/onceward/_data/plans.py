@@ -131,7 +131,9 @@ class Write(NamedTuple):
         """The maps that it changes something in."""
         if tuple not in map(type, (*self.values, *self.deltas, *self.edits)):
             return _NO_NAMES
-        return {parent for name in self.names for parent in paths.parents(name)}
+        # Thousands of names may lie in one map, so each map's own parents are worked out once.
+        one_in_each = {name[:-1]: name for name in self.names if type(name) is tuple}
+        return {parent for name in one_in_each.values() for parent in paths.parents(name)}
 
     def value_set_at(self, name: Name) -> Any:
         """What it leaves at this place whatever was there before, or _UNKNOWN."""

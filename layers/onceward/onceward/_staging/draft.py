@@ -152,6 +152,7 @@ class Draft:
         entry, table = self._entry(item), item.table
         if table.read_only:
             raise UsageError(f"table {table.name} is declared with read_only=True")
+        brings_data = bool(write.values or write.edits)  # a count is not worth measuring the item
         if entry.write is not None:
             write = entry.write.then(write)
         if write.only_removes and not entry.guard.exists:
@@ -170,7 +171,7 @@ class Draft:
             if write.replaces and entry.guard.exists is not False:
                 self._load(entry, even_if_replaced=True)
             write = entry.with_next_version(write, table.version)
-        if write.values and values.size(write.values) > values.MAX_ITEM_BYTES:
+        if brings_data and values.size(write.values) > values.MAX_ITEM_BYTES:
             raise InvalidEffect(f"an item of table {table.name} is over DynamoDB's 400 KB")
         if table.queried:
             counter = queries.counter_of(self.source.records, table, item.key[table.key])

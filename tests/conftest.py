@@ -8,7 +8,7 @@ import pytest
 
 from onceward import Consumer
 from onceward._dynamodb import registry
-from onceward._engine import runner
+from onceward._engine.running import runner
 from onceward.local.isolation import environment, isolated, unset
 from tests.support import items, unrecorded
 

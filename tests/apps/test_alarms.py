@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from onceward import Outcome, Retry
-from onceward._engine.runner import Run
+from onceward._engine.running.runner import Run
 from onceward.cli.init import STARTER
 from onceward.local import LocalStack, faults
 from tests.apps.cloudwatch import CloudWatch, key_of

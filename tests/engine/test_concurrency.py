@@ -9,7 +9,7 @@ from aws_lambda_powertools import Logger
 
 from onceward import ConditionFailed, Consumer, SetupError, Table
 from onceward._aws import sdk, sharing
-from onceward._engine import workers
+from onceward._engine.running import workers
 from onceward.errors import Interrupt
 from onceward.local.faults import Killed
 from tests.support import append, count, ids, items, operations, value

@@ -16,7 +16,7 @@ from aws_lambda_powertools.utilities.idempotency.exceptions import IdempotencyVa
 
 from onceward import Discard, Poison
 from onceward._dynamodb.receipts import always_enabled, receipt_id
-from onceward._engine import intake
+from onceward._engine.intake import opening
 from onceward.local import faults
 from tests.support import (
     count,
@@ -299,7 +299,7 @@ def test_a_record_that_lapses_while_it_is_judged_is_no_receipt(consume, monkeypa
     stack.seed(
         "idempotency", {"id": receipt_id("test", "a"), "status": "COMPLETED", "expiration": 1}
     )
-    monkeypatch.setattr(intake, "receipts", SimpleNamespace(is_live=bool))
+    monkeypatch.setattr(opening, "receipts", SimpleNamespace(is_live=bool))
     stack.send(*ids("a"))
     assert (stack.deliver().outcomes, value(stack)) == (["committed"], 1)
 

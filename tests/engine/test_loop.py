@@ -10,8 +10,8 @@ from onceward._aws import pauses, sdk
 from onceward._data.plans import Change, Guard, Plan, Write
 from onceward._dynamodb.cache import ItemCache
 from onceward._engine import loop, states
+from onceward._engine.outcomes.settling import Settler
 from onceward._engine.received import Received
-from onceward._engine.settling import Settler
 from onceward._engine.states import Task
 from onceward._engine.window import Window
 from onceward._staging.endings import Failed

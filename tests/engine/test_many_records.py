@@ -11,7 +11,7 @@ from onceward import Discard, Pause, Poison
 from onceward._decode import records
 from onceward._dynamodb.failure_records import FailureRecord
 from onceward._engine import loop, progress
-from onceward._engine.pace import Pace
+from onceward._engine.policy.pace import Pace
 from onceward._engine.window import Window
 from onceward.cli.dlq.letters import verdict_of
 from onceward.decoders import json_array

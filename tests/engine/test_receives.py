@@ -12,7 +12,7 @@ from pydantic import BaseModel, field_validator
 
 from onceward import Pause, Retry
 from onceward._aws import sdk
-from onceward._engine import backoff
+from onceward._engine.policy import backoff
 from onceward.local import faults
 from tests.support import append, count, delays, ids, items, record, remember, value
 

@@ -15,12 +15,12 @@ from onceward.errors import (
 )
 
 if TYPE_CHECKING:
+    from onceward._data.items import Table
     from onceward.consumer import Consumer
     from onceward.destinations import Bus, Queue, Topic
     from onceward.message import Message
     from onceward.outcomes import Outcome
     from onceward.relay import Relay
-    from onceward.tables import Table
     from onceward.transaction import AsyncTransaction, BaseTransaction, Transaction
 
 __all__ = [

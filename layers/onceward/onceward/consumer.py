@@ -26,7 +26,7 @@ from onceward._decode.identity import Declared
 from onceward._decode.routing import Handlers, Types
 from onceward._dynamodb import layout, receipts, wire
 from onceward._engine import direct, invocation
-from onceward._engine.deploys import DeployCheck
+from onceward._engine.intake.deploys import DeployCheck
 from onceward._engine.settings import Settings
 from onceward.errors import Discard, OncewardError, SetupError
 from onceward.outcomes import Outcome

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from collections.abc import MutableMapping
 
-    from onceward.tables import Item
+    from onceward._data.items import Item
 
 
 class OncewardError(Exception):

@@ -15,6 +15,7 @@ from uuid import UUID
 from onceward._data import paths, values
 from onceward._data.conditions import Condition
 from onceward._data.edits import Edit
+from onceward._data.items import Item, Table
 from onceward._data.paths import Name
 from onceward._data.plans import ANY_NUMBER, DELETE, INFINITY, Guard, Range, Write
 from onceward._outbox import publishing
@@ -25,7 +26,6 @@ from onceward._staging.endings import Failed, Gate
 from onceward.destinations import Destination
 from onceward.errors import InvalidEffect, UsageError
 from onceward.message import Message
-from onceward.tables import Item, Table
 
 if TYPE_CHECKING:
     from boto3.dynamodb.conditions import ConditionBase

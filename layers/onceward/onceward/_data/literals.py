@@ -52,7 +52,7 @@ def spelt_along(error: BaseException) -> set[str]:
         for value in named_by(frame):
             if type(value) is str:
                 spelt.add(value)
-            elif type(value).__module__ in ("onceward.tables", "onceward.destinations"):
+            elif type(value).__module__ in ("onceward._data.items", "onceward.destinations"):
                 spelt |= words_of([getattr(value, part, None) for part in ("name", "url", "arn")])
     return spelt
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from onceward.tables import Item, Table, writable
+from onceward._data.items import Item, Table, writable
 
 _NO_TABLE = Table("none", key="read", read_only=True)
 

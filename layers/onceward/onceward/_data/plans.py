@@ -17,10 +17,10 @@ from typing import Any, NamedTuple
 from onceward._data import paths
 from onceward._data.conditions import Condition
 from onceward._data.edits import Edit
+from onceward._data.items import Item
 from onceward._data.outside_reads import OutsideRead
 from onceward._data.paths import Kinds, Name
 from onceward._data.values import ABSENT, EXACT, ZERO, Attributes, same
-from onceward.tables import Item
 
 INFINITY = Decimal("Infinity")
 _NOTHING: Mapping[Any, Any] = MappingProxyType({})

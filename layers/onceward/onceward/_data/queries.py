@@ -18,10 +18,10 @@ from boto3.dynamodb.conditions import AttributeBase, ConditionBase, Key
 from boto3.dynamodb.types import Binary
 
 from onceward._data.conditions import Condition
+from onceward._data.items import Item, Table
 from onceward._data.plans import Write
 from onceward._data.values import ABSENT, EXACT, Attributes
 from onceward.errors import UsageError
-from onceward.tables import Item, Table
 
 PREFIX = "onceward:partition#"
 COUNT = "changes"

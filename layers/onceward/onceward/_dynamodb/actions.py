@@ -12,13 +12,13 @@ from typing import Any
 from boto3.dynamodb.conditions import ConditionExpressionBuilder
 
 from onceward._data import paths, values
+from onceward._data.items import Item
 from onceward._data.paths import Kinds, Name
 from onceward._data.plans import ANY_NUMBER, Change, Guard, Plan, Range, Recheck, Write
 from onceward._data.values import ABSENT, ZERO
 from onceward._dynamodb import wire
 from onceward._dynamodb.layout import Layout
 from onceward.errors import InvalidEffect
-from onceward.tables import Item
 
 MAX_TRANSACTION_BYTES = 4 * 1024 * 1024
 MAX_EXPRESSION_BYTES = 4096

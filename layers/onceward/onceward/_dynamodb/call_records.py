@@ -19,12 +19,12 @@ from enum import StrEnum
 
 from onceward._aws import pauses, sdk
 from onceward._aws.sharing import Shared
+from onceward._data.items import Item
 from onceward._data.plans import DELETE, Change, Plan, Write
 from onceward._data.values import Attributes
 from onceward._dynamodb import commit, packing, receipts, writes
 from onceward._dynamodb.commit import Trouble
 from onceward.errors import OncewardError
-from onceward.tables import Item
 
 MAX_CALLS = 1000
 _LAPSED = {"status": "INPROGRESS", "in_progress_expiration": Decimal(1)}

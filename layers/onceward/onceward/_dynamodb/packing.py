@@ -12,9 +12,9 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Generic, NamedTuple, TypeVar
 
+from onceward._data.items import Item
 from onceward._data.plans import Change, Plan
 from onceward._dynamodb import actions
-from onceward.tables import Item
 
 T = TypeVar("T")
 

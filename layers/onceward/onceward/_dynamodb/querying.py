@@ -6,11 +6,11 @@ from typing import Any
 
 from onceward._aws import sdk
 from onceward._data.conditions import Condition
+from onceward._data.items import Item, Table
 from onceward._data.queries import KeyTest, Query, key_tests
 from onceward._data.values import Attributes
 from onceward._dynamodb import wire
 from onceward.errors import InvalidEffect
-from onceward.tables import Item, Table
 
 MAX_PAGES = 32  # of 1 MB each
 

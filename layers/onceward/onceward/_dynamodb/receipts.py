@@ -24,11 +24,11 @@ from aws_lambda_powertools.utilities.idempotency.exceptions import (
 from aws_lambda_powertools.utilities.idempotency.persistence.datarecord import DataRecord
 
 from onceward._data import values
+from onceward._data.items import Item
 from onceward._data.plans import Change, Guard, Write
 from onceward._data.values import ABSENT, Attributes
 from onceward._dynamodb import layout, writes
 from onceward.errors import KeyReused, OncewardError, Retry, SetupError
-from onceward.tables import Item
 
 LONGEST_INVOCATION = 900  # seconds
 KEY_REUSED = "key reused: a different message has the same key"

@@ -11,9 +11,9 @@ from typing import Any
 
 from boto3.dynamodb.types import Binary, TypeSerializer
 
+from onceward._data.items import Item, Table
 from onceward._data.values import Attributes, number
 from onceward._dynamodb.layout import DEFAULT, KEY_PREFIX, Layout, Store
-from onceward.tables import Item, Table
 
 _serializer = TypeSerializer()
 _DIGITS = Context(prec=38)

@@ -8,16 +8,16 @@ from collections import Counter
 from collections.abc import Callable
 
 from onceward._aws import pauses, sdk
+from onceward._data.items import Item
 from onceward._dynamodb import commit, packing
 from onceward._dynamodb.cache import ItemCache
 from onceward._dynamodb.commit import Answer, Trouble
 from onceward._dynamodb.packing import Member, Pack
-from onceward._engine.settling import Settler
+from onceward._engine.outcomes.settling import Settler
+from onceward._engine.running.workers import Workers
 from onceward._engine.states import COMMITTING, FAILING, STAGED, Task
 from onceward._engine.window import Window
-from onceward._engine.workers import Workers
 from onceward._staging.endings import Failed
-from onceward.tables import Item
 
 # Slow handlers' plans are committed this often, in seconds, so that little is at stake at a time.
 LONGEST_SLICE = 1.0

@@ -14,12 +14,12 @@ from onceward._aws.source_queue import Policies
 from onceward._decode import records
 from onceward._decode.envelopes import Payload
 from onceward._dynamodb import receipts
-from onceward._engine.deadlines import Deadlines
-from onceward._engine.history import History
 from onceward._engine.loop import Loop
+from onceward._engine.outcomes.history import History
+from onceward._engine.outcomes.settling import Settler
+from onceward._engine.policy.deadlines import Deadlines
 from onceward._engine.received import Received
 from onceward._engine.settings import Settings
-from onceward._engine.settling import Settler
 from onceward.errors import InvalidMessage, OutcomeUnknown, Retry, UsageError
 from onceward.outcomes import Outcome
 

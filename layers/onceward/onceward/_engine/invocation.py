@@ -8,14 +8,14 @@ from typing import Any
 from onceward._aws import sdk, telemetry
 from onceward._aws.source_queue import Policies
 from onceward._dynamodb import receipts
-from onceward._engine.deadlines import Deadlines
-from onceward._engine.history import History
 from onceward._engine.loop import Loop
+from onceward._engine.outcomes.history import History
+from onceward._engine.outcomes.report import Report
+from onceward._engine.outcomes.settling import Settler
+from onceward._engine.policy.deadlines import Deadlines
+from onceward._engine.policy.rounds import DEADLY, SLOW, rounds
 from onceward._engine.received import Received
-from onceward._engine.report import Report
-from onceward._engine.rounds import DEADLY, SLOW, rounds
 from onceward._engine.settings import Settings
-from onceward._engine.settling import Settler
 from onceward.outcomes import Result
 
 

@@ -10,22 +10,23 @@ from typing import Any
 from onceward._dynamodb.cache import ItemCache
 from onceward._dynamodb.call_records import CallRecords
 from onceward._dynamodb.receipts import Idempotency
-from onceward._engine import confirming, workers
-from onceward._engine.asks import Ask, Read
-from onceward._engine.backlog import Backlog
 from onceward._engine.committer import Committer
-from onceward._engine.deadlines import Deadlines
-from onceward._engine.history import History
-from onceward._engine.intake import Intake
-from onceward._engine.pace import Pace
+from onceward._engine.intake.backlog import Backlog
+from onceward._engine.intake.opening import Intake
+from onceward._engine.outcomes import confirming
+from onceward._engine.outcomes.history import History
+from onceward._engine.outcomes.settling import Settler
+from onceward._engine.policy.deadlines import Deadlines
+from onceward._engine.policy.pace import Pace
 from onceward._engine.received import Received
-from onceward._engine.runner import Surroundings
-from onceward._engine.scheduler import Scheduler
-from onceward._engine.serving import Server
+from onceward._engine.running import workers
+from onceward._engine.running.asks import Ask, Read
+from onceward._engine.running.runner import Surroundings
+from onceward._engine.running.scheduler import Scheduler
+from onceward._engine.running.serving import Server
+from onceward._engine.running.timer import Timer
 from onceward._engine.settings import Settings
-from onceward._engine.settling import Settler
 from onceward._engine.states import DONE, RUNNING
-from onceward._engine.timer import Timer
 from onceward._engine.window import Window
 from onceward._staging.calls import Tools
 

@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any
 
+from onceward._data.items import Table
 from onceward._decode.records import MAX_PAYLOAD_BYTES, Decode
 from onceward._decode.routing import Handlers
-from onceward.tables import Table
 
 ASYNC_CONCURRENCY = 32
 _REMEMBERED_BATCHES = 4

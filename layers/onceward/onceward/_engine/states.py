@@ -13,6 +13,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from enum import IntEnum, auto
 
+from onceward._data.items import Item
 from onceward._data.plans import Plan
 from onceward._decode.handlers import Parsed
 from onceward._dynamodb.packing import MAX_ACTIONS
@@ -21,7 +22,6 @@ from onceward._engine.received import Received
 from onceward._staging.call_memory import Memory
 from onceward._staging.endings import Failed, Planned
 from onceward.outcomes import Result
-from onceward.tables import Item
 
 
 class State(IntEnum):

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 
+from onceward._data.items import Item
 from onceward._data.plans import Plan
 from onceward._dynamodb.cache import ItemCache
-from onceward._engine.reservations import Reservations
+from onceward._engine.policy.reservations import Reservations
 from onceward._engine.states import COMMITTING, DONE, FAILING, RUNNING, STAGED, WAITING, Task
 from onceward._staging.forecast import Forecast
-from onceward.tables import Item
 
 
 class Window:

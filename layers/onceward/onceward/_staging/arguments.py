@@ -9,12 +9,12 @@ from typing import Any
 from boto3.dynamodb.types import Binary
 
 from onceward._data import paths, values
+from onceward._data.items import Item, Table
 from onceward._data.literals import is_literal
 from onceward._data.paths import Name
 from onceward._data.plans import Guard
 from onceward._data.values import ABSENT, Attributes
 from onceward.errors import InvalidEffect, UsageError
-from onceward.tables import Item, Table
 
 
 def key_of(item: Item) -> Attributes:

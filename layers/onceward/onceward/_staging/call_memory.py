@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 from decimal import Decimal
 from typing import NamedTuple
 
+from onceward._data.items import Item
 from onceward._data.values import Attributes
 from onceward._dynamodb import call_records, receipts
 from onceward._dynamodb.receipts import Identity
-from onceward.tables import Item
 
 
 @dataclass(slots=True)

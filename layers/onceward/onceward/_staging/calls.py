@@ -18,6 +18,7 @@ from functools import partial
 from typing import Any, NamedTuple, NoReturn, Protocol
 
 from onceward._aws import sdk, threads
+from onceward._data.items import Item
 from onceward._data.plans import Change, Plan
 from onceward._data.values import Attributes
 from onceward._dynamodb import call_records, receipts
@@ -35,7 +36,6 @@ from onceward.errors import (
     ProcessEnding,
     Retry,
 )
-from onceward.tables import Item
 
 Function = Callable[..., Any]
 

@@ -8,8 +8,8 @@ from __future__ import annotations
 
 import threading
 
+from onceward._data.items import Table
 from onceward.errors import UsageError
-from onceward.tables import Table
 
 
 class Declarations:

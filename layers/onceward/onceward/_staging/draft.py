@@ -11,6 +11,7 @@ from typing import Any, Protocol
 
 from onceward._data import paths, queries, values
 from onceward._data.conditions import Condition
+from onceward._data.items import Item, Table
 from onceward._data.outside_reads import OutsideRead
 from onceward._data.paths import Name
 from onceward._data.plans import NO_GUARD, Change, Guard, Plan, Recheck, Write
@@ -24,7 +25,6 @@ from onceward._staging.forecast import UNREAD, Forecast, State
 from onceward._staging.judging import judge
 from onceward._staging.snapshot import Snapshot
 from onceward.errors import ConditionFailed, InvalidEffect, UsageError
-from onceward.tables import Item, Table
 
 MAX_ITEMS = 99  # a transaction's 100, less the receipt
 

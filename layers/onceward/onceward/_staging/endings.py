@@ -10,10 +10,10 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 from onceward._aws import threads
+from onceward._data.items import Item
 from onceward._data.plans import Plan
 from onceward._data.queries import Query
 from onceward.errors import Discard, Interrupt, Pause, UsageError
-from onceward.tables import Item
 
 if TYPE_CHECKING:
     from onceward._aws.event_loop import Job

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from decimal import Decimal
 
 from onceward._data import paths
+from onceward._data.items import Item
 from onceward._data.plans import NO_GUARD, Guard, Write
 from onceward._data.values import ABSENT, EXACT, ZERO, Attributes, same
 from onceward._staging.forecast import UNREAD, State
 from onceward.errors import InvalidEffect
-from onceward.tables import Item
 
 ONE = Decimal(1)
 

@@ -7,13 +7,13 @@ from dataclasses import replace
 from enum import Enum
 from typing import Final
 
+from onceward._data.items import Item
 from onceward._data.outside_reads import OutsideRead
 from onceward._data.plans import Guard, Plan, Write
 from onceward._data.queries import Query, Rows
 from onceward._data.values import Attributes
 from onceward._dynamodb.cache import ItemCache
 from onceward._staging.declarations import Declarations
-from onceward.tables import Item
 
 
 class Unread(Enum):

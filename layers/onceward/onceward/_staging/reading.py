@@ -6,11 +6,11 @@ from typing import Any
 
 from onceward._data import queries
 from onceward._data.conditions import Condition
+from onceward._data.items import Item, Table
 from onceward._staging import arguments, models
 from onceward._staging.draft import Draft
 from onceward._staging.snapshot import copied
 from onceward.errors import UsageError
-from onceward.tables import Item, Table
 
 
 def get(draft: Draft, item: Item, model: Any) -> Any:

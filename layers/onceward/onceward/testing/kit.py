@@ -9,6 +9,7 @@ from contextlib import nullcontext
 from types import ModuleType
 from typing import Any, Self
 
+from onceward._data.items import Table
 from onceward.consumer import Consumer
 from onceward.destinations import Destination
 from onceward.local.invocation import Invocation
@@ -18,7 +19,6 @@ from onceward.local.runtime.sandbox import Sandbox
 from onceward.local.services import scheduler
 from onceward.local.stack import LocalStack
 from onceward.local.template.blueprint import QUEUE, Handler
-from onceward.tables import Table
 from onceward.testing import orders
 from onceward.testing.loader import sandboxes
 from onceward.testing.sweep import Report, Sweep, Trial

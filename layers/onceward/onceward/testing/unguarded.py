@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from types import FrameType
 
-from onceward._engine import outside
+from onceward._engine.running import outside
 
 
 class UnguardedRead(UserWarning):

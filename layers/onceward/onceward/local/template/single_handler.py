@@ -7,13 +7,13 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from onceward._data.items import Table
 from onceward._dynamodb import layout as layouts
 from onceward._outbox import delays
 from onceward.destinations import Bus, Queue, Topic
 from onceward.local.names import StackError
 from onceward.local.template import blueprint as types
 from onceward.local.template.blueprint import Blueprint, Handler, Resource, last_name
-from onceward.tables import Table
 
 IDEMPOTENCY_TABLE = "idempotency"
 _FILTER = '{"dynamodb": {"NewImage": {"outbox": {"S": [{"exists": true}]}}}}'

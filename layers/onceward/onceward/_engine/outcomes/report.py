@@ -15,13 +15,13 @@ from onceward._aws import sdk, source_queue, telemetry
 from onceward._data.reasons import error_code, frames
 from onceward._dynamodb.commit import Trouble
 from onceward._dynamodb.writes import MAX_BATCH_WRITE
-from onceward._engine import backoff
-from onceward._engine.deadlines import Deadlines
-from onceward._engine.history import History
-from onceward._engine.pace import Pace
+from onceward._engine.outcomes.history import History
+from onceward._engine.outcomes.settling import is_unrecognised
+from onceward._engine.policy import backoff
+from onceward._engine.policy.deadlines import Deadlines
+from onceward._engine.policy.pace import Pace
 from onceward._engine.received import Received
 from onceward._engine.settings import Settings
-from onceward._engine.settling import is_unrecognised
 from onceward.errors import Retry
 from onceward.outcomes import Outcome
 

@@ -15,7 +15,7 @@ from contextlib import contextmanager
 from types import FrameType, TracebackType
 from typing import TypeVar
 
-from onceward._engine.deadlines import Deadlines
+from onceward._engine.policy.deadlines import Deadlines
 from onceward._engine.states import RUNNING, Task
 from onceward._staging.endings import Again, Ending, Failed, Gate, Paused
 from onceward.errors import HandlerTimeout, Interrupt, Pause, ProcessEnding

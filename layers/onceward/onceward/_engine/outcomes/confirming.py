@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+from onceward._data.items import Item
 from onceward._dynamodb import receipts
 from onceward._dynamodb.cache import ItemCache
-from onceward._engine.settling import Settler
+from onceward._engine.outcomes.settling import Settler
 from onceward._engine.states import WAITING, Task
 from onceward._engine.window import Window
-from onceward.tables import Item
 
 MAX_DOUBTS = 5
 

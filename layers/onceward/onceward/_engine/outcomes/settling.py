@@ -11,8 +11,8 @@ from onceward._aws.source_queue import Policies
 from onceward._data import reasons
 from onceward._data.values import Attributes
 from onceward._dynamodb import receipts
-from onceward._engine import backoff
-from onceward._engine.history import History
+from onceward._engine.outcomes.history import History
+from onceward._engine.policy import backoff
 from onceward._engine.received import Received
 from onceward._engine.settings import Settings
 from onceward._engine.states import COMMITTING, DONE, FAILING, Task

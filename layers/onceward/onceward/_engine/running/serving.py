@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
+from onceward._data.items import Item
 from onceward._data.queries import Query, Rows
 from onceward._dynamodb import receipts
 from onceward._dynamodb.cache import Errors, ItemCache
-from onceward._engine.asks import Ask, Permit, Read, ReadRows, Turn
-from onceward._engine.pace import Pace
-from onceward._engine.settling import Settler
+from onceward._engine.outcomes.settling import Settler
+from onceward._engine.policy.pace import Pace
+from onceward._engine.running.asks import Ask, Permit, Read, ReadRows, Turn
 from onceward._engine.states import DONE, WAITING, Task
 from onceward._engine.window import Window
 from onceward._staging.endings import Again, Failed
-from onceward.tables import Item
 
 
 class Server:

@@ -15,18 +15,19 @@ from typing import Any, NamedTuple
 from onceward._aws import sdk, telemetry
 from onceward._data import exact_json
 from onceward._data.conditions import Condition
+from onceward._data.items import Item, Table
 from onceward._data.outside_reads import OutsideRead
 from onceward._data.queries import Query, Rows
 from onceward._data.values import Attributes
 from onceward._decode import differences
 from onceward._dynamodb import actions, querying, receipts
 from onceward._dynamodb.faults import request_error
-from onceward._engine import outside
-from onceward._engine.asks import Ask, Permit, Read, ReadRows, Turn
-from onceward._engine.pace import Pace
+from onceward._engine.policy.pace import Pace
 from onceward._engine.received import Received
+from onceward._engine.running import outside
+from onceward._engine.running.asks import Ask, Permit, Read, ReadRows, Turn
+from onceward._engine.running.timer import Watch
 from onceward._engine.settings import Settings
-from onceward._engine.timer import Watch
 from onceward._outbox import outgoing, publishing
 from onceward._staging import reentry
 from onceward._staging.calls import Calls, Tools
@@ -35,7 +36,6 @@ from onceward._staging.endings import Again, Ending, Failed, Planned
 from onceward._staging.forecast import Forecast, State
 from onceward.errors import Discard, HandlerTimeout, Interrupt, OncewardError, Poison, UsageError
 from onceward.message import Message, system_attribute
-from onceward.tables import Item, Table
 from onceward.transaction import AsyncTransaction, Transaction
 
 # A handler that takes less time than a read may be stopped at a read and run again, so that the

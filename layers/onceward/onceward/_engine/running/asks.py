@@ -8,12 +8,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from onceward._aws import threads
+from onceward._data.items import Item
 from onceward._data.outside_reads import OutsideRead
 from onceward._data.plans import Plan
 from onceward._data.queries import Query
+from onceward._engine.running.timer import Watch
 from onceward._engine.states import Task
-from onceward._engine.timer import Watch
-from onceward.tables import Item
 
 
 @dataclass(eq=False)

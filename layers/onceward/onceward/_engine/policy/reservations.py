@@ -12,11 +12,11 @@ from collections.abc import Collection, Iterable, Mapping
 from decimal import Decimal
 
 from onceward._data import paths
+from onceward._data.items import Item
 from onceward._data.paths import Name
 from onceward._data.plans import ANY_NUMBER, Plan, Write
 from onceward._data.values import ABSENT, EXACT, ZERO, Attributes
 from onceward._engine.states import DONE, WAITING, Task
-from onceward.tables import Item
 
 Blockers = dict[Task, Item]  # each task that is in the way, and on which item
 

@@ -16,14 +16,14 @@ from onceward._decode.records import Records
 from onceward._dynamodb import receipts
 from onceward._dynamodb.cache import ItemCache
 from onceward._dynamodb.receipts import Idempotency
-from onceward._engine.fetching import Fetcher
-from onceward._engine.history import History, why_barred
+from onceward._engine.intake.fetching import Fetcher
+from onceward._engine.outcomes.history import History, why_barred
+from onceward._engine.outcomes.settling import Settler, is_unrecognised
 from onceward._engine.progress import Progress
 from onceward._engine.received import MAX_RECEIPTS, ROOM, Received
+from onceward._engine.running.timer import Timer
 from onceward._engine.settings import Settings
-from onceward._engine.settling import Settler, is_unrecognised
 from onceward._engine.states import FAILING, Subject, Task
-from onceward._engine.timer import Timer
 from onceward._staging.call_memory import Memory
 from onceward._staging.endings import Ending, Failed, Paused
 from onceward.errors import Discard, KeyReused, OncewardError

@@ -7,10 +7,10 @@ import time
 from collections import deque
 from collections.abc import Iterable, Sequence
 
-from onceward._engine.intake import Intake
-from onceward._engine.pace import Pace
+from onceward._engine.intake.opening import Intake
+from onceward._engine.outcomes.settling import Settler
+from onceward._engine.policy.pace import Pace
 from onceward._engine.received import ROOM, Received
-from onceward._engine.settling import Settler
 from onceward._engine.states import Task
 
 MAX_WAITING_MESSAGES = 32

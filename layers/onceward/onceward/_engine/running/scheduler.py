@@ -7,17 +7,17 @@ from collections.abc import Callable
 from typing import assert_never
 
 from onceward._aws import pauses
+from onceward._data.items import Item
 from onceward._data.queries import Query
 from onceward._dynamodb.cache import ItemCache
-from onceward._engine.history import History, why_barred
-from onceward._engine.runner import Run, Surroundings
-from onceward._engine.settling import Settler
+from onceward._engine.outcomes.history import History, why_barred
+from onceward._engine.outcomes.settling import Settler
+from onceward._engine.running.runner import Run, Surroundings
+from onceward._engine.running.timer import Timer
+from onceward._engine.running.workers import Workers
 from onceward._engine.states import FAILING, RUNNING, STAGED, WAITING, Task
-from onceward._engine.timer import Timer
 from onceward._engine.window import Window
-from onceward._engine.workers import Workers
 from onceward._staging.endings import Again, Ending, Failed, Paused, Planned
-from onceward.tables import Item
 
 MAX_GATHERS = 3
 

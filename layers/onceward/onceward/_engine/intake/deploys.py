@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from onceward._aws import sdk
+from onceward._data.items import Table
 from onceward._decode import identity, keys
 from onceward._decode.envelopes import Payload
 from onceward._decode.identity import Declared, Reader
@@ -19,7 +20,6 @@ from onceward._decode.routing import Handlers, type_of
 from onceward._dynamodb import registry
 from onceward.errors import OncewardError, SetupError, StoreError
 from onceward.message import system_attribute
-from onceward.tables import Table
 
 
 @dataclass(frozen=True)

@@ -12,10 +12,10 @@ from types import FrameType
 from typing import Any
 
 from onceward._aws import sdk, threads
-from onceward._engine.asks import Ask
-from onceward._engine.runner import Run
+from onceward._engine.running.asks import Ask
+from onceward._engine.running.runner import Run
+from onceward._engine.running.timer import stack_of
 from onceward._engine.states import Task
-from onceward._engine.timer import stack_of
 from onceward._staging.endings import Again, Ending
 
 # After one piece of news, wait this long for the next, so that more work shares each request.

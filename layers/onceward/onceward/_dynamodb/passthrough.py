@@ -18,7 +18,7 @@ _ENCODER = json.JSONEncoder(
 
 def install(client: Any) -> None:
     events = client.meta.events
-    for operation in ("TransactWriteItems", "BatchGetItem", "BatchWriteItem", "PutItem"):
+    for operation in ("TransactWriteItems", "BatchGetItem", "BatchWriteItem", "PutItem", "Query"):
         events.register(f"provide-client-params.dynamodb.{operation}", _outline)
         events.register(f"before-call.dynamodb.{operation}", _fill_in)
     for operation in ("BatchGetItem", "Query"):

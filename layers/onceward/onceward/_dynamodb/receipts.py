@@ -131,6 +131,8 @@ class _StagingLayer(BasePersistenceLayer):
 
     stored: Attributes | None = None
     claim: Any = None
+    prefix: str | None = None
+    once: Callable[..., Any]  # Powertools' wrapper for that prefix, on this layer
     completed: DataRecord | None = None
 
     def _put_record(self, data_record: DataRecord) -> None:
@@ -205,32 +207,37 @@ class Idempotency:
         layers = self._plain if stored is None else self._validating
         layer, ran = layers.take(stored), False
 
-        def claimed(data: Any) -> Any:
+        def claimed() -> Any:
             nonlocal ran
             if layer.claim is None:
                 raise Retry(f"{_DISABLED} was set while the batch was running")
             ran, layer.claim.payload_hash = True, identity.fingerprint
             return function(layer.claim)
 
-        once = idempotent_function(
-            claimed,
-            data_keyword_argument="data",
-            persistence_store=layer,
-            config=layers.config,
-            key_prefix=identity.prefix,
-        )
+        if layer.prefix != identity.prefix:
+            layer.prefix = identity.prefix
+            layer.once = idempotent_function(
+                lambda data, claimed: claimed(),
+                data_keyword_argument="data",
+                persistence_store=layer,
+                config=layers.config,
+                key_prefix=identity.prefix,
+            )
         layer.claim = None
         try:
-            once(data=identity.data["key"] if stored is None else identity.data)
+            data = identity.data["key"] if stored is None else identity.data
+            layer.once(data=data, claimed=claimed)
         except (IdempotencyValidationError, IdempotencyAlreadyInProgressError) as error:
             if ran:  # it came from an idempotent function of the handler's own
                 raise
             if isinstance(error, IdempotencyValidationError):
                 raise KeyReused(KEY_REUSED) from None
             raise Retry("its key is in progress in another function") from None
-        if completed := layer.completed:
-            completed.payload_hash = identity.fingerprint
-        layers.idle.append(layer)
+        else:
+            if completed := layer.completed:
+                completed.payload_hash = identity.fingerprint
+        finally:
+            layers.idle.append(layer)
         return completed
 
 

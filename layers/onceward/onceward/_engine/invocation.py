@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import gc
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from onceward._aws import sdk, telemetry
@@ -19,6 +22,21 @@ from onceward._engine.settings import Settings
 from onceward.outcomes import Result
 
 
+@contextmanager
+def _fewer_collections() -> Iterator[None]:
+    """A batch keeps thousands of small objects alive until its commit, and then frees them all.
+
+    By default Python would look through them for garbage many times on the way, and find none.
+    """
+    usual = gc.get_threshold()
+    gc.set_threshold(usual[0] and max(usual[0], 20_000))
+    try:
+        yield
+    finally:
+        gc.set_threshold(*usual)
+
+
+@_fewer_collections()
 def process(
     settings: Settings,
     records: list[dict[str, Any]],
@@ -66,4 +84,7 @@ def process(
         report.summarise(messages, loop.troubles, settler.publishing)
         report.tell_sqs(unreported, delete=False)
     settings.recent.fade()
-    return [message.result for message in messages]
+    results = [message.result for message in messages]
+    for message in messages:
+        message.tasks.clear()  # they refer back to their message, and so would not be freed
+    return results

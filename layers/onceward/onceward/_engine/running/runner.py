@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 import threading
 import time
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -60,8 +61,9 @@ class Run:
         self._around = around
         self._subject = watch.task.subject
         self._gather_until = time.monotonic() + GATHER_SECONDS if gather else 0
-        self._draft = Draft(around.forecast, watch.gate, self)
-        self._calls = Calls(self._subject.calls, watch.gate, self, around.tools)
+        host = weakref.proxy(self)  # with no cycle, a run is freed as soon as it ends
+        self._draft = Draft(around.forecast, watch.gate, host)
+        self._calls = Calls(self._subject.calls, watch.gate, host, around.tools)
         self._discarded: Discard | None = None
         self._called = False
         self.watch = watch

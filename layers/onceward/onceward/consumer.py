@@ -12,13 +12,6 @@ from functools import partial
 from types import EllipsisType
 from typing import Any, TypeVar
 
-# Before anything imports Pydantic: if it finds Pydantic loaded, it loads a hundred models too.
-from aws_lambda_powertools.utilities.batch import (
-    BatchProcessor,
-    EventType,
-    process_partial_response,
-)
-
 from onceward import outcomes
 from onceward._aws import telemetry
 from onceward._decode import envelopes, keys, records
@@ -28,7 +21,7 @@ from onceward._dynamodb import layout, receipts, wire
 from onceward._engine import direct, invocation
 from onceward._engine.intake.deploys import DeployCheck
 from onceward._engine.settings import Settings
-from onceward.errors import Discard, OncewardError, SetupError
+from onceward.errors import Discard, SetupError
 from onceward.outcomes import Outcome
 
 F = TypeVar("F", bound=Callable[[Any, Any], object])
@@ -227,14 +220,10 @@ class Consumer:
         results = invocation.process(settings, batch, context, refusal=check.refusal(batch))
         if watcher := outcomes.watcher.get():
             watcher(results)
-        pending = iter(results)
-
-        def acknowledge(record: Any) -> None:
-            if not next(pending).outcome.acknowledged:
-                raise OncewardError
-
-        processor = BatchProcessor(EventType.SQS, raise_on_entire_batch_failure=False)
-        return dict(process_partial_response(event, acknowledge, processor))
+        # Powertools' BatchProcessor would build the same, but importing it after Pydantic loads a
+        # hundred models, which every cold start would pay for.
+        failed = (result for result in results if not result.outcome.acknowledged)
+        return {"batchItemFailures": [{"itemIdentifier": each.message_id} for each in failed]}
 
 
 def _check_name(name: Any) -> None:

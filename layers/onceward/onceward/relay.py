@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any
 
 from onceward._aws import sdk, telemetry
-from onceward._data.reasons import error_code
+from onceward._data.error_codes import error_code
 from onceward._dynamodb import layout
 from onceward._dynamodb.relay_items import StreamRecord, with_outbox
 from onceward._outbox import delays, hops, outgoing, sending

@@ -21,7 +21,7 @@ from botocore.handlers import add_retry_headers
 from botocore.httpsession import create_urllib3_context, get_cert_path
 
 from onceward._aws import pauses
-from onceward._data.reasons import error_code
+from onceward._data.error_codes import error_code
 from onceward.errors import SetupError
 
 T = TypeVar("T")

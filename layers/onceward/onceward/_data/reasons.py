@@ -14,6 +14,7 @@ from botocore.exceptions import ClientError
 from pydantic_core import ValidationError
 from pydantic_core.core_schema import ErrorType
 
+from onceward._data.error_codes import error_code
 from onceward._data.literals import constants, spelt_along
 from onceward._data.literals import is_literal as is_literal
 from onceward._data.literals import words_of as words_of
@@ -44,13 +45,6 @@ def of_validation(error: ValidationError, words: set[str], whole: str = "body") 
         safe = found["type"] in _STANDARD_ERRORS and found.get("ctx", {}).keys() <= _FROM_MODEL
         problems.append(f"{'.'.join(steps) or whole}: {found['msg' if safe else 'type']}")
     return "; ".join(problems)
-
-
-def error_code(error: BaseException) -> str:
-    """A name for the error that holds no data."""
-    if isinstance(error, ClientError):
-        return str(error.response.get("Error", {}).get("Code", "ClientError"))
-    return type(error).__name__
 
 
 def of_dynamodb(text: str) -> str:

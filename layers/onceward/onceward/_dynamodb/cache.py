@@ -12,10 +12,10 @@ from functools import partial
 from typing import Any
 
 from onceward._aws import resending, sdk
+from onceward._data.error_codes import error_code
 from onceward._data.items import Item
 from onceward._data.plans import Change
 from onceward._data.queries import Query, Rows, count_of
-from onceward._data.reasons import error_code
 from onceward._data.values import Attributes, same
 from onceward._dynamodb import querying, wire
 from onceward._dynamodb.faults import error_of, request_error

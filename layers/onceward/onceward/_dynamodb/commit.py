@@ -13,8 +13,8 @@ from botocore.exceptions import ClientError
 
 from onceward._aws import pauses, sdk
 from onceward._data import values
+from onceward._data.error_codes import error_code
 from onceward._data.items import Item
-from onceward._data.reasons import error_code
 from onceward._dynamodb import actions, wire
 from onceward._dynamodb.faults import error_of, request_error
 from onceward._dynamodb.packing import MAX_SCOUT_ACTIONS, Lane, Pack

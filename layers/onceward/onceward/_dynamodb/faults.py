@@ -7,6 +7,7 @@ import re
 from botocore.exceptions import ClientError
 
 from onceward._data import reasons
+from onceward._data.error_codes import error_code
 from onceward.errors import InvalidEffect, OncewardError, StoreError
 
 # DynamoDB also reports a disabled KMS key, or a table with other keys than we were told, as a
@@ -28,4 +29,4 @@ def error_of(code: str, text: str = "") -> OncewardError:
 
 def request_error(error: Exception) -> OncewardError:
     details = error.response.get("Error", {}) if isinstance(error, ClientError) else {}
-    return error_of(reasons.error_code(error), details.get("Message", ""))
+    return error_of(error_code(error), details.get("Message", ""))

@@ -12,8 +12,8 @@ from functools import partial
 from typing import Any, TypeVar
 
 from onceward._aws import sdk
+from onceward._data.error_codes import error_code
 from onceward._data.items import Table
-from onceward._data.reasons import error_code
 from onceward._dynamodb import layout, wire
 from onceward._dynamodb.cache import ItemCache
 from onceward.errors import SetupError, StoreError

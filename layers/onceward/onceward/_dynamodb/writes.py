@@ -9,9 +9,9 @@ from typing import Any
 from botocore.exceptions import ClientError
 
 from onceward._aws import resending, sdk
+from onceward._data.error_codes import error_code
 from onceward._data.items import Item
 from onceward._data.plans import Change
-from onceward._data.reasons import error_code
 from onceward._data.values import Attributes, same
 from onceward._dynamodb import actions, wire
 from onceward._dynamodb.faults import request_error

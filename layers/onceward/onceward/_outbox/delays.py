@@ -20,7 +20,7 @@ from typing import Any, NamedTuple
 from botocore.exceptions import ClientError
 
 from onceward._aws import sdk
-from onceward._data.reasons import error_code
+from onceward._data.error_codes import error_code
 from onceward._dynamodb import relay_items
 from onceward._dynamodb.layout import DEFAULT, Layout
 from onceward._outbox import outgoing

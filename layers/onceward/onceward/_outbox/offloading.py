@@ -10,7 +10,7 @@ from functools import partial
 from typing import NamedTuple
 
 from onceward._aws import sdk
-from onceward._data.reasons import error_code
+from onceward._data.error_codes import error_code
 from onceward._outbox import outgoing
 from onceward._outbox.outgoing import Outgoing
 from onceward.errors import StoreError

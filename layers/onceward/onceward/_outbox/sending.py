@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from onceward._aws import resending, sdk
-from onceward._data.reasons import error_code
+from onceward._data.error_codes import error_code
 from onceward._outbox import delays, outgoing, services
 from onceward._outbox.outgoing import Outgoing
 from onceward._outbox.services import Entry, Failure

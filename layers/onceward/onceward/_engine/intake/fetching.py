@@ -8,7 +8,7 @@ from contextlib import closing, suppress
 from functools import partial
 
 from onceward._aws import sdk
-from onceward._data.reasons import error_code
+from onceward._data.error_codes import error_code
 from onceward._decode import envelopes, pointers
 from onceward._decode.pointers import Pointer
 from onceward._engine.received import Received

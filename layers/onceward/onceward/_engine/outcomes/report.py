@@ -12,7 +12,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from onceward._aws import sdk, source_queue, telemetry
-from onceward._data.reasons import error_code, frames
+from onceward._data.error_codes import error_code
+from onceward._data.reasons import frames
 from onceward._dynamodb.commit import Trouble
 from onceward._dynamodb.writes import MAX_BATCH_WRITE
 from onceward._engine.outcomes.history import History

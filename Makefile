@@ -23,8 +23,9 @@ demo: install  ## Run the ledger on a local stack and audit its balances
 test: install  ## Run the tests, offline. ARGS go to pytest
 	$(BIN)/pytest $(PARALLEL) $(ARGS)
 
+# Older versions depend on other packages than our layer pins, so that comparison is left out.
 test-lowest: .tools/lowest/installed  ## Run the tests on the lowest versions that we allow
-	.tools/lowest/bin/pytest $(PARALLEL) $(ARGS)
+	.tools/lowest/bin/pytest $(PARALLEL) -k 'not test_its_layer_pins_the_same_packages_as_ours' $(ARGS)
 
 lint: install  ## Check style, types, imports and the template
 	$(BIN)/ruff check
@@ -106,7 +107,7 @@ $(UV):
 	$(UV) venv --quiet --clear --python $(BIN)/python $(@D)
 	$(UV) pip install --quiet --python $(@D) --no-deps -r $< -e .
 	awk -F == 'NR == FNR { low[$$1]; next } !($$1 in low)' $< .ci/pins/dev.txt | cat - $< | \
-		$(UV) pip install --quiet --python $(@D) -c - cryptography httpx hypothesis pytest-xdist
+		$(UV) pip install --quiet --python $(@D) -c - amazon-sqs-extended-client cryptography httpx hypothesis pytest-xdist
 	@touch $@
 
 # A pyenv shim fails unless its version is selected. With no Python 3.13 at hand, uv fetches one.

@@ -55,7 +55,7 @@ def schedules(stack):
 
 @pytest.mark.parametrize(
     ("destination", "seconds"),
-    [(PLAIN, 2), (PLAIN, 900), (PLAIN, 902), (FIFO, 2), (TOPIC, 1800), (BUS, 366 * 86400)],
+    [(PLAIN, 2), (PLAIN, 899.9), (PLAIN, 902), (FIFO, 2), (TOPIC, 1800), (BUS, 366 * 86400)],
 )
 def test_a_message_is_never_early_and_keeps_its_id(publishing, destination, seconds):
     after = timedelta(seconds=seconds)

@@ -18,7 +18,7 @@ _THROTTLES = {
     "dynamodb": ("ProvisionedThroughputExceededException", 400),
     "s3": ("SlowDown", 503),
     "sns": ("Throttled", 429),
-    "sqs": ("RequestThrottled", 400),
+    "sqs": ("RequestThrottled", 403),
 }
 _REASONS = {
     "ConditionalCheckFailed": "The conditional request failed",

@@ -27,9 +27,11 @@ def _fewer_collections() -> Iterator[None]:
     """A batch keeps thousands of small objects alive until its commit, and then frees them all.
 
     By default Python would look through them for garbage many times on the way, and find none.
+    The zeros let each of the fewer collections reach older objects too. Without them, what
+    earlier batches left behind would wait many times longer to be freed.
     """
     usual = gc.get_threshold()
-    gc.set_threshold(usual[0] and max(usual[0], 20_000))
+    gc.set_threshold(usual[0] and max(usual[0], 20_000), 0, 0)
     try:
         yield
     finally:

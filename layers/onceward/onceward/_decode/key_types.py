@@ -13,16 +13,10 @@ from typing import Any
 import jmespath
 from pydantic import BaseModel, RootModel
 
+from onceward._decode.keys import CHAINS
+
 # Validation leaves text as it is, so `str` and an untyped field give a message the same key.
 AS_SENT = "as sent"
-_CHAINS = {
-    "subexpression",
-    "index_expression",
-    "projection",
-    "value_projection",
-    "filter_projection",
-    "pipe",
-}
 _MAX_DEPTH = 4  # a model may contain itself
 
 
@@ -42,7 +36,7 @@ def _parts(node: Any, kind: Any) -> list[Any]:
         found = [_fields(one).get(node["value"], Any) for one in _alternatives(kind)]
         return [tuple(found)]
     children = [child for child in node["children"] if isinstance(child, dict)]
-    if node["type"] in _CHAINS:
+    if node["type"] in CHAINS:
         kinds = [kind]
         for child in children[:2] if node["type"] == "filter_projection" else children:
             kinds = [part for one in kinds for part in _parts(child, one)]

@@ -16,8 +16,8 @@ from onceward._data import exact_json
 from onceward._decode.envelopes import Payload
 from onceward.errors import InvalidMessage, SetupError
 
-# Only the first child of these looks at the message itself.
-_CHAINS = {
+# JMESPath nodes in which only the first child looks at the message itself.
+CHAINS = {
     "subexpression",
     "index_expression",
     "projection",
@@ -101,7 +101,7 @@ class Expression:
 def _outer_nodes(node: Any) -> Iterator[Any]:
     if isinstance(node, dict) and node["type"] != "expref":
         yield node
-        for child in node["children"][: 1 if node["type"] in _CHAINS else None]:
+        for child in node["children"][: 1 if node["type"] in CHAINS else None]:
             yield from _outer_nodes(child)
 
 

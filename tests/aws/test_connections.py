@@ -10,7 +10,7 @@ from botocore.exceptions import ClientError, SSLError
 
 from benchmarks.loopback import HOST, Server, certify, serving
 from onceward import SetupError
-from onceward._aws import sdk
+from onceward._aws import connections, sdk
 
 
 class Endpoint(Server):
@@ -45,7 +45,7 @@ class Proxy(Server):
 def serve(tmp_path, monkeypatch):
     """An endpoint with a certificate for `host`, whose authority is the whole CA bundle."""
     monkeypatch.setattr(sdk, "_clients", {})
-    monkeypatch.setattr(sdk, "_tls_contexts", {})
+    monkeypatch.setattr(connections, "_tls_contexts", {})
 
     def start(host=HOST, proxied=False):
         tls, authority = certify(tmp_path, host)

@@ -1,5 +1,7 @@
 """How DynamoDB's answers are read."""
 
+from concurrent.futures import Future
+
 import pytest
 
 from onceward._aws import pauses, sdk
@@ -49,12 +51,12 @@ def test_a_validation_error_names_its_member_and_its_limit(consume):
     [([True], [None, Trouble.UNKNOWN]), ([False], [None]), ([True] * 3, [None] * 3)],
 )
 def test_at_the_deadline_only_the_pack_under_way_is_unknown(monkeypatch, answers, heard):
-    def cut_short(jobs):
-        jobs[0].args[1].extend(map(Answer, answers))
-        return [sdk.OutOfTime()]
+    def never_ends(job):
+        job.args[1].extend(map(Answer, answers))
+        return Future()
 
-    monkeypatch.setattr(sdk, "parallel", cut_short)
-    found = [answer.setbacks for _, answer in commit.commit([["one", "two", "three"]])]
+    monkeypatch.setattr(sdk, "start", never_ends)
+    found = [answer.setbacks for _, answer in commit.Flight(["one", "two", "three"]).answers()]
     assert [setbacks[0].trouble if setbacks else None for setbacks in found] == heard
 
 
@@ -129,6 +131,7 @@ def test_only_a_small_first_pack_polls_and_only_on_conflicts(monkeypatch, action
         return answers[min(len(packs), len(answers)) - 1]
 
     monkeypatch.setattr(commit, "_send", send)
+    monkeypatch.setattr(Pack, "request", lambda _: [])
     monkeypatch.setattr(sdk, "pause", waits.append)
     list(commit.commit([[Pack(changes=dict.fromkeys(range(n))) for n in actions]]))
     assert (len(packs), len(waits)) == (sent, sent - len(answers))

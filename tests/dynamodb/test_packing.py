@@ -3,7 +3,7 @@
 from decimal import Decimal
 
 from onceward._data.plans import Change, Guard, Plan, Write
-from onceward._dynamodb.packing import MAX_BYTES, Member, lanes
+from onceward._dynamodb.packing import MAX_BYTES, Member, lanes, unblocked
 from tests.support import items
 
 ADD = Change(write=Write(deltas={"n": Decimal(1)}))
@@ -13,8 +13,15 @@ def member(*names, size=0, **options):
     return Member(names[0], Plan({items[name]: ADD for name in names}, size), **options)
 
 
-def shape(members):
-    return [[[each.owner for each in pack.members] for pack in lane] for lane in lanes(members)]
+def packed(members, busy=(), **options):
+    return lanes(unblocked(members, set(busy)), **options)
+
+
+def shape(members, **options):
+    return [
+        [[each.owner for each in pack.members] for pack in lane]
+        for lane in packed(members, **options)
+    ]
 
 
 def sizes(members):
@@ -58,4 +65,17 @@ def test_only_a_large_contended_pack_is_opened_with_one_plan():
         return [member("hot", f"r{n}", apart=True) for n in range(number)]
 
     assert (sizes(contended(24)), sizes(contended(25))) == ([[24]], [[1, 24]])
-    assert [len(pack.members) for pack in lanes(contended(25), polling=False)[0]] == [25]
+    assert [len(pack.members) for pack in packed(contended(25), polling=False)[0]] == [25]
+
+
+def test_a_busy_item_or_group_keeps_back_all_that_is_related_to_it():
+    members = [member("a", "x"), member("b", "x", "y"), member("c", group="g"), member("d")]
+    assert shape(members, busy=[items["y"]]) == [[["c", "d"]]]
+    assert shape(members, busy=["g", items["d"]]) == [[["a", "b"]]]
+
+
+def test_a_pack_under_half_full_waits_for_plans_that_are_about_to_be_staged():
+    members = [member(f"a{n}") for n in range(70)]
+    assert [len(pack) for (pack,) in shape(members, more=200)] == [63]
+    assert shape(members[:9], more=200) == []
+    assert shape([member("a", apart=True)], more=200) == [[["a"]]]

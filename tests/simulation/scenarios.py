@@ -60,6 +60,7 @@ class Scenario:
     undo: bool = False  # every call has one
     interleaving: int = 0  # the seed that picks which thread runs next
     versioned: bool = False  # both tables are
+    hasty: bool = False  # the engine reads ahead and sends early on random guesses
     queried: bool = False  # the table of C is, and it also has D, E and F
 
     @property
@@ -73,6 +74,7 @@ class Scenario:
             + f", {self.hot} is hot" * bool(self.hot)
             + f", concurrency {self.concurrency}"
             + ", with undos" * self.undo
+            + ", hasty" * self.hasty
             + ", versioned" * self.versioned
             + ", queried" * self.queried
         ]
@@ -106,6 +108,7 @@ def _with_options(scenario, random):
         concurrency=concurrency,
         undo=random.random() < 0.5,
         interleaving=random.randrange(1000),
+        hasty=random.random() < 0.5,
     )
 
 
@@ -258,7 +261,8 @@ def smaller(scenario):
         entries = getattr(scenario, part)
         for index in reversed(range(len(entries))):
             yield replace(scenario, **{part: entries[:index] + entries[index + 1 :]})
-    for simpler in ({"concurrency": 1}, {"undo": False}, {"cramped": False}, {"versioned": False}):
+    switches = ({name: False} for name in ("undo", "cramped", "versioned", "hasty"))
+    for simpler in ({"concurrency": 1}, *switches):
         if replace(scenario, **simpler) != scenario:
             yield replace(scenario, **simpler)
     for name in scenario.items:

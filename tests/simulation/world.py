@@ -14,10 +14,13 @@ from unittest.mock import patch
 from botocore.exceptions import ClientError, ReadTimeoutError
 
 from onceward import Table
-from onceward._aws import sdk
+from onceward._aws import connections, sdk
 from onceward._data import queries
+from onceward._data.habits import READS, Habits
 from onceward._dynamodb import packing, registry, wire
 from onceward._engine import loop
+from onceward._engine.ahead import reads
+from onceward._engine.ahead.packs import EarlyPacks
 from onceward.local import LocalStack, Response, faults
 from onceward.local.services import tables
 from onceward.local.services.cloud import caller
@@ -77,6 +80,8 @@ class World:
                 most = 7 if self.scenario.queried else 4
                 undo.enter_context(patch.object(packing, "MAX_ACTIONS", most))
                 undo.enter_context(patch.object(loop, "WINDOW", 6))
+            for replacement in self._haste() if self.scenario.hasty else ():
+                undo.enter_context(patch.object(*replacement))
             undo.enter_context(patch.object(random, "random", random.Random(0).random))
             logging.disable()  # pytest would print every run's logs under a failure
             undo.callback(logging.disable, logging.NOTSET)
@@ -91,6 +96,29 @@ class World:
             )
             self.clock.drive(stack.clock)
             yield undo.enter_context(stack)
+
+    def _haste(self):
+        """Guesses may only affect speed, so the worst ones must do no harm."""
+        chance, fresh = self.clock.random, Habits.__init__
+
+        def sure_of_itself(habits):
+            fresh(habits)
+            habits.uses = READS
+
+        def guess(*_):
+            return {item: READS for item in self.items.values() if chance.random() < 0.3}
+
+        def due(*_):
+            return (0, set()) if chance.random() < 0.6 else None
+
+        return [
+            (Habits, "__init__", sure_of_itself),
+            (Habits, "learn", lambda *_: None),
+            (Habits, "guess", guess),
+            (EarlyPacks, "due", due),
+            (reads, "FIRST_KEYS", 1),
+            (reads, "MORE_KEYS", 0),
+        ]
 
     def _function(self):
         consumer = application.consumer(self)
@@ -152,6 +180,7 @@ class World:
         if len(receive.invocation.requests) > MAX_REQUESTS:
             raise faults.Killed
         looked = self._looked(receive)
+        connections.on_waiting.get()()
         self.clock.wait(self.clock.random.choice([0.005, 0.01, 0.015]))
         self._land(self._counts["request"] + 1)
         self._heat()

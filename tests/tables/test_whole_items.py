@@ -7,12 +7,8 @@ import pytest
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from onceward import Table
-from onceward._data.plans import Change, Plan, Recheck
 from onceward._dynamodb import actions
 from onceward._dynamodb.cache import ItemCache
-from onceward._engine.states import STAGED, Task
-from onceward._engine.window import Window
-from onceward._staging.endings import Planned
 from tests.support import operations, outside
 
 plain = Table("things", key="pk")
@@ -61,12 +57,10 @@ def test_a_row_from_a_query_can_be_written_back(run):
 
 def test_a_version_is_not_trusted_once_the_item_has_left_the_cache():
     cache = ItemCache()
-    window, task = Window(cache, bool), Task(None, state=STAGED)
-    task.held = Planned(Plan({A: Change()}, rechecks={A: Recheck()}))
-    window.line[task] = task.plan
-    assert window.to_recheck() == {A}
+    assert not cache.vouches_for(A)
     cache.learn(A, {"pk": "a"})
-    assert window.to_recheck() == set()
+    assert cache.vouches_for(A)
+    assert not cache.vouches_for(plain["a"])
 
 
 def test_a_version_guards_the_whole_item_with_no_second_read(run):

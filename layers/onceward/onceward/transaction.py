@@ -8,7 +8,7 @@ from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator, 
 from contextlib import contextmanager
 from datetime import UTC, datetime, timedelta
 from decimal import Decimal
-from functools import partial, wraps
+from functools import cached_property, partial, wraps
 from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar, overload
 from uuid import UUID
 
@@ -56,12 +56,18 @@ def _step(method: Callable[Concatenate[S, P], T]) -> Callable[Concatenate[S, P],
 class BaseTransaction:
     """What plain and async handlers share. Annotate with it a helper that only stages."""
 
-    def __init__(self, draft: Draft, gate: Gate, message: Message, calls: Calls) -> None:
-        self.message = message
+    def __init__(
+        self, draft: Draft, gate: Gate, message: Callable[[], Message], calls: Calls
+    ) -> None:
+        self._message = message
         self._draft = draft
         self._gate = gate
         self._calls = calls
         self._uuids = itertools.count()
+
+    @cached_property
+    def message(self) -> Message:
+        return self._message()
 
     @property
     def time(self) -> datetime:

@@ -5,24 +5,21 @@ from __future__ import annotations
 import math
 import os
 import random
-import ssl
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
+from collections.abc import Callable, Collection, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from contextvars import ContextVar, copy_context
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 import boto3
 from botocore.config import Config
 from botocore.exceptions import BotoCoreError, ClientError
 from botocore.handlers import add_retry_headers
-from botocore.httpsession import create_urllib3_context, get_cert_path
 
-from onceward._aws import pauses
+from onceward._aws import connections, pauses, threads
 from onceward._data.error_codes import error_code
-from onceward.errors import SetupError
 
 T = TypeVar("T")
 
@@ -50,7 +47,6 @@ _CONFIG = Config(
 
 _deadline: ContextVar[float] = ContextVar("deadline", default=math.inf)
 _clients: dict[str, Any] = {}
-_tls_contexts: dict[str, ssl.SSLContext] = {}  # by the path of their CA bundle
 _lock = threading.Lock()
 _pool = ThreadPoolExecutor(THREADS)
 # For each service, what the package that knows its API does to a new client.
@@ -69,8 +65,7 @@ def client(service: str) -> Any:
             made = boto3.client(service, config=_CONFIG)
             made.meta.events.register("before-call", _bound_request)
             _drop_retry_hooks(made)
-            if made.meta.endpoint_url.startswith("https:"):
-                _share_tls_context(made)
+            connections.adapt(made)
             if service in set_up:
                 set_up[service](made)
             _clients[service] = made
@@ -83,35 +78,6 @@ def _drop_retry_hooks(made: Any) -> None:
     events.unregister(f"needs-retry.{service}", unique_id=f"retry-config-{service}")
     events.unregister(f"request-created.{service}", unique_id=f"seed-max-attempts-{service}")
     events.unregister("request-created", add_retry_headers)
-
-
-def _share_tls_context(made: Any) -> None:
-    """Have the client's connections, direct or through a proxy, use the process's one context.
-
-    botocore loads the CA bundle into its context again for each new connection. That takes about
-    30 ms of CPU, and it changes the context while other threads use it, which can crash OpenSSL.
-    botocore has no setting for this, so these are the only private names of its that we use.
-    """
-    session = made._endpoint.http_session
-    bundle = get_cert_path(session._verify)  # AWS_CA_BUNDLE, if it is set
-    if bundle not in _tls_contexts:
-        _tls_contexts[bundle] = _tls_context(bundle)
-    context = session._manager.connection_pool_kw["ssl_context"] = _tls_contexts[bundle]
-    session._get_ssl_context = lambda: context
-    session._setup_ssl_cert = lambda *_: None  # it would name the bundle to each connection
-
-
-def _tls_context(bundle: str) -> ssl.SSLContext:
-    """botocore's own settings: OpenSSL verifies the certificate, and urllib3 the host name."""
-    context: Any = create_urllib3_context(cert_reqs=ssl.CERT_REQUIRED)
-    try:
-        context.load_verify_locations(bundle)
-    except OSError as error:
-        raise SetupError(f"cannot load the CA bundle {bundle!r}: {error.strerror}") from error
-    # urllib3 sets this list for each connection, freeing the one that another thread is copying.
-    context.set_alpn_protocols(["http/1.1"])
-    context.set_alpn_protocols = lambda protocols: None
-    return cast(ssl.SSLContext, context)
 
 
 def reset() -> None:
@@ -180,20 +146,47 @@ def request(service: str, operation: str, **parameters: Any) -> Any:
         pause(pauses.retry_pause(tries, random.random()))
 
 
-def parallel(jobs: Sequence[Callable[[], T]]) -> list[T | Exception]:
-    """Each job's result or error. Jobs run on the pool, so they must not call this themselves."""
-    futures = [_pool.submit(copy_context().run, job) for job in jobs]
+def start(job: Callable[[], T]) -> Future[T]:
+    """Jobs run on the pool, so they must not wait for other jobs."""
+    return _pool.submit(copy_context().run, job)
+
+
+def start_and_see_off(job: Callable[[], T]) -> Future[T]:
+    """Start the job, and wait until its first request has left.
+
+    Python runs one thread at a time. If this one went straight back to work, the job would lose
+    its turn for 5 ms at each system call, and a request makes several.
+    """
+    word: threads.Mailbox[object] = threads.Mailbox()
+    context = copy_context()
+    context.run(connections.on_waiting.set, lambda: word.put(True))
+    future = _pool.submit(context.run, job)
+    future.add_done_callback(word.put)
+    word.poll(time_left())
+    return future
+
+
+def await_all(futures: Collection[Future[T]]) -> None:
+    """Wait until they are done, or the deadline comes."""
     left = time_left()
-    done, late = wait(futures, timeout=None if left == math.inf else max(left, 0))
-    for future in late:
-        future.cancel()
-    results: list[T | Exception] = []
-    for future in futures:
-        try:
-            results.append(future.result() if future in done else OutOfTime())
-        except Exception as error:
-            results.append(error)
-    return results
+    wait(futures, timeout=None if left == math.inf else max(left, 0))
+
+
+def end_of(future: Future[T]) -> T | Exception:
+    """Its result or its error. A job that has not ended is given up on."""
+    if future.cancel() or not future.done():
+        return OutOfTime()
+    try:
+        return future.result()
+    except Exception as error:
+        return error
+
+
+def parallel(jobs: Sequence[Callable[[], T]]) -> list[T | Exception]:
+    """Each job's result or error."""
+    futures = [start(job) for job in jobs]
+    await_all(futures)
+    return [end_of(future) for future in futures]
 
 
 def run(job: Callable[[], T]) -> T:

@@ -97,16 +97,15 @@ class Table:
 class Item:
     """A table and a key. Two Table objects of one name give equal items, as they do in DynamoDB."""
 
-    __slots__ = ("_hash", "_identity", "key", "table")
+    __slots__ = ("__hash__", "_identity", "key", "table")
 
     def __init__(self, table: Table, key: values.Attributes) -> None:
         self.table = table
         self.key = key
         self._identity = (table.name, frozenset(key.items()))
-        self._hash = hash(self._identity)
-
-    def __hash__(self) -> int:
-        return self._hash
+        # An item is hashed dozens of times. This is a built-in function that returns the number,
+        # which Python calls much faster than a method of ours.
+        self.__hash__ = hash(self._identity).__int__  # type: ignore[method-assign]
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Item) and self._identity == other._identity

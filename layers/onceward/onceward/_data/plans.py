@@ -71,12 +71,12 @@ class Write(NamedTuple):
             return None
         item = dict(key if old is None or self.replaces else old)
         for name, value in self.values.items():
-            if not isinstance(name, str):
+            if type(name) is tuple:
                 item = paths.changed(item, name, partial(_set, value))
-            elif value is ABSENT:
-                item.pop(name, None)
-            else:
+            elif value is not ABSENT:
                 item[name] = value
+            else:
+                item.pop(name, None)
         for name, edit in self.edits.items():
             item = paths.changed(item, paths.steps(name), edit.apply)
         for name, delta in self.deltas.items():

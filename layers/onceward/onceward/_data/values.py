@@ -19,6 +19,7 @@ MAX_DEPTH = 32
 # Wide enough for any sum of DynamoDB numbers. The default context rounds at 28 digits.
 EXACT = Context(prec=400)
 ZERO = Decimal(0)
+_LONGEST = 10**38
 
 
 class _Absent(Enum):
@@ -30,11 +31,11 @@ ABSENT: Final = _Absent.ABSENT
 
 def number(value: Any, name: str) -> Decimal:
     """A counter's change or bound. A float is refused, as its error would add up."""
+    if type(value) is int and -_LONGEST < value < _LONGEST:
+        return Decimal(value)
     if isinstance(value, bool) or not isinstance(value, int | Decimal):
         raise InvalidEffect(f"`{name}` must be an int or a Decimal, not {type(value).__name__}")
     exact = Decimal(value)
-    if type(value) is int and -(10**38) < value < 10**38:
-        return exact
     if exact.is_finite() and (not exact or -130 <= exact.adjusted() <= 125):
         if len(exact.as_tuple().digits) <= 38:
             return exact or ZERO
@@ -121,7 +122,11 @@ def size(value: Any) -> int:
     if isinstance(value, Binary):
         return len(value.value)
     if isinstance(value, dict):
-        return sum(map(size, value)) + sum(map(size, value.values()))
+        total = 0
+        for name, member in value.items():  # most are plain text, which needs no call
+            total += len(name) if type(name) is str and name.isascii() else size(name)
+            total += len(member) if type(member) is str and member.isascii() else size(member)
+        return total
     if isinstance(value, list | set | tuple):
         return sum(map(size, value))
     return 1

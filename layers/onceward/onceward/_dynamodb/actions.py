@@ -35,22 +35,25 @@ def _short(number: int) -> str:
 
 
 class _Placeholders:
+    __slots__ = ("_by_name", "_layout", "names", "values")
+
     def __init__(self, layout: Layout) -> None:
         self._layout = layout
         self.names: dict[str, str] = {}
         self.values: dict[str, Any] = {}
-        self._by_name: dict[str, str] = {}
+        self._by_name: dict[Name, str] = {}
 
     def name(self, name: Name) -> str:
-        if not isinstance(name, str):
-            return ".".join(map(self.name, name))
-        if name not in self._by_name:
-            self._by_name[name] = placeholder = f"#{_short(len(self._by_name))}"
+        placeholder = self._by_name.get(name)
+        if placeholder is None:
+            if not isinstance(name, str):
+                return ".".join(map(self.name, name))
+            self._by_name[name] = placeholder = "#" + _short(len(self._by_name))
             self.names[placeholder] = self._layout.name(name)
-        return self._by_name[name]
+        return placeholder
 
     def value(self, value: Any) -> str:
-        placeholder = f":{_short(len(self.values))}"
+        placeholder = ":" + _short(len(self.values))
         self.values[placeholder] = wire.to_wire(value)
         return placeholder
 
@@ -147,7 +150,7 @@ def _update(write: Write, use: _Placeholders) -> str:
         else:
             members = use.value(set(edit.added or edit.removed))
             clauses["ADD" if edit.added else "DELETE"].append(f"{at} {members}")
-    text = " ".join(f"{verb} {', '.join(parts)}" for verb, parts in clauses.items() if parts)
+    text = " ".join([f"{verb} {', '.join(parts)}" for verb, parts in clauses.items() if parts])
     if len(text) > MAX_EXPRESSION_BYTES:
         return text.replace(" = ", "=").replace(", ", ",")
     return text

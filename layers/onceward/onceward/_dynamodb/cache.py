@@ -7,7 +7,8 @@ alone. A plan's guards are checked by DynamoDB, and whatever they cannot express
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import Future
 from functools import partial
 from typing import Any
 
@@ -25,6 +26,7 @@ MAX_BATCH_GET = 100
 MAX_ROWS_KEPT = 20_000
 
 Errors = dict[Item, OncewardError]
+Found = dict[Item, Attributes | None]
 
 
 class ItemCache:
@@ -34,6 +36,7 @@ class ItemCache:
         # The items of transactions that are on their way. A read of one could come back with or
         # without our own write, so they are not read until DynamoDB has answered.
         self.in_flight: set[Item] = set()
+        self._coming: dict[Item, Future[Found]] = {}  # see `prefetch`
         self.in_doubt = False  # a transaction got no answer, and may yet be applied
         self._rows: dict[Query, Rows] = {}
         # The items that we have written, in order, once a handler has read without `tx`.
@@ -42,11 +45,18 @@ class ItemCache:
 
     def learn(self, item: Item, found: Attributes | None) -> None:
         self.known[item] = found
+        self._coming.pop(item, None)
         self.version += 1
 
     def forget(self, items: Iterable[Item]) -> None:
         for item in items:
             self.known.pop(item, None)
+            self._coming.pop(item, None)
+
+    def sending(self, changes: Mapping[Item, Change]) -> None:
+        self.in_flight.update(changes)
+        for item in changes if self._coming else ():
+            self._coming.pop(item, None)
 
     def committed(self, changes: Mapping[Item, Change]) -> None:
         for item, (_, write) in changes.items():
@@ -86,6 +96,41 @@ class ItemCache:
         self.learn(item, wire.found(item, reply.get("Item")))
         return {}
 
+    def prefetch(self, items: Iterable[Item]) -> Future[Found] | None:
+        """Start reading those that are not known, if there are any. `collect` gets the answer.
+
+        The answer could be older or newer than anything else that happens to an item meanwhile.
+        So it is dropped for an item that is read, forgotten or sent in a transaction before then.
+        """
+        missing = [item for item in self._missing(items) if item not in self._coming]
+        if not missing:
+            return None
+        job = sdk.start_and_see_off(partial(_batch_get, missing[:MAX_BATCH_GET]))
+        self._coming |= dict.fromkeys(missing[:MAX_BATCH_GET], job)
+        return job
+
+    def collect(self, job: Future[Found], matters: Callable[[set[Item]], bool]) -> bool:
+        """Wait for a prefetch. False if it failed.
+
+        `version` goes up only if the news `matters`, as every plan in line is then checked again.
+        """
+        sdk.await_all([job])
+        end = sdk.end_of(job)
+        wanted = {item for item, its in self._coming.items() if its is job}
+        self._coming = {item: its for item, its in self._coming.items() if its is not job}
+        if isinstance(end, Exception):
+            return False
+        self.known.update((item, found) for item, found in end.items() if item in wanted)
+        self.version += matters(wanted)
+        return True
+
+    def vouches_for(self, item: Item) -> bool:
+        """Whether a guard on the item's version shows that all of our copy is up to date."""
+        return bool(item.table.version) and item in self.known
+
+    def _missing(self, items: Iterable[Item]) -> list[Item]:
+        return [i for i in dict.fromkeys(items) if not (i in self.known or i in self.in_flight)]
+
     def refresh(self, items: Iterable[Item]) -> Errors:
         """Read these again, whether or not they are known."""
         items = list(items)
@@ -123,7 +168,7 @@ class ItemCache:
         return errors | self.refresh(query.counter for query in due) if self.in_doubt else errors
 
     def _load_items(self, items: Iterable[Item]) -> Errors:
-        missing = [i for i in dict.fromkeys(items) if not (i in self.known or i in self.in_flight)]
+        missing = self._missing(items)
         # A request takes longer the more keys it has, so a few small ones beat one large one.
         count = max(math.ceil(len(missing) / MAX_BATCH_GET), min(math.ceil(len(missing) / 40), 4))
         parts = [missing[index::count] for index in range(count)]
@@ -155,7 +200,7 @@ def _split(part: list[Item], error: Exception) -> list[list[Item]]:
     return []
 
 
-def _batch_get(items: list[Item]) -> dict[Item, Attributes | None]:
+def _batch_get(items: list[Item]) -> Found:
     """Leaves out the items that DynamoDB would not get round to."""
     key_names: dict[str, tuple[str, ...]] = {}
     by_key: dict[tuple[Any, ...], Item] = {}
@@ -163,7 +208,7 @@ def _batch_get(items: list[Item]) -> dict[Item, Attributes | None]:
         key = wire.stored_key(item)
         names = key_names.setdefault(item.table.name, tuple(key))
         by_key[item.table.name, *map(key.get, names)] = item
-    found: dict[Item, Attributes | None] = dict.fromkeys(items)
+    found: Found = dict.fromkeys(items)
 
     def identify(name: str, typed: dict[str, Any]) -> Item:
         return by_key[name, *wire.from_wire({key: typed[key] for key in key_names[name]}).values()]

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 
 from botocore.exceptions import ClientError
 
@@ -15,7 +16,7 @@ from onceward._aws import pauses, sdk
 from onceward._data import values
 from onceward._data.error_codes import error_code
 from onceward._data.items import Item
-from onceward._dynamodb import actions, wire
+from onceward._dynamodb import wire
 from onceward._dynamodb.faults import error_of, request_error
 from onceward._dynamodb.packing import MAX_SCOUT_ACTIONS, Lane, Pack
 from onceward.errors import InvalidEffect, OncewardError, StoreError
@@ -54,18 +55,35 @@ _CANCELLED = {
 }
 
 
-def commit(lanes: Sequence[Lane[T]]) -> Iterator[tuple[Pack[T], Answer]]:
-    """The packs that were sent. A lane stops at the first that is not known to have committed."""
-    answers: list[list[Answer]] = [[] for _ in lanes]
-    ends = sdk.parallel([partial(_send_lane, *pair) for pair in zip(lanes, answers, strict=True)])
-    for lane, answered, end in zip(lanes, answers, ends, strict=True):
-        heard = list(answered)
+class Flight(Generic[T]):
+    """A lane on its way. It stops at the first pack that is not known to have committed."""
+
+    def __init__(self, lane: Lane[T], *, see_off: bool = False) -> None:
+        self.lane = lane
+        self._answers: list[Answer] = []
+        start = sdk.start_and_see_off if see_off else sdk.start
+        self.job = start(partial(_send_lane, lane, self._answers))
+
+    def answers(self) -> list[tuple[Pack[T], Answer]]:
+        """The packs that were sent. Ask once the job is done, or once the deadline has passed."""
+        end, heard = sdk.end_of(self.job), list(self._answers)
         if isinstance(end, Exception) and all(answer.committed for answer in heard):
             heard.append(_whole(Trouble.UNKNOWN, request_error(end)))
-        yield from zip(lane, heard, strict=False)
+        return list(zip(self.lane, heard, strict=False))
+
+
+def commit(lanes: Sequence[Lane[T]]) -> list[tuple[Pack[T], Answer]]:
+    """Send the lanes in parallel, and wait for them."""
+    flights = [Flight(lane) for lane in lanes]
+    sdk.await_all([flight.job for flight in flights])
+    return [answered for flight in flights for answered in flight.answers()]
 
 
 def _send_lane(lane: Lane[T], answers: list[Answer]) -> None:
+    # Another invocation can take a busy item between two packs, so leave little to do in that gap.
+    with suppress(InvalidEffect):  # `_send` meets it again, and reports it
+        for pack in lane[1:]:
+            pack.request()
     for pack in lane:
         is_scout = pack is lane[0] and len(lane) > 1 and len(pack.changes) <= MAX_SCOUT_ACTIONS
         answers.append(_scout(pack) if is_scout else _send(pack))
@@ -96,11 +114,9 @@ def _whole(trouble: Trouble, error: OncewardError) -> Answer:
 
 def _send(pack: Pack[T]) -> Answer:
     try:
-        items = [actions.action(item, change) for item, change in pack.changes.items()]
-    except InvalidEffect as error:
+        sdk.client("dynamodb").transact_write_items(TransactItems=pack.request())
+    except InvalidEffect as error:  # it was not sent
         return _whole(Trouble.REFUSAL, error)
-    try:
-        sdk.client("dynamodb").transact_write_items(TransactItems=items)
     except ClientError as error:
         code = error_code(error)
         if code == "TransactionCanceledException":

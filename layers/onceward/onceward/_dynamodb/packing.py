@@ -8,9 +8,9 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Sequence, Set
 from dataclasses import dataclass, field
-from typing import Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from onceward._data.items import Item
 from onceward._data.plans import Change, Plan
@@ -22,10 +22,12 @@ MAX_ACTIONS = 100
 MAX_SCOUT_ACTIONS = 25
 # Below DynamoDB's 4 MB, as it also counts the items that updates change.
 MAX_BYTES = 3 * 1024 * 1024
-# See `lanes`. Below 1,769 MB, Lambda gives a function only part of a core. Each request then
+# See `best_size`. Below 1,769 MB, Lambda gives a function only part of a core. Each request then
 # takes longer to make, so fewer and larger packs finish sooner.
 _CORE = min(int(os.environ.get("AWS_LAMBDA_FUNCTION_MEMORY_SIZE", 1769)) / 1769, 1)
 TAPER = 2.6 / math.sqrt(_CORE)
+# The CPU time of staging an action, as a share of DynamoDB's time for it.
+STAGING = 0.1 / _CORE
 
 
 class Member(NamedTuple, Generic[T]):
@@ -47,6 +49,13 @@ class Pack(Generic[T]):
     changes: dict[Item, Change] = field(default_factory=dict)
     size: int = 0
     most: int = MAX_ACTIONS
+    _actions: list[dict[str, Any]] | None = None
+
+    def request(self) -> list[dict[str, Any]]:
+        """Its actions as DynamoDB takes them. Ask only when no more plans will be added."""
+        if self._actions is None:
+            self._actions = [actions.action(*pair) for pair in self.changes.items()]
+        return self._actions
 
     def add(self, member: Member[T]) -> bool:
         """False, with nothing changed, if the plan cannot run after the others in one request."""
@@ -90,38 +99,68 @@ class Pack(Generic[T]):
 Lane = list[Pack[T]]
 
 
-def lanes(members: Sequence[Member[T]], *, polling: bool = True) -> list[Lane[T]]:
-    # A transaction takes longer the more actions it has, and each request waits for the CPU time
-    # of those before it. So unrelated plans go in packs that shrink with the square root of what is
-    # left to send, which makes all of them finish at about the same time.
-    left, limit = sum(len(member.plan.changes) for member in members), 0
+def unblocked(members: Sequence[Member[T]], busy: Set[Hashable]) -> list[list[Member[T]]]:
+    """The sets of related members in which none needs one of these items or FIFO groups."""
+    return [
+        related
+        for related in _related(members)
+        if not busy or all(m.group not in busy and busy.isdisjoint(m.plan.changes) for m in related)
+    ]
+
+
+def best_size(left: int, unstaged: int) -> int:
+    """How many actions the next pack of unrelated plans should have, of those left to send.
+
+    A transaction takes longer the more actions it has, and each request waits for the CPU time of
+    those before it. Those that are `unstaged` wait for their handlers too. Packs that shrink in
+    this way all finish at about the same time.
+    """
+    return min(round(TAPER * math.sqrt(left) + STAGING * unstaged), MAX_ACTIONS)
+
+
+def lanes(
+    sets: Sequence[Sequence[Member[T]]], *, more: int = 0, polling: bool = True
+) -> list[Lane[T]]:
+    """If `more` actions are about to be staged, a pack that is under half full waits for them."""
+    sizes = [sum([len(member.plan.changes) for member in related]) for related in sets]
+    left = more + sum(sizes)
     result: list[Lane[T]] = []
     filling: Pack[T] | None = None
-    for related in _related(members):
-        lane = _in_sequence(related)
+    limit = 0
+    for related, size in zip(sets, sizes, strict=True):
         apart = any(member.apart or member.leads for member in related)
-        # The first pack is the scout. It finds out whether the items are free, so it should be the
-        # cheapest to lose: the small remainder, or a single plan if the items were busy before.
-        scouts = len(lane[-1].members)
-        if polling and any(m.apart for m in related) and len(lane[-1].changes) > MAX_SCOUT_ACTIONS:
-            scouts = 1
-        if scouts < len(related):
-            lane = _in_sequence(related[:scouts]) + _in_sequence(related[scouts:])
+        lane = _in_sequence(related)
+        if apart or len(lane) > 1:
+            lane = _with_scout(lane, related, polling)
         if len(lane) > 1 or apart:
             result.append(lane)
         elif filling is None or not filling.absorb(lane[0], limit):
-            filling, limit = lane[0], min(round(TAPER * math.sqrt(left)), MAX_ACTIONS)
+            filling, limit = lane[0], best_size(left, more)
             result.append(lane)
-        left -= sum(len(member.plan.changes) for member in related)
+        left -= size
+    if more and filling and len(filling.changes) < limit / 2:
+        return [lane for lane in result if lane[0] is not filling]
     return result
+
+
+def _with_scout(lane: Lane[T], related: Sequence[Member[T]], polling: bool) -> Lane[T]:
+    """The first pack finds out whether the items are free, so it should be the cheapest to lose.
+
+    That is the small remainder, or a single plan if the items were busy before.
+    """
+    scouts = len(lane[-1].members)
+    if polling and any(m.apart for m in related) and len(lane[-1].changes) > MAX_SCOUT_ACTIONS:
+        scouts = 1
+    if scouts == len(related):
+        return lane
+    return _in_sequence(related[:scouts]) + _in_sequence(related[scouts:])
 
 
 def _in_sequence(members: Sequence[Member[T]]) -> Lane[T]:
     lane: Lane[T] = []
     for member in members:
         if member.leads or not (lane and lane[-1].add(member)):
-            lane.append(Pack())
-            lane[-1].add(member)
+            lane.append(Pack([member], member.plan.changes.copy(), member.plan.size, member.most))
     return lane
 
 

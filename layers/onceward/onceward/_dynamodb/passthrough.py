@@ -1,27 +1,27 @@
-"""Lets DynamoDB's large requests and replies skip botocore's walk over every value.
+"""Lets DynamoDB's requests and replies skip botocore's walk over every value.
 
-They are already in the shape of the JSON on the wire, and that walk was a quarter of our CPU.
+`wire` already deals in the JSON that travels, and that walk would be a quarter of our CPU.
 Signing, endpoints and errors stay botocore's.
 """
 
 from __future__ import annotations
 
-import base64
 import json
 from typing import Any
 
+from onceward.errors import InvalidEffect
+
 _WHOLE = "onceward_whole"
-_ENCODER = json.JSONEncoder(
-    separators=(",", ":"), check_circular=False, default=lambda b: base64.b64encode(b).decode()
-)
+_READS = ("GetItem", "BatchGetItem", "Query")
+_WRITES = ("PutItem", "DeleteItem", "BatchWriteItem", "TransactWriteItems")
 
 
 def install(client: Any) -> None:
     events = client.meta.events
-    for operation in ("TransactWriteItems", "BatchGetItem", "BatchWriteItem", "PutItem", "Query"):
+    for operation in (*_READS, *_WRITES):
         events.register(f"provide-client-params.dynamodb.{operation}", _outline)
         events.register(f"before-call.dynamodb.{operation}", _fill_in)
-    for operation in ("BatchGetItem", "Query"):
+    for operation in _READS:
         events.register(f"before-parse.dynamodb.{operation}", _read_reply)
 
 
@@ -38,20 +38,17 @@ def _outline(params: dict[str, Any], context: dict[str, Any], **_: Any) -> dict[
 
 def _fill_in(params: dict[str, Any], context: dict[str, Any], **_: Any) -> None:
     """The outline's body may hold a request token that botocore made."""
-    params["body"] = _ENCODER.encode(json.loads(params["body"]) | context[_WHOLE]).encode()
+    import pydantic_core  # quicker than `json`, but the relay should not load it at its start
+
+    try:
+        params["body"] = pydantic_core.to_json(json.loads(params["body"]) | context[_WHOLE])
+    except pydantic_core.PydanticSerializationError:
+        raise InvalidEffect("a request to DynamoDB holds text that is not valid Unicode") from None
 
 
 def _read_reply(
     response_dict: dict[str, Any], customized_response_dict: dict[str, Any], **_: Any
 ) -> None:
     if response_dict["status_code"] == 200:
-        customized_response_dict |= json.loads(response_dict["body"], object_hook=_with_bytes)
+        customized_response_dict |= json.loads(response_dict["body"])
         response_dict["body"] = b"{}"
-
-
-def _with_bytes(value: dict[str, Any]) -> dict[str, Any]:
-    if isinstance(value.get("B"), str):
-        return {"B": base64.b64decode(value["B"])}
-    if isinstance(value.get("BS"), list):
-        return {"BS": [base64.b64decode(member) for member in value["BS"]]}
-    return value

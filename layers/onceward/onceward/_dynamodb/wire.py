@@ -1,10 +1,13 @@
 """Values to and from the typed JSON that DynamoDB's API speaks, such as {"N": "5"}.
 
+Bytes are Base64 text here, so these values suit our own client, and not a plain one.
+
 This is also where our own records take the keys and names that their table's layout gives them.
 """
 
 from __future__ import annotations
 
+import base64
 from collections.abc import Callable, Mapping
 from decimal import Context, Decimal
 from typing import Any
@@ -34,7 +37,19 @@ def to_wire(value: Any) -> Any:
         return {"L": list(map(to_wire, value))}
     if type(value) is set and type(next(iter(value), None)) is Decimal:
         return {"NS": [to_wire(member)["N"] for member in value]}
-    return _serializer.serialize(value)
+    typed = _serializer.serialize(value)
+    if "B" in typed:
+        return {"B": _base64(typed["B"])}
+    return {"BS": list(map(_base64, typed["BS"]))} if "BS" in typed else typed
+
+
+def _base64(data: bytes) -> str:
+    return base64.b64encode(data).decode()
+
+
+def _binary(data: str | bytes) -> Binary:
+    """An item that comes with an error has been decoded by botocore."""
+    return Binary(base64.b64decode(data) if isinstance(data, str) else data)
 
 
 def from_wire(item: Mapping[str, Any]) -> Attributes:
@@ -55,14 +70,14 @@ def _number(text: str) -> Decimal:
 _READERS: dict[str, Callable[[Any], Any]] = {
     "S": str,
     "N": _number,
-    "B": Binary,
+    "B": _binary,
     "BOOL": bool,
     "NULL": lambda _: None,
     "M": from_wire,
     "L": lambda members: list(map(_value, members)),
     "SS": set,
     "NS": lambda members: set(map(_number, members)),
-    "BS": lambda members: set(map(Binary, members)),
+    "BS": lambda members: set(map(_binary, members)),
 }
 
 
@@ -104,7 +119,7 @@ def whole(item: Item, attributes: Attributes) -> dict[str, Any]:
     """What a put sends, given all of the item's attributes."""
     if type(item.table) is _LaidOut:
         attributes = item.table.layout.stored(attributes)
-    return {name: to_wire(value) for name, value in attributes.items()}
+    return {n: {"S": v} if type(v) is str else to_wire(v) for n, v in attributes.items()}
 
 
 def found(item: Item, typed: Mapping[str, Any] | None) -> Attributes | None:

@@ -5,13 +5,14 @@ from __future__ import annotations
 import random
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
+from concurrent.futures import Future
 
 from onceward._aws import pauses, sdk
 from onceward._data.items import Item
-from onceward._dynamodb import commit, packing
+from onceward._dynamodb import packing
 from onceward._dynamodb.cache import ItemCache
-from onceward._dynamodb.commit import Answer, Trouble
+from onceward._dynamodb.commit import Answer, Flight, Trouble
 from onceward._dynamodb.packing import Member, Pack
 from onceward._engine.outcomes.settling import Settler
 from onceward._engine.running.workers import Workers
@@ -28,10 +29,15 @@ SHORTEST_SLICE = 0.025
 YIELDING_SETBACKS, STUCK_SETBACKS = 3, 8
 
 Answers = list[tuple[Pack[Task], Answer]]
+Sets = list[list[Member[Task]]]  # each holds plans that must commit in order
 
 
 class Committer:
-    """One set of lanes is on its way at a time. Plans that are staged meanwhile share the next."""
+    """Lanes that share no item and no FIFO group can be on their way at the same time.
+
+    A lane that commits is settled at once. When one does not, nothing more is sent until all have
+    answered, and then the failures are dealt with together.
+    """
 
     def __init__(
         self,
@@ -46,7 +52,9 @@ class Committer:
         self._workers = workers
         self._settler = settler
         self._is_hurried = is_hurried  # whether other tasks need the time that retries would take
-        self._sent: list[Task] = []
+        self._flights: dict[Future[None], Flight[Task]] = {}  # by their jobs
+        self._failed: list[tuple[Flight[Task], Answers]] = []  # they have yet to be dealt with
+        self._groups: set[str] = set()  # the FIFO groups of both
         self._volatile: set[Item] = set()  # other writers have changed these under us
         self._slice = LONGEST_SLICE
         self._last_sent = time.monotonic()
@@ -55,69 +63,141 @@ class Committer:
 
     @property
     def sending(self) -> bool:
-        return bool(self._sent)
+        return bool(self._flights)
 
     def is_due(self) -> bool:
         """Whether plans have waited long enough that more handlers should not run first."""
         now = time.monotonic()
         return bool(self._window.line) and now > max(self._last_sent + self._slice, self.retry_at)
 
-    def send(self, *, wait: bool) -> bool:
-        """Send any plans that are ready. Without `wait`, the answers come through the workers."""
-        if self._sent or time.monotonic() < self.retry_at or sdk.time_left() <= 0:
+    def send(self, more: int, *, see_off: bool) -> bool:
+        """Send the plans that are ready. `more` is how many others are about to be staged.
+
+        The answers come through the workers. True if it made any request.
+        """
+        if not self._may_send():
             return False
-        rechecked = self._recheck()
-        self._sent = self._window.ready()
-        if not self._sent:
-            return rechecked
-        members = []
-        for task in self._sent:
-            task.move(COMMITTING, task.planned)
-            tries, group = task.tries, task.message.group
-            members.append(
-                Member(task, task.plan, group, tries.pack_limit, tries.setbacks > 0, tries.leads)
+        if self._window.is_stale:
+            self._window.update()
+        checked: set[Item] = set()
+        while items := self._to_recheck(sets := self._unblocked(set())) - checked:
+            checked |= items
+            self._recheck(items)
+        # Waiting for a fuller pack is worth it only while DynamoDB is at work anyway.
+        more = more if self._flights and not self.is_due() else 0
+        return self._launch(sets, more, see_off=see_off) or bool(checked)
+
+    def send_early(self, more: int, awaited: set[Hashable]) -> None:
+        """Between two runs, send plans that need neither a read nor any of these items or groups.
+
+        This leaves the line as it is, so a walk through the window can go on afterwards.
+        """
+        if self._may_send() and not self._window.is_stale:
+            sets = self._unblocked(awaited)
+            self._launch(sets if not self._to_recheck(sets) else [], more, see_off=True)
+
+    def _may_send(self) -> bool:
+        return not self._failed and time.monotonic() >= self.retry_at and sdk.time_left() > 0
+
+    def _members(self) -> list[Member[Task]]:
+        return [
+            Member(
+                task,
+                task.plan,
+                task.message.group,
+                task.tries.pack_limit,
+                task.tries.setbacks > 0,
+                task.tries.leads,
             )
-            self._cache.in_flight.update(task.plan.changes)
+            for task in self._window.ready()
+        ]
+
+    def _unblocked(self, also_busy: set[Hashable]) -> Sets:
+        return packing.unblocked(self._members(), also_busy | self._cache.in_flight | self._groups)
+
+    def _to_recheck(self, sets: Sets) -> set[Item]:
+        """What these plans rely on but DynamoDB cannot check. It must be read again first."""
+        items = (item for related in sets for member in related for item in member.plan.rechecks)
+        return {item for item in items if not self._cache.vouches_for(item)}
+
+    def _recheck(self, items: set[Item]) -> None:
+        errors = self._cache.refresh(items)
+        for task in self._window.ready():
+            if unread := task.plan.rechecks.keys() & errors.keys():
+                task.move(FAILING, Failed(errors[unread.pop()]))
+        self._window.update()
+
+    def _launch(self, sets: Sets, more: int, *, see_off: bool) -> bool:
+        if not sets:
+            return False
         # A busy item is normally polled with one message, which is cheapest. While other messages
         # are waiting, retry the whole transaction instead, or each would time out in turn.
-        lanes = packing.lanes(members, polling=not self._is_hurried())
-        if wait:
-            self._take_in(list(commit.commit(lanes)))
+        actions = more * len(sets[0][0].plan.changes)
+        lanes = packing.lanes(sets, more=actions, polling=not self._is_hurried())
+        for lane in lanes:
+            for pack in lane:
+                self._cache.sending(pack.changes)
+                for task, _, group, *_ in pack.members:
+                    task.move(COMMITTING, task.planned)
+                    if group is not None:
+                        self._groups.add(group)
+            flight = Flight(lane, see_off=see_off)
+            self._flights[flight.job] = flight
+            self._workers.when_done(flight.job, self._land)
+        return bool(lanes)
+
+    def give_up_if_late(self) -> None:
+        """At the deadline, a pack that has had no answer has an unknown outcome."""
+        if self._flights and sdk.time_left() <= 0:
+            for job in list(self._flights):
+                self._land(job)
+
+    def await_requests(self) -> None:
+        """For an invocation that ends with an error, so that no request outlives it."""
+        sdk.await_all(list(self._flights))
+
+    def _land(self, job: Future[None]) -> None:
+        if (flight := self._flights.pop(job, None)) is None:  # it was given up on
+            return
+        answers = flight.answers()
+        self.troubles[Trouble.CONFLICT] += sum(answer.conflicts for _, answer in answers)
+        if all(answer.committed for _, answer in answers):
+            self._release(flight, answers)
+            for pack in flight.lane:
+                self._window.remove([member.owner for member in pack.members], pack.changes)
         else:
-            self._workers.in_background(lambda: list(commit.commit(lanes)), self._take_in)
-        return True
+            self._failed.append((flight, answers))
+        self._last_sent = time.monotonic()
+        if not self._flights:
+            self._slice = min(2 * self._slice, LONGEST_SLICE)
+            if self._failed:
+                self._take_in_failures()
 
-    def _recheck(self) -> bool:
-        """Read again whatever a plan relies on but DynamoDB cannot check. True if there was any."""
-        checked: set[Item] = set()
-        while items := self._window.to_recheck() - checked:
-            checked |= items
-            errors = self._cache.refresh(items)
-            for task in self._window.ready():
-                if unread := task.plan.rechecks.keys() & errors.keys():
-                    task.move(FAILING, Failed(errors[unread.pop()]))
-            self._window.update()
-        return bool(checked)
-
-    def _take_in(self, answers: Answers) -> None:
-        sent, self._sent = self._sent, []
-        self._cache.in_flight.clear()
-        self._slice = min(2 * self._slice, LONGEST_SLICE)
+    def _release(self, flight: Flight[Task], answers: Answers) -> list[Task]:
+        """Settle what has committed. Returns the lane's other tasks, which are staged again."""
+        for pack in flight.lane:
+            self._cache.in_flight.difference_update(pack.changes)
+            self._groups.difference_update(member.group for member in pack.members)
         for pack, answer in answers:
-            self.troubles[Trouble.CONFLICT] += answer.conflicts
             if answer.committed:
                 self._committed(pack)
-        for task in sent:
-            if task.state is COMMITTING:
-                task.move(STAGED, task.planned)
+        tasks = (member.owner for pack in flight.lane for member in pack.members)
+        left = [task for task in tasks if task.state is COMMITTING]
+        for task in left:
+            task.move(STAGED, task.planned)
+        return left
+
+    def _take_in_failures(self) -> None:
+        failed, self._failed = self._failed, []
+        left = [task for flight, answers in failed for task in self._release(flight, answers)]
         troubles: set[Trouble] = set()
-        for pack, answer in answers:
-            if not answer.committed:
-                self._learn(pack, answer)
-                troubles |= self._set_back(pack, answer)
-        self._last_sent = self.retry_at = time.monotonic()
+        for _, answers in failed:
+            pack, answer = answers[-1]
+            self._learn(pack, answer)
+            troubles |= self._set_back(pack, answer)
+        self.retry_at = time.monotonic()
         if troubles:
-            self._retry_later([task for task in sent if task.state is STAGED], troubles)
+            self._retry_later([task for task in left if task.state is STAGED], troubles)
         self._window.disturb()
 
     def _committed(self, pack: Pack[Task]) -> None:

@@ -10,6 +10,8 @@ from typing import Any
 from onceward._dynamodb.cache import ItemCache
 from onceward._dynamodb.call_records import CallRecords
 from onceward._dynamodb.receipts import Idempotency
+from onceward._engine.ahead.packs import EarlyPacks
+from onceward._engine.ahead.reads import ReadAhead
 from onceward._engine.committer import Committer
 from onceward._engine.intake.backlog import Backlog
 from onceward._engine.intake.opening import Intake
@@ -26,7 +28,7 @@ from onceward._engine.running.scheduler import Scheduler
 from onceward._engine.running.serving import Server
 from onceward._engine.running.timer import Timer
 from onceward._engine.settings import Settings
-from onceward._engine.states import DONE, RUNNING
+from onceward._engine.states import DONE, RUNNING, Task
 from onceward._engine.window import Window
 from onceward._staging.calls import Tools
 
@@ -53,7 +55,9 @@ class Loop:
         idempotency = Idempotency(settings.keep_seconds, context)
         self._intake = Intake(settings, cache, idempotency, history, settler, timer)
         self._unopened = Backlog(self._intake, settler, ())
-        self._window = window = Window(cache, self._intake.settle_early)
+        self._window = window = Window(cache, self._settle_early)
+        self._reads = reads = ReadAhead(settings.recent, cache, window)
+        self._early = early = EarlyPacks(settings.recent, window, reads)
         self._workers = crew = workers.Workers(
             lambda *end: self._scheduler.finish(*end), self._work_until, inline=settings.inline
         )
@@ -62,8 +66,10 @@ class Loop:
         around = Surroundings(
             settings, window.forecast, tools, pace, crew.ask, settler.is_last_chance
         )
-        self._scheduler: Scheduler = Scheduler(around, cache, window, crew, timer, history, settler)
         self._committer = Committer(cache, window, crew, settler, self._is_hurried)
+        self._scheduler: Scheduler = Scheduler(
+            around, cache, window, reads, early, crew, timer, history, settler
+        )
         self._server = Server(cache, window, settler, pace)
         self.troubles = self._committer.troubles
 
@@ -80,7 +86,7 @@ class Loop:
             self._timer.patient = patient or self._is_last_task()
             self._parse_more()
             self._timer.patient = (patient and not self._records_wait()) or self._is_last_task()
-            started = self._scheduler.advance(committer.is_due)
+            started = self._scheduler.advance(self._between_runs)
             # Handlers that have just started may be done in a moment, and could share the commit.
             progress = self._step(commit=not started or committer.is_due(), started=started)
             window.drop_finished(self._size)
@@ -93,10 +99,23 @@ class Loop:
         window.drop_finished(self._size)
         window.disturb()
 
+    def _settle_early(self, task: Task) -> bool:
+        self._reads.await_reads(task)  # its receipt may be among them
+        return self._intake.settle_early(task)
+
+    def _between_runs(self) -> bool:
+        """Give DynamoDB something to do meanwhile. False if the next run must wait for a commit."""
+        if self._committer.is_due():
+            return False
+        if early := self._early.due(len(self._unopened)):
+            self._committer.send_early(*early)
+        return True
+
     def _step(self, *, commit: bool, started: bool = False) -> bool:
         """Do everything but run handlers, then wait for news. Returns whether anything happened."""
-        alone = self._settings.inline and not self._workers.running
-        progress = commit and self._committer.send(wait=alone)
+        more = len(self._unopened) + (len(self._workers.running) if self._workers.busy() else 0)
+        if progress := commit and self._committer.send(more, see_off=bool(self._unopened)):
+            self._early.reset()
         progress |= self._server.serve(self._workers.asks)
         progress |= confirming.confirm(self._window, self._cache, self._settler)
         if not (progress or started):
@@ -104,13 +123,14 @@ class Loop:
         else:
             seconds = workers.LINGER_SECONDS if self._workers.busy() else 0
         progress |= self._workers.wait(seconds, in_background=self._committer.sending)
+        self._committer.give_up_if_late()
         self._workers.stop_overdue(others_wait=self._others_wait, run_by=self._deadlines.run_by)
         return progress
 
     def _work_until(self, ask: Ask) -> None:
         """A handler on the engine's own thread has a question, so the engine works inside it."""
         while ask.open:
-            if isinstance(ask, Read) and not self._committer.sending:
+            if isinstance(ask, Read) and ask.item not in self._cache.in_flight:
                 self._server.serve(self._workers.asks)
             else:
                 self._window.update()
@@ -118,7 +138,9 @@ class Loop:
 
     def _parse_more(self) -> None:
         tasks, opened = self._window.tasks, len(self._window.tasks)
-        self._unopened.fill(tasks, self._size, self.pace, running=bool(self._workers.running))
+        running = bool(self._workers.running)
+        self._unopened.fill(tasks, self._size, self.pace, self._reads.expect, running=running)
+        self._reads.flush()
         # A redelivery often has a receipt, and then its handler should not run at all.
         again = (task.subject for task in tasks[opened:] if task.message.receive_count > 1)
         self._cache.load(subject.receipt for subject in again if subject)
@@ -153,7 +175,7 @@ class Loop:
         threaded = running and not self._settings.inline
         if threaded or self._committer.sending:
             instants += [run.watch.limit for run in running.values()]
-            instants += [self._deadlines.run_by, now + 1]
+            instants += [self._deadlines.run_by, self._deadlines.commit_by, now + 1]
         return min((instant - now for instant in instants if instant > now), default=0)
 
     def _others_wait(self) -> bool:
@@ -179,3 +201,5 @@ class Loop:
                 yield
             finally:
                 self._workers.stop_all()
+                self._committer.await_requests()
+                self._reads.await_requests()

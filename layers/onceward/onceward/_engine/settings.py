@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any
 
+from onceward._data.habits import Habits
 from onceward._data.items import Table
 from onceward._decode.records import MAX_PAYLOAD_BYTES, Decode
 from onceward._decode.routing import Handlers
@@ -23,6 +25,12 @@ class Recent:
     duplicates: int = 0
     declines: int = 0
     quick: set[object] = field(default_factory=set)  # handlers whose last run took no time
+    habits: defaultdict[object, Habits] = field(default_factory=lambda: defaultdict(Habits))
+
+    @property
+    def cancellations(self) -> bool:
+        """Whether a commit is likely to be cancelled, unless its items are read first."""
+        return bool(self.duplicates or self.declines)
 
     def saw_duplicate(self) -> None:
         self.duplicates = _REMEMBERED_BATCHES

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 
 from onceward._data.items import Item
 from onceward._data.plans import Plan
@@ -24,6 +24,11 @@ class Window:
         self.reservations = Reservations(cache.known, self.line)
         self._walks = 0
 
+    @property
+    def is_stale(self) -> bool:
+        """Whether the line must be checked again before any of it is sent."""
+        return self._checked_at != self._cache.version
+
     def walk(self) -> Iterator[Task]:
         """Put every plan that still holds in line, and yield each task that could run now.
 
@@ -32,7 +37,7 @@ class Window:
         """
         self._walks += 1
         walk = self._walks
-        if self._checked_at != self._cache.version:
+        if self.is_stale:
             self._start_line_again()
         stopped_groups: set[str | None] = set()  # one of their tasks is not in line yet
         keys: set[Item] = set()
@@ -61,6 +66,17 @@ class Window:
         for _ in self.walk():
             pass
 
+    def remove(self, committed: list[Task], items: Mapping[Item, object]) -> None:
+        """These have committed. The other plans still hold, as they were made on that forecast."""
+        for task in committed:
+            self.line.pop(task, None)
+        # A read without `tx` has no guard, so only a new check can tell whether it missed a write.
+        if self.needs(set(items)) or self._cache.logs_writes:
+            self.disturb()
+        else:
+            for item in items:
+                self.forecast.staged.pop(item, None)
+
     def disturb(self) -> None:
         """Plans have left the line, so the rest must be checked again before they are sent."""
         for task in [task for task in self.line if task.state not in (STAGED, COMMITTING)]:
@@ -84,10 +100,9 @@ class Window:
     def ready(self) -> list[Task]:
         return [task for task in self.line if task.state is STAGED]
 
-    def to_recheck(self) -> set[Item]:
-        """The items that must be read again before the plans that are ready can be sent."""
-        items = (item for task in self.ready() for item in task.plan.rechecks)
-        return {item for item in items if not (item.table.version and item in self._cache.known)}
+    def needs(self, items: set[Item]) -> bool:
+        """Whether a plan that is ready touches one of these."""
+        return any(not items.isdisjoint(task.plan.changes) for task in self.ready())
 
     def read_too_early(self, task: Task, plan: Plan) -> bool:
         """Whether the run read without `tx`, and missed a write that comes before it."""

@@ -85,6 +85,8 @@ class Forecast:
     def contradiction(self, plan: Plan) -> Item | None:
         """An item that is known not to be as the plan needs it, if there is one."""
         for item, (guard, _) in plan.changes.items():
+            if item not in self.staged and item not in self._cache.known:
+                continue
             state = self.peek(item)
             if not (self.allows(item, guard) if state is UNREAD else plan.holds(item, state)):
                 return item

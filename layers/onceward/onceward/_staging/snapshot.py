@@ -21,6 +21,7 @@ Look = Callable[[Iterable[str] | None], None]  # given None, at everything
 # These read a dict and leave no sign of it. So does Pydantic when a schema tells it to expect one.
 _SILENT_MODULES = frozenset({"orjson", "msgspec", "ujson", "rapidjson", "ormsgpack", "cbor2"})
 _SILENT_NAMES = _SILENT_MODULES | {"dump_json", "dump_python", "model_construct"}
+_CALLS_THE_HANDLER = "onceward._engine.running.runner"  # no code above it ever gets an item
 
 
 class Bytes(bytes, Binary):  # type: ignore[misc]
@@ -136,6 +137,8 @@ def _may_be_read_silently() -> bool:
     if not sys.modules.keys().isdisjoint(_SILENT_MODULES):
         return True
     frame: FrameType | None = sys._getframe()
-    while frame is not None and _SILENT_NAMES.isdisjoint(frame.f_code.co_names):
+    while frame is not None and frame.f_globals.get("__name__") != _CALLS_THE_HANDLER:
+        if not _SILENT_NAMES.isdisjoint(frame.f_code.co_names):
+            return True
         frame = frame.f_back
-    return frame is not None
+    return False

@@ -5,7 +5,7 @@ from __future__ import annotations
 import gc
 import time
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from onceward._engine.intake.opening import Intake
 from onceward._engine.outcomes.settling import Settler
@@ -35,10 +35,18 @@ class Backlog:
     def partial(self) -> Sequence[Received]:
         return self._partial
 
-    def fill(self, tasks: list[Task], size: int, pace: Pace, *, running: bool) -> None:
+    def fill(
+        self,
+        tasks: list[Task],
+        size: int,
+        pace: Pace,
+        added: Callable[[Task], None],
+        *,
+        running: bool,
+    ) -> None:
         """Add to the window's tasks until it is full, or a slice of time is used up.
 
-        `running` says that a handler is.
+        `added` is called with each new task. `running` says that a handler is.
         """
         self._release_finished()
         weight = _weight(tasks) if self and self._large else 0
@@ -69,6 +77,8 @@ class Backlog:
                 if not _left(message):
                     self._partial.remove(message)
             tasks += new
+            for task in new:
+                added(task)
             weight += _weight(new) if self._large else 0
             now = time.monotonic()
             # Opening a batch of slow messages could take the whole invocation, with nothing

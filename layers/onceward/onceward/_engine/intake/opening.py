@@ -146,7 +146,8 @@ class Intake:
         calls.presumed_new = (
             task.message.receive_count == 1 and not self._settings.recent.duplicates
         )
-        task.subject = Subject(parsed, identity, receipt, calls)
+        habits = self._settings.recent.habits[parsed.handler]
+        task.subject = Subject(parsed, identity, receipt, calls, habits)
         task.identity = identity.id, identity.fingerprint
         if parsed.fingerprint_missed and parsed.handler not in self._warned:
             self._warned.add(parsed.handler)

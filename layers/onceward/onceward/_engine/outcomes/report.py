@@ -52,9 +52,13 @@ class Report:
 
         With `delete`, also delete the acknowledged ones now, as Lambda would on our return.
         """
-        failed = [each for each in messages if not each.result.outcome.acknowledged]
-        done = [each for each in messages if each.result.outcome.acknowledged]
-        self._committed += sum(each.result.outcome is Outcome.COMMITTED for each in done)
+        outcomes = {each: each.result.outcome for each in messages}
+        committed = list(outcomes.values()).count(Outcome.COMMITTED)
+        self._committed += committed
+        if committed == len(messages) and not delete:
+            return
+        failed = [each for each in messages if not outcomes[each].acknowledged]
+        done = [each for each in messages if outcomes[each].acknowledged]
         heads = {each.behind for each in failed}
         delays: dict[Received, int] = {}
         for message in failed:  # a head comes before its followers
@@ -64,7 +68,7 @@ class Report:
                 delays[message] = self._delay(message, holds_others=message in heads)
         unset, unrecorded = self._write(delays, done if delete else [])
         for message in messages:
-            if message in delays or message.result.outcome is Outcome.DISCARDED:
+            if message in delays or outcomes[message] is Outcome.DISCARDED:
                 self._log(message, None if message in unset else delays.get(message))
         self._warn("Visibility not set: these come back after the queue's own timeout", unset)
         self._warn("Failure records not stored: `dlq list` may lack these reasons", unrecorded)

@@ -66,6 +66,7 @@ class Run:
         self._calls = Calls(self._subject.calls, watch.gate, host, around.tools)
         self._discarded: Discard | None = None
         self._called = False
+        self.records = around.settings.table
         self.watch = watch
         self.task = watch.task
         self.is_async = self._subject.parsed.handler.function in around.settings.async_handlers
@@ -114,12 +115,11 @@ class Run:
         return Planned(plan, self._discarded)
 
     def _handle(self, claim: object) -> None:
-        gate, parsed, message = self.watch.gate, self._subject.parsed, self._message()
-        limit = self._around.settings.max_age
-        if limit and message.sent_at and datetime.now(UTC) - message.sent_at > limit:
+        gate, parsed, limit = self.watch.gate, self._subject.parsed, self._around.settings.max_age
+        if limit and (sent := self._message().sent_at) and datetime.now(UTC) - sent > limit:
             raise Poison(f"the message is older than max_age ({limit})")
         tx = (AsyncTransaction if self.is_async else Transaction)(
-            self._draft, gate, message, self._calls
+            self._draft, gate, self._message, self._calls
         )
         if hasattr(parsed.handler.function, "__wrapped__"):
             reentry.watch(parsed.handler.function, gate, self._draft)
@@ -165,10 +165,6 @@ class Run:
             dict(self._subject.parsed.payload.attributes),
             partial(self._around.is_last_chance, received),
         )
-
-    @property
-    def records(self) -> Table:
-        return self._around.settings.table
 
     def read(self, item: Item) -> State:
         self._gather(item)

@@ -10,6 +10,8 @@ from onceward._aws import pauses
 from onceward._data.items import Item
 from onceward._data.queries import Query
 from onceward._dynamodb.cache import ItemCache
+from onceward._engine.ahead.packs import EarlyPacks
+from onceward._engine.ahead.reads import ReadAhead
 from onceward._engine.outcomes.history import History, why_barred
 from onceward._engine.outcomes.settling import Settler
 from onceward._engine.running.runner import Run, Surroundings
@@ -28,6 +30,8 @@ class Scheduler:
         around: Surroundings,
         cache: ItemCache,
         window: Window,
+        reads: ReadAhead,
+        early: EarlyPacks,
         workers: Workers,
         timer: Timer,
         history: History,
@@ -37,6 +41,8 @@ class Scheduler:
         self._settings = around.settings
         self._cache = cache
         self._window = window
+        self._reads = reads
+        self._early = early
         self._workers = workers
         self._timer = timer
         self._history = history
@@ -44,14 +50,19 @@ class Scheduler:
         self._plain_runs = 0
         self._gathered: list[Item | Query] = []  # what runs were stopped to read together
 
-    def advance(self, commit_is_due: Callable[[], bool]) -> bool:
-        """Start every handler that may start. True if any is now running on another thread."""
+    def advance(self, between_runs: Callable[[], bool]) -> bool:
+        """Start every handler that may start. True if any is now running on another thread.
+
+        A handler on the engine's own thread starts only if `between_runs` agrees.
+        """
         started = False
         while True:
             version = self._cache.version
-            started |= self._start_runs(commit_is_due)
-            wanted, self._gathered = [*self._gathered, *self._worth_reading_ahead()], []
-            if self._cache.load(wanted):
+            started |= self._start_runs(between_runs)
+            wanted, self._gathered = self._gathered, []
+            if not self._workers.busy():
+                wanted += self._reads.after_runs()
+            if wanted and self._cache.load(wanted):
                 self._settings.recent.quick.clear()  # each run now reads alone, and meets the error
             if version == self._cache.version:
                 break
@@ -59,14 +70,14 @@ class Scheduler:
             self._history.mark(None)
         return started and not self._settings.inline
 
-    def _start_runs(self, commit_is_due: Callable[[], bool]) -> bool:
+    def _start_runs(self, between_runs: Callable[[], bool]) -> bool:
         inline, started = self._settings.inline, False
         # Stopping a run to share its read pays only if another task can run meanwhile.
         gather = inline and len(self._window.heads()) > 1
         # Tasks that have paused go last, in case they are the only ones with a problem.
         for paused in (False, True) if self._around.pace.resumes_at else (False,):
             for task in self._window.walk():
-                may_run = self._around.pace.may_run() and not (inline and commit_is_due())
+                may_run = self._around.pace.may_run() and (not inline or between_runs())
                 if may_run and bool(task.tries.pauses) == paused:
                     started |= self._start(task, gather)
             if started:
@@ -126,6 +137,10 @@ class Scheduler:
         match ending:
             case Planned():
                 task.move(STAGED, ending)
+                self._early.count(task)
+                assert task.subject is not None
+                body = task.subject.parsed.payload.value
+                task.subject.habits.learn(body, ending.plan, self._settings.table)
             case Failed():
                 task.move(FAILING, ending)
             case Paused():
@@ -154,21 +169,6 @@ class Scheduler:
         else:
             pace.pause(seconds, needed)
             task.move(WAITING)
-
-    def _worth_reading_ahead(self) -> list[Item]:
-        """After a recent duplicate or decline. A read costs far less than a cancelled commit."""
-        recent, items = self._settings.recent, []
-        if not (recent.duplicates or recent.declines) or self._workers.busy():
-            return []
-        for task in self._window.ready():
-            assert task.subject is not None
-            if not task.tries.read_ahead:
-                task.tries.read_ahead = True
-                for item, (guard, _) in task.plan.changes.items():
-                    is_receipt = item is task.subject.receipt
-                    if recent.duplicates if is_receipt else recent.declines and guard.can_decline:
-                        items.append(item)
-        return items
 
 
 def _is_suspect(task: Task) -> bool:

@@ -6,6 +6,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable
+from concurrent.futures import Future
 from contextvars import copy_context
 from functools import partial
 from types import FrameType
@@ -43,23 +44,22 @@ class Workers:
     def start(self, run: Run) -> None:
         self.running[run.task] = run
         if not self._inline:
-            self.in_background(run.execute, partial(self._ended, run))
+            threads.start(partial(self._execute, run))
             return
         ending = copy_context().run(run.execute)
         run.watch.gate.shut(ending)  # so that a thread of the handler's lets go of the engine
         with self._engine:
             self._ended(run, ending)
 
-    def in_background(self, job: Callable[[], Any], then: Callable[[Any], object]) -> None:
-        """Do the job on another thread. `wait` then calls `then` with its result."""
+    def _execute(self, run: Run) -> None:
+        try:
+            self._inbox.put(partial(self._ended, run, run.execute()))
+        except BaseException as error:
+            self._inbox.put(partial(_raise, error))
 
-        def work() -> None:
-            try:
-                self._inbox.put(partial(then, job()))
-            except BaseException as error:
-                self._inbox.put(partial(_raise, error))
-
-        threads.start(work)
+    def when_done(self, job: Future[Any], then: Callable[[Future[Any]], object]) -> None:
+        """Have `wait` call this, on the engine's thread."""
+        job.add_done_callback(lambda done: self._inbox.put(partial(then, done)))
 
     def ask(self, ask: Ask) -> Any:
         """Called by a handler's thread. Returns the answer, or None if its run has been ended."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from base64 import b64decode
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -56,7 +57,17 @@ def named_keys(request: Request) -> Iterator[str]:
 
 
 def _to_wire(item: Attributes) -> Attributes:
-    return {name: wire.to_wire(values.stored(value, name)) for name, value in item.items()}
+    return {name: _raw(wire.to_wire(values.stored(value, name))) for name, value in item.items()}
+
+
+def _raw(typed: dict[str, Any]) -> dict[str, Any]:
+    """moto stores bytes as they are, and not as the Base64 text that travels."""
+    ((kind, content),) = typed.items()
+    if kind == "M":
+        return {kind: {name: _raw(member) for name, member in content.items()}}
+    if kind in ("L", "BS"):
+        return {kind: list(map(_raw if kind == "L" else b64decode, content))}
+    return {kind: b64decode(content)} if kind == "B" else typed
 
 
 def put(name: str, item: Attributes) -> None:

@@ -128,3 +128,14 @@ def test_botocore_itself_never_repeats_a_request(serve):
     with pytest.raises(ClientError):
         sdk.client("dynamodb").list_tables()
     assert endpoint.requests == 1
+
+
+@pytest.mark.parametrize("proxied", [False, True])
+def test_seeing_a_request_off_does_not_wait_for_its_answer(serve, proxied):
+    endpoint = serve(proxied=proxied)
+    endpoint.together = threading.Barrier(2)  # it answers only when we say
+    for _ in ("on a new connection", "on the same one"):
+        job = sdk.start_and_see_off(partial(sdk.request, "dynamodb", "list_tables"))
+        assert not job.done()
+        endpoint.together.wait(5)
+        assert job.result(5)["ResponseMetadata"]["HTTPStatusCode"] == 200

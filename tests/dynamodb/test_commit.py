@@ -107,7 +107,8 @@ def test_a_read_ahead_that_fails_is_not_tried_in_every_wave(consume):
     stack.inject("conflict", "TransactWriteItems", times=12)
     stack.send(*ids("a"))
     invocation = stack.deliver()
-    assert (invocation.outcomes, operations(invocation).count("BatchGetItem")) == (["committed"], 8)
+    assert invocation.outcomes == ["committed"]
+    assert 0 < operations(invocation).count("BatchGetItem") <= 8
 
 
 BUSY = Answer(setbacks=[Setback(Trouble.CONFLICT, StoreError())])

@@ -74,8 +74,8 @@ def test_a_busy_item_or_group_keeps_back_all_that_is_related_to_it():
     assert shape(members, busy=["g", items["d"]]) == [[["a", "b"]]]
 
 
-def test_a_pack_under_half_full_waits_for_plans_that_are_about_to_be_staged():
+def test_a_pack_with_much_room_waits_for_plans_that_are_about_to_be_staged():
     members = [member(f"a{n}") for n in range(70)]
-    assert [len(pack) for (pack,) in shape(members, more=200)] == [63]
-    assert shape(members[:9], more=200) == []
-    assert shape([member("a", apart=True)], more=200) == [[["a"]]]
+    assert [len(pack) for (pack,) in shape(members, more_actions=200)] == [55]
+    assert shape(members[:9], more_actions=200) == []
+    assert shape([member("a", apart=True)], more_actions=200) == [[["a"]]]

@@ -1,5 +1,7 @@
 """Windows, pauses, doubts, and the end of an invocation's time."""
 
+import gc
+import weakref
 from types import SimpleNamespace
 
 import pytest
@@ -10,6 +12,7 @@ from onceward._aws import pauses, sdk
 from onceward._data.plans import Change, Guard, Plan, Write
 from onceward._dynamodb.cache import ItemCache
 from onceward._engine import loop, states
+from onceward._engine.invocation import _fewer_collections
 from onceward._engine.outcomes.settling import Settler
 from onceward._engine.received import Received
 from onceward._engine.states import Task
@@ -249,3 +252,16 @@ def test_a_failure_that_is_unconfirmed_at_the_deadline_keeps_its_error():
         task
     )
     assert (task.result.outcome, task.result.reason) == ("failed", "no")
+
+
+def test_garbage_that_outlives_a_batch_is_freed_within_a_few_more():
+    class Cycle:
+        pass
+
+    old = Cycle()
+    old.itself, watched = old, weakref.ref(old)
+    gc.collect(0)  # it is no longer among the youngest objects
+    del old
+    with _fewer_collections():
+        kept = [[[] for _ in range(21_000)] for _ in range(3)]
+    assert (len(kept), watched()) == (3, None)

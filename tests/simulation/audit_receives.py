@@ -99,7 +99,9 @@ def followers_get_receives_of_their_own(audit):
         receives = audit.receives_of(number)
         heads = [n for n in audit.ahead_of(number) if _holds_up(n, number, receives)]
         own = [each for each in receives if not _ends(number, each, "held")]
-        if not any(each.mishaps or "outage" in each.upsets for each in receives[-4:]):
+        # An invocation that is overtaken twice can still act during the last four receives.
+        zombie = any(each.upsets.count("successor") > 1 for each in receives)
+        if not (zombie or any(each.mishaps or "outage" in each.upsets for each in receives[-4:])):
             slow = _is_overfull(audit, receives[-1]) or "throttled item" in receives[-1].upsets
             assert own or slow, f"message {number} is dead-lettered and never had a turn"
             # A rejected head has its 15 minutes, which at five receives leaves nothing over.

@@ -157,7 +157,7 @@ groups, mosts = st.sampled_from([None, None, "g", "h"]), st.sampled_from([100, 1
 @given(st.lists(st.tuples(plans, groups, mosts, st.booleans()), min_size=2, max_size=8))
 def test_lanes_keep_related_plans_in_order_and_packs_equal_their_members(entries):
     members = [packing.Member(index, *entry) for index, entry in enumerate(entries)]
-    lanes = packing.lanes(packing.unblocked(members, set()))
+    lanes = packing.lanes(packing.related_sets(members))
 
     placed = [(n, m.owner) for n, lane in enumerate(lanes) for pack in lane for m in pack.members]
     assert sorted(owner for _, owner in placed) == list(range(len(members)))

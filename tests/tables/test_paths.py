@@ -7,7 +7,7 @@ import pytest
 from boto3.dynamodb.conditions import Attr
 
 from onceward import ConditionFailed, Table
-from tests.support import ids, operations
+from tests.support import ids, operations, outside, transactions
 
 things = Table("things", key="pk")
 A = things["a"]
@@ -137,3 +137,18 @@ def test_a_mate_that_needs_no_read_does_not_spoil_a_call(consume, spoil):
     stack.seed(things, *SEED)
     stack.send(*ids("mate", "caller"))
     assert stack.deliver().outcomes == ["committed"] * 2
+
+
+def test_hundreds_of_nested_adds_leave_the_items_other_attributes_to_other_writers(run):
+    def count_words(tx):
+        for word in [*range(300), 7]:
+            tx.add(things["a"], ("words", f"w{word}"), 1)
+
+    def rival(stack):
+        outside(stack, lambda: stack.seed(things, {"pk": "a", "words": {"w7": 5}, "other": 1}))
+
+    stack, invocation = run(things, [{"pk": "a", "words": {"w7": 1}}], count_words, before=rival)
+    assert invocation.outcomes == ["committed"]
+    words = {f"w{word}": 1 for word in range(300)} | {"w7": 7}
+    assert stack.item(things, "a") == {"pk": "a", "words": words, "other": 1}
+    assert "Update" in transactions(stack)[-1][0]

@@ -162,7 +162,7 @@ def start_and_see_off(job: Callable[[], T]) -> Future[T]:
     context.run(connections.on_waiting.set, lambda: word.put(True))
     future = _pool.submit(context.run, job)
     future.add_done_callback(word.put)
-    word.poll(time_left())
+    word.poll(min(time_left(), READ_TIMEOUT))
     return future
 
 

@@ -87,8 +87,10 @@ def encode(value: Any) -> str:
 def copy(value: Any) -> Any:
     """Of decoded JSON, several times quicker than deepcopy."""
     if type(value) is dict:
-        return {key: copy(member) for key, member in value.items()}
-    return [copy(member) for member in value] if type(value) is list else value
+        return {
+            k: member if type(member) in _PLAIN else copy(member) for k, member in value.items()
+        }
+    return list(map(copy, value)) if type(value) is list else value
 
 
 def canonical(value: Any, depth: int = 0) -> Any:
@@ -99,6 +101,8 @@ def canonical(value: Any, depth: int = 0) -> Any:
     """
     if type(value) in _PLAIN:
         return value
+    if type(value) is dict and depth < MAX_DEPTH:  # the usual case, spared the tests below
+        return _canonical_mapping(value, depth + 1)
     if isinstance(value, Decimal):
         return _canonical_number(value)
     if isinstance(value, float):
@@ -124,7 +128,9 @@ def canonical(value: Any, depth: int = 0) -> Any:
 
 def _canonical_mapping(mapping: Mapping[Any, Any], depth: int) -> Any:
     named = {
-        key if type(key) is str else _canonical_key(key, depth): canonical(member, depth)
+        key if type(key) is str else _canonical_key(key, depth): (
+            member if type(member) in _PLAIN else canonical(member, depth)
+        )
         for key, member in mapping.items()
     }
     if len(named) == len(mapping):

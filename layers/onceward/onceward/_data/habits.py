@@ -22,7 +22,7 @@ from onceward.errors import InvalidEffect
 SAMPLES = 8
 SAMPLE_EVERY = 32  # runs, once there are enough samples
 # A sample looks at no more than this, so that it costs little whatever the message's size.
-MAX_FIELDS, MAX_DEPTH = 64, 4
+MAX_VALUES, MAX_MEMBERS, MAX_DEPTH = 128, 32, 4
 
 Path = tuple[str | int, ...]  # where a field is in a message
 
@@ -60,8 +60,10 @@ class Habits:
         self._runs += 1
         if self._runs > SAMPLES and self._runs % SAMPLE_EVERY:
             return
-        fields = sorted(islice(_fields(body, ()), MAX_FIELDS), key=lambda field: -len(field[1]))
-        items = (item for item in plan.changes if item.table is not own)
+        values = islice(_values(body, ()), MAX_VALUES)
+        fields = [(path, str(value)) for path, value in values if _is_field(value)]
+        fields.sort(key=lambda field: -len(field[1]))
+        items = (item for item in plan.changes if item.table is not own and not _is_binary(item))
         self._samples.append({_pattern(item, fields): _use(item, plan, own) for item in items})
         samples = list(self._samples)
         seen = Counter(pattern for sample in samples for pattern in sample)
@@ -103,14 +105,21 @@ def _mostly(uses: list[int]) -> int:
     return sum(bit for bit in bits if 2 * sum(bool(use & bit) for use in uses) > len(uses))
 
 
-def _fields(value: Any, path: Path) -> Iterator[tuple[Path, str]]:
-    if type(value) in (str, int):
-        if value != "":
-            yield path, str(value)
-    elif len(path) < MAX_DEPTH and type(value) in (dict, list):
+def _values(value: Any, path: Path) -> Iterator[tuple[Path, Any]]:
+    yield path, value
+    if len(path) < MAX_DEPTH and type(value) in (dict, list):
         members = value.items() if type(value) is dict else enumerate(value)
-        for name, member in islice(members, MAX_FIELDS):
-            yield from _fields(member, (*path, name))
+        for name, member in islice(members, MAX_MEMBERS):
+            yield from _values(member, (*path, name))
+
+
+def _is_field(value: Any) -> bool:
+    return type(value) in (str, int) and value != ""
+
+
+def _is_binary(item: Item) -> bool:
+    """JSON has no bytes, so such a key was worked out by the handler."""
+    return not all(isinstance(part, str | Decimal) for part in item.key.values())
 
 
 def _pattern(item: Item, fields: list[tuple[Path, str]]) -> _Pattern:
@@ -120,7 +129,7 @@ def _pattern(item: Item, fields: list[tuple[Path, str]]) -> _Pattern:
 
 
 def _parts(text: str, fields: list[tuple[Path, str]]) -> tuple[Path | str, ...]:
-    """`fields` has the longest first. Each is used once, which bounds the depth of the calls."""
+    """`fields` has the longest first. Only shorter ones are looked for around a match."""
     for index, (path, field) in enumerate(fields):
         if field in text:
             before, _, after = text.partition(field)

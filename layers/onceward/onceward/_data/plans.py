@@ -160,6 +160,8 @@ _UNKNOWN = object()
 
 
 def _outside(part: Mapping[Name, Any], overwritten: Mapping[Name, Any]) -> dict[Name, Any]:
+    if not overwritten:
+        return dict(part)
     return {name: each for name, each in part.items() if paths.holder(name, overwritten) is None}
 
 

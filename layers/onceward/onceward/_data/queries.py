@@ -96,15 +96,13 @@ class Query:
         table = self.table
         if item.table.name != table.name or item.key.get(table.key) != self.partition:
             return False
-        return self.condition is None or self.condition.holds({SORT: self._sort_key(item)})
+        sort_key = item.key.get(table.sort_key or "")
+        return self.condition is None or self.condition.holds({SORT: sort_key})
 
     def position(self, item: Item) -> tuple[str, Any]:
         """A staged key may be of the wrong type. Its commit will fail, but sorting must not."""
-        value = self._sort_key(item)
-        return type(value).__name__, value.value if isinstance(value, Binary) else value
-
-    def _sort_key(self, item: Item) -> Any:
-        return item.key.get(self.table.key_names[-1])
+        value: Any = item.key.get(self.table.sort_key or "")
+        return type(value).__name__, value.value if type(value) is Binary else value
 
 
 @dataclass(frozen=True, slots=True)

@@ -55,8 +55,8 @@ class ItemCache:
 
     def sending(self, changes: Mapping[Item, Change]) -> None:
         self.in_flight.update(changes)
-        for item in changes if self._coming else ():
-            self._coming.pop(item, None)
+        if self._coming:
+            self._coming = {item: job for item, job in self._coming.items() if item not in changes}
 
     def committed(self, changes: Mapping[Item, Change]) -> None:
         for item, (_, write) in changes.items():
@@ -110,7 +110,7 @@ class ItemCache:
         return job
 
     def collect(self, job: Future[Found], matters: Callable[[set[Item]], bool]) -> bool:
-        """Wait for a prefetch. False if it failed.
+        """Wait for a prefetch until the deadline. False if any of it failed.
 
         `version` goes up only if the news `matters`, as every plan in line is then checked again.
         """
@@ -122,7 +122,7 @@ class ItemCache:
             return False
         self.known.update((item, found) for item, found in end.items() if item in wanted)
         self.version += matters(wanted)
-        return True
+        return wanted <= end.keys()
 
     def vouches_for(self, item: Item) -> bool:
         """Whether a guard on the item's version shows that all of our copy is up to date."""

@@ -123,7 +123,7 @@ def _claim_all(plans: list[Plan]) -> list[bool | OncewardError]:
     for tries in range(1, 2 * sdk.TRIES + 1):
         left = [packing.Member(n, plan) for n, plan in enumerate(plans) if n not in ends]
         troubled = False
-        for pack, answer in commit.commit(packing.lanes(packing.unblocked(left, set()))):
+        for pack, answer in commit.commit(packing.lanes(packing.related_sets(left))):
             last = tries == 2 * sdk.TRIES or sdk.time_left() <= 0
             troubled |= bool(answer.setbacks)
             for member in pack.members:

@@ -25,9 +25,9 @@ MAX_BYTES = 3 * 1024 * 1024
 # See `best_size`. Below 1,769 MB, Lambda gives a function only part of a core. Each request then
 # takes longer to make, so fewer and larger packs finish sooner.
 _CORE = min(int(os.environ.get("AWS_LAMBDA_FUNCTION_MEMORY_SIZE", 1769)) / 1769, 1)
-TAPER = 2.6 / math.sqrt(_CORE)
+TAPER = 2.4 / math.sqrt(_CORE)
 # The CPU time of staging an action, as a share of DynamoDB's time for it.
-STAGING = 0.1 / _CORE
+STAGING = 0.08 / _CORE
 
 
 class Member(NamedTuple, Generic[T]):
@@ -103,7 +103,7 @@ def unblocked(members: Sequence[Member[T]], busy: Set[Hashable]) -> list[list[Me
     """The sets of related members in which none needs one of these items or FIFO groups."""
     return [
         related
-        for related in _related(members)
+        for related in related_sets(members)
         if not busy or all(m.group not in busy and busy.isdisjoint(m.plan.changes) for m in related)
     ]
 
@@ -119,11 +119,11 @@ def best_size(left: int, unstaged: int) -> int:
 
 
 def lanes(
-    sets: Sequence[Sequence[Member[T]]], *, more: int = 0, polling: bool = True
+    sets: Sequence[Sequence[Member[T]]], *, more_actions: int = 0, polling: bool = True
 ) -> list[Lane[T]]:
-    """If `more` actions are about to be staged, a pack that is under half full waits for them."""
+    """If `more_actions` are about to be staged, a pack with much room left waits for them."""
     sizes = [sum([len(member.plan.changes) for member in related]) for related in sets]
-    left = more + sum(sizes)
+    left = more_actions + sum(sizes)
     result: list[Lane[T]] = []
     filling: Pack[T] | None = None
     limit = 0
@@ -135,10 +135,10 @@ def lanes(
         if len(lane) > 1 or apart:
             result.append(lane)
         elif filling is None or not filling.absorb(lane[0], limit):
-            filling, limit = lane[0], best_size(left, more)
+            filling, limit = lane[0], best_size(left, more_actions)
             result.append(lane)
         left -= size
-    if more and filling and len(filling.changes) < limit / 2:
+    if more_actions and filling and len(filling.changes) < limit * 3 / 4:
         return [lane for lane in result if lane[0] is not filling]
     return result
 
@@ -164,7 +164,7 @@ def _in_sequence(members: Sequence[Member[T]]) -> Lane[T]:
     return lane
 
 
-def _related(members: Sequence[Member[T]]) -> list[list[Member[T]]]:
+def related_sets(members: Sequence[Member[T]]) -> list[list[Member[T]]]:
     """Split the members into sets that share no item and no group, each in the order given."""
     parent = list(range(len(members)))
 

@@ -54,10 +54,10 @@ class Committer:
         self._is_hurried = is_hurried  # whether other tasks need the time that retries would take
         self._flights: dict[Future[None], Flight[Task]] = {}  # by their jobs
         self._failed: list[tuple[Flight[Task], Answers]] = []  # they have yet to be dealt with
-        self._groups: set[str] = set()  # the FIFO groups of both
+        self._groups: set[str] = set()  # the FIFO groups that have a task in either of those
         self._volatile: set[Item] = set()  # other writers have changed these under us
         self._slice = LONGEST_SLICE
-        self._last_sent = time.monotonic()
+        self._last_answered = time.monotonic()
         self.retry_at = 0.0
         self.troubles: Counter[Trouble] = Counter()
 
@@ -68,7 +68,9 @@ class Committer:
     def is_due(self) -> bool:
         """Whether plans have waited long enough that more handlers should not run first."""
         now = time.monotonic()
-        return bool(self._window.line) and now > max(self._last_sent + self._slice, self.retry_at)
+        return bool(self._window.line) and now > max(
+            self._last_answered + self._slice, self.retry_at
+        )
 
     def send(self, more: int, *, see_off: bool) -> bool:
         """Send the plans that are ready. `more` is how many others are about to be staged.
@@ -83,8 +85,9 @@ class Committer:
         while items := self._to_recheck(sets := self._unblocked(set())) - checked:
             checked |= items
             self._recheck(items)
-        # Waiting for a fuller pack is worth it only while DynamoDB is at work anyway.
-        more = more if self._flights and not self.is_due() else 0
+        # Waiting for a fuller pack is worth it only while DynamoDB is at work anyway, and only if
+        # the wait would not make us read its items once more.
+        more = more if self._flights and not (checked or self.is_due()) else 0
         return self._launch(sets, more, see_off=see_off) or bool(checked)
 
     def send_early(self, more: int, awaited: set[Hashable]) -> None:
@@ -133,7 +136,7 @@ class Committer:
         # A busy item is normally polled with one message, which is cheapest. While other messages
         # are waiting, retry the whole transaction instead, or each would time out in turn.
         actions = more * len(sets[0][0].plan.changes)
-        lanes = packing.lanes(sets, more=actions, polling=not self._is_hurried())
+        lanes = packing.lanes(sets, more_actions=actions, polling=not self._is_hurried())
         for lane in lanes:
             for pack in lane:
                 self._cache.sending(pack.changes)
@@ -167,7 +170,7 @@ class Committer:
                 self._window.remove([member.owner for member in pack.members], pack.changes)
         else:
             self._failed.append((flight, answers))
-        self._last_sent = time.monotonic()
+        self._last_answered = time.monotonic()
         if not self._flights:
             self._slice = min(2 * self._slice, LONGEST_SLICE)
             if self._failed:

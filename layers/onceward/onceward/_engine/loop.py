@@ -86,7 +86,7 @@ class Loop:
             self._timer.patient = patient or self._is_last_task()
             self._parse_more()
             self._timer.patient = (patient and not self._records_wait()) or self._is_last_task()
-            started = self._scheduler.advance(self._between_runs)
+            started = self._scheduler.advance(committer.is_due, self._send_early)
             # Handlers that have just started may be done in a moment, and could share the commit.
             progress = self._step(commit=not started or committer.is_due(), started=started)
             window.drop_finished(self._size)
@@ -103,13 +103,10 @@ class Loop:
         self._reads.await_reads(task)  # its receipt may be among them
         return self._intake.settle_early(task)
 
-    def _between_runs(self) -> bool:
-        """Give DynamoDB something to do meanwhile. False if the next run must wait for a commit."""
-        if self._committer.is_due():
-            return False
+    def _send_early(self) -> None:
+        """Give DynamoDB something to do while the next handlers run."""
         if early := self._early.due(len(self._unopened)):
             self._committer.send_early(*early)
-        return True
 
     def _step(self, *, commit: bool, started: bool = False) -> bool:
         """Do everything but run handlers, then wait for news. Returns whether anything happened."""

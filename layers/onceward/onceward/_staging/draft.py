@@ -27,6 +27,7 @@ from onceward._staging.snapshot import Snapshot
 from onceward.errors import ConditionFailed, InvalidEffect, UsageError
 
 MAX_ITEMS = 99  # a transaction's 100, less the receipt
+MAX_NESTED_ADDS = 128  # to one item; an expression has no room for more
 
 
 class Source(Protocol):
@@ -153,6 +154,7 @@ class Draft:
         if table.read_only:
             raise UsageError(f"table {table.name} is declared with read_only=True")
         brings_data = bool(write.values or write.edits)  # a count is not worth measuring the item
+        latest = write
         if entry.write is not None:
             write = entry.write.then(write)
         if write.only_removes and not entry.guard.exists:
@@ -160,13 +162,10 @@ class Draft:
             entry.guard_values(entry.write)
             if entry.base is None:
                 write = Write(replaces=True)
-        if write.edits:
-            awkward = {
-                paths.root(n) for n, edit in write.edits.items() if not edit.is_one_clause(n)
-            }
-            if awkward := awkward | set(map(paths.root, write.edits.keys() & write.deltas.keys())):
-                self._load(entry)
-                write = entry.set_outright(write, awkward)
+        crowded = len(write.deltas) > MAX_NESTED_ADDS and latest.parents
+        if (write.edits or crowded) and (roots := _awkward(write)):
+            self._load(entry)
+            write = entry.set_outright(write, roots)
         if table.version and not write.deletes:
             if write.replaces and entry.guard.exists is not False:
                 self._load(entry, even_if_replaced=True)
@@ -301,6 +300,15 @@ class Draft:
                 entry.guard_values(write, (state or ()) if names is None else names)
 
         return None if state is None else Snapshot(state, look)
+
+
+def _awkward(write: Write) -> set[str]:
+    """The attributes whose changes do not fit in an update expression, and must be set outright."""
+    names = [name for name, edit in write.edits.items() if not edit.is_one_clause(name)]
+    names += write.edits.keys() & write.deltas.keys()
+    if len(nested := [name for name in write.deltas if type(name) is tuple]) > MAX_NESTED_ADDS:
+        names += nested
+    return set(map(paths.root, names))
 
 
 def _thread_and_task() -> object:

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Iterable
+from decimal import Decimal
 from types import FrameType
 from typing import Any
 
@@ -18,6 +19,7 @@ from onceward._data.values import Attributes
 
 Look = Callable[[Iterable[str] | None], None]  # given None, at everything
 
+_FIXED = {str, Decimal, bool, type(None)}  # a handler cannot change these, so they need no copy
 # These read a dict and leave no sign of it. So does Pydantic when a schema tells it to expect one.
 _SILENT_MODULES = frozenset({"orjson", "msgspec", "ujson", "rapidjson", "ormsgpack", "cbor2"})
 _SILENT_NAMES = _SILENT_MODULES | {"dump_json", "dump_python", "model_construct"}
@@ -127,7 +129,9 @@ def copied(value: Any) -> Any:
     """A stored value as a handler gets it."""
     kind = type(value)
     if kind is dict:
-        return {name: copied(member) for name, member in value.items()}
+        return {
+            n: member if type(member) in _FIXED else copied(member) for n, member in value.items()
+        }
     if kind is list or kind is set:
         return kind(map(copied, value))
     return Bytes(value.value) if kind is Binary else value

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Iterator
 from concurrent.futures import Future
+from typing import NamedTuple
 
 from onceward._aws import sdk
 from onceward._data.habits import BOUNDS, READS
@@ -15,6 +17,12 @@ from onceward._engine.window import Window
 
 # The first request is small, so that handlers can start soon. Each later one is a little larger.
 FIRST_KEYS, MORE_KEYS = 30, 10
+PATIENCE = 0.5  # seconds; a guess may be wrong, so no handler waits longer than this for one
+
+
+class _Request(NamedTuple):
+    job: Future[Found]
+    deadline: float
 
 
 class ReadAhead:
@@ -23,18 +31,22 @@ class ReadAhead:
         self._items: list[Item] = []  # for the next request
         self._tasks: list[Task] = []  # that need them
         self._size = FIRST_KEYS
-        self._jobs: dict[Task, Future[Found]] = {}
+        self._requests: dict[Task, _Request] = {}
+        # When DynamoDB is struggling to answer, we stop all reads that nobody has asked for.
         self._failed = False
 
     def expect(self, task: Task) -> None:
         """Read what a new task will probably need, while later messages are being parsed.
 
-        Only for quick handlers, as it could be out of date before a slow one's turn comes.
+        Not for a slow handler, as it could be out of date before its turn comes. And not for a
+        redelivery, which often turns out to need no run.
         """
         recent, subject = self._recent, task.subject
-        if subject is None or subject.parsed.handler not in recent.quick or self._failed:
+        if subject is None or self._failed or task.message.receive_count > 1:
             return
-        items = [subject.receipt] if recent.duplicates and task.message.receive_count == 1 else []
+        if subject.parsed.handler not in recent.quick:
+            return
+        items = [subject.receipt] if recent.duplicates else []
         wanted = READS | BOUNDS if recent.declines else READS
         if subject.habits.uses & wanted:
             items += [item for item, use in subject.guess().items() if use & wanted]
@@ -45,25 +57,35 @@ class ReadAhead:
             self._tasks.append(task)
 
     def flush(self) -> None:
-        if job := self._items and self._cache.prefetch(self._items):
-            self._jobs |= dict.fromkeys(self._tasks, job)
+        if not self._items:
+            return
+        deadline = time.monotonic() + min(PATIENCE, sdk.time_left() / 20)
+        with sdk.deadline(deadline):
+            job = None if self._failed else self._cache.prefetch(self._items)
+        if job is not None:
+            self._requests |= dict.fromkeys(self._tasks, _Request(job, deadline))
             self._size = min(self._size + MORE_KEYS, MAX_BATCH_GET)
+            self._failed = not job.done() and time.monotonic() >= deadline  # it never left
         self._items, self._tasks = [], []
 
     def await_reads(self, task: Task) -> None:
-        if self._jobs and (job := self._jobs.get(task)):
-            self._jobs = {other: its for other, its in self._jobs.items() if its is not job}
-            self._failed |= not self._cache.collect(job, self._window.needs)
+        if (request := self._requests.get(task)) is None:
+            return
+        self._requests = {other: its for other, its in self._requests.items() if its != request}
+        with sdk.deadline(request.deadline):
+            self._failed |= not self._cache.collect(request.job, self._window.needs)
 
     def await_requests(self) -> None:
-        sdk.await_all(set(self._jobs.values()))
+        for task in list(self._requests):
+            self.await_reads(task)
 
     def after_runs(self) -> list[Item]:
         """What is still worth reading before plans are sent. Each task is asked only once."""
         items: list[Item] = []
-        for task in self._window.ready() if self._recent.cancellations else ():
-            items += self.risks(task)
-            task.tries.read_ahead = True
+        if self._recent.cancellations:
+            for task in self._window.ready():
+                items += self.risks(task)
+                task.tries.read_ahead = True
         return items
 
     def risks(self, task: Task) -> Iterator[Item]:
@@ -72,8 +94,10 @@ class ReadAhead:
         A read costs far less than a cancelled commit.
         """
         assert task.subject is not None
-        recent, tried = self._recent, self._failed or task.tries.read_ahead
-        for item, (guard, _) in () if tried else task.plan.changes.items():
+        if self._failed or task.tries.read_ahead:
+            return
+        recent = self._recent
+        for item, (guard, _) in task.plan.changes.items():
             is_receipt = item is task.subject.receipt
             likely = recent.duplicates if is_receipt else recent.declines and guard.can_decline
             if likely and item not in self._cache.known:

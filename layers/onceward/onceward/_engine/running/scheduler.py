@@ -50,15 +50,16 @@ class Scheduler:
         self._plain_runs = 0
         self._gathered: list[Item | Query] = []  # what runs were stopped to read together
 
-    def advance(self, between_runs: Callable[[], bool]) -> bool:
+    def advance(self, commit_is_due: Callable[[], bool], between_runs: Callable[[], None]) -> bool:
         """Start every handler that may start. True if any is now running on another thread.
 
-        A handler on the engine's own thread starts only if `between_runs` agrees.
+        Handlers on the engine's own thread wait while a commit is due, and `between_runs` is
+        called before each of them.
         """
         started = False
         while True:
             version = self._cache.version
-            started |= self._start_runs(between_runs)
+            started |= self._start_runs(commit_is_due, between_runs)
             wanted, self._gathered = self._gathered, []
             if not self._workers.busy():
                 wanted += self._reads.after_runs()
@@ -70,15 +71,19 @@ class Scheduler:
             self._history.mark(None)
         return started and not self._settings.inline
 
-    def _start_runs(self, between_runs: Callable[[], bool]) -> bool:
+    def _start_runs(
+        self, commit_is_due: Callable[[], bool], between_runs: Callable[[], None]
+    ) -> bool:
         inline, started = self._settings.inline, False
         # Stopping a run to share its read pays only if another task can run meanwhile.
         gather = inline and len(self._window.heads()) > 1
         # Tasks that have paused go last, in case they are the only ones with a problem.
         for paused in (False, True) if self._around.pace.resumes_at else (False,):
             for task in self._window.walk():
-                may_run = self._around.pace.may_run() and (not inline or between_runs())
+                may_run = self._around.pace.may_run() and not (inline and commit_is_due())
                 if may_run and bool(task.tries.pauses) == paused:
+                    if inline:
+                        between_runs()
                     started |= self._start(task, gather)
             if started:
                 break

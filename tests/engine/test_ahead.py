@@ -1,0 +1,221 @@
+"""Packs leave, and items are read, while later handlers have yet to run."""
+
+import threading
+from collections import Counter
+
+import pytest
+
+from onceward import Table
+from onceward._aws import connections, sdk
+from onceward._data.plans import Change
+from onceward._dynamodb import cache as cache_module
+from onceward._dynamodb import packing
+from onceward._dynamodb.cache import ItemCache
+from onceward._engine import loop
+from onceward._engine.ahead import reads
+from onceward._engine.ahead.packs import EarlyPacks
+from tests.support import count, items, operations, transactions, value
+
+
+def spread(number, start=0):
+    return [{"id": f"m{n}", "to": f"account-{n}"} for n in range(start, start + number)]
+
+
+def held_until(stack, event, operation="TransactWriteItems"):
+    """The next such request is on its way until the event is set."""
+
+    def hook(request, send):
+        connections.on_waiting.get()()
+        assert event.wait(10)
+        return send()
+
+    return stack.inject(hook, operation)
+
+
+def test_later_handlers_run_while_a_pack_is_on_its_way(consume):
+    last_ran, seen = threading.Event(), []
+
+    def handler(message: dict, tx):
+        count(message, tx)
+        if message["id"] == "m99":
+            seen.append(first.fired)
+            last_ran.set()
+
+    stack = consume(handler, batch_size=100)
+    first = held_until(stack, last_ran)
+    stack.send(*spread(100))
+    assert (stack.deliver().outcomes, seen) == (["committed"] * 100, [1])
+
+
+@pytest.mark.parametrize("key", [lambda message: message["to"], lambda message: "total"])
+def test_an_item_that_a_later_message_needs_is_written_once(consume, key):
+    def handler(message: dict, tx):
+        tx.add(items[key(message)], "n", 1, create=True)
+
+    stack = consume(handler, batch_size=100)
+    stack.send(*spread(90), {"id": "last", "to": "account-3"})
+    assert stack.deliver().outcomes == ["committed"] * 91
+    actions = (action for pack in transactions(stack) for action in pack if "Update" in action)
+    assert set(Counter(action["Update"]["Key"]["pk"]["S"] for action in actions).values()) == {1}
+
+
+@pytest.mark.parametrize("shared", ["item", "group"])
+def test_nothing_overtakes_a_pack_that_it_must_follow(consume, monkeypatch, shared):
+    monkeypatch.setattr(EarlyPacks, "due", lambda *_: (0, set()))  # every plan may leave at once
+    last_ran, sent_by_then = threading.Event(), []
+
+    def handler(message: dict, tx):
+        count({} if shared == "item" else message, tx)
+        if message["id"] == "m3" and not last_ran.is_set():
+            sent_by_then.append(len(transactions(stack)))
+            last_ran.set()
+
+    stack = consume(handler, fifo=shared == "group")
+    held_until(stack, last_ran)
+    stack.send(*spread(4), group="g" if shared == "group" else None)
+    assert (stack.deliver().outcomes, sent_by_then) == (["committed"] * 4, [1])
+
+
+def test_an_early_pack_that_fails_takes_nothing_with_it(consume):
+    stack = consume(count, batch_size=100)
+    stack.inject("reply lost", "TransactWriteItems")
+    stack.inject("conflict", "TransactWriteItems", nth=2)
+    stack.send(*spread(100))
+    assert stack.deliver().outcomes == ["committed"] * 100
+    assert [item["n"] for item in stack.items(items)] == [1] * 100
+
+
+def test_the_next_window_runs_while_part_of_the_last_is_on_its_way(consume, monkeypatch):
+    monkeypatch.setattr(loop, "WINDOW", 10)
+    monkeypatch.setattr(packing, "MAX_ACTIONS", 4)
+    last_ran = threading.Event()
+
+    def handler(message: dict, tx):
+        count(message, tx)
+        if message["id"] == "m29":
+            last_ran.set()
+
+    stack = consume(handler, batch_size=30)
+    held_until(stack, last_ran)
+    stack.send(*spread(30))
+    assert stack.deliver().outcomes == ["committed"] * 30
+
+
+@pytest.fixture
+def reader(consume):
+    """A stack whose handler is known to read the account that its message names."""
+    runs = Counter()
+
+    def handler(message: dict, tx):
+        runs[message["id"]] += 1
+        account = tx.get(items[f"A#{message['to']}"]) or {"n": 0}
+        tx.update(items[f"A#{message['to']}"], {"n": account["n"] + 1}, create=True)
+
+    stack = consume(handler, batch_size=100)
+    stack.send(*spread(3, start=1000))
+    stack.deliver()
+    runs.clear()
+    return stack, runs
+
+
+def test_a_handler_whose_reads_are_foreseen_runs_once(reader):
+    stack, runs = reader
+    stack.seed(items, {"pk": "A#account-7", "n": 5})
+    stack.send(*spread(50))
+    invocation = stack.deliver()
+    assert (invocation.outcomes, set(runs.values())) == (["committed"] * 50, {1})
+    assert [name for name in operations(invocation) if "Get" in name] == ["BatchGetItem"] * 2
+    assert value(stack, "A#account-7") == 6
+
+
+def test_a_read_ahead_that_fails_costs_no_message(reader):
+    stack, _ = reader
+    stack.inject("server error", "BatchGetItem", times=sdk.TRIES)
+    stack.send(*spread(5))
+    assert stack.deliver().outcomes == ["committed"] * 5
+
+
+def test_a_read_ahead_that_stalls_costs_no_message(reader, monkeypatch):
+    monkeypatch.setattr(reads, "PATIENCE", 0.05)
+    (stack, _), answered = reader, threading.Event()
+    held_until(stack, answered, "BatchGetItem")
+    stack.inject(lambda _, send: answered.set() or send(), "TransactWriteItems")
+    stack.send(*spread(5))
+    invocation = stack.deliver()
+    assert (invocation.outcomes, answered.is_set()) == (["committed"] * 5, True)
+    assert operations(invocation).count("BatchGetItem") == 2
+
+
+def test_nothing_is_guessed_for_a_redelivery(reader):
+    stack, _ = reader
+    stack.send(*spread(5))
+    first = stack.deliver()
+    for record in first.event["Records"]:
+        record["attributes"]["ApproximateReceiveCount"] = "2"
+    again = stack.invoke(first.function, first.event)
+    assert again.outcomes == ["duplicate"] * 5
+    assert not any("items" in each.params.get("RequestItems", ()) for each in again.requests)
+
+
+def test_a_binary_key_is_no_habit(consume):
+    blobs = Table("blobs", key="digest")
+
+    def handler(message: dict, tx):
+        tx.put(blobs[message["id"].encode()], {})
+
+    stack = consume(handler, blobs, key_types={"digest": "B"})
+    stack.send(*spread(3))
+    assert stack.deliver().outcomes == ["committed"] * 3
+
+
+def test_a_plan_whose_item_was_read_again_does_not_wait_for_a_fuller_pack(consume):
+    first_left, copied = threading.Event(), threading.Event()
+
+    def handler(message: dict, tx):
+        if message["id"] == "m1":
+            assert first_left.wait(10)
+            tx.put(items["copy"], {"of": dict(tx.get(items["source"]))})
+        elif message["id"] != "m0":
+            assert copied.wait(10)
+
+    def commit(request, send):
+        if first_left.is_set():
+            copied.set()
+        first_left.set()
+        assert copied.wait(10)
+        return send()
+
+    stack = consume(handler, options={"concurrency": 10})
+    stack.seed(items, {"pk": "source", "n": 1})
+    stack.inject(commit, "TransactWriteItems", times=2)
+    stack.send(*spread(10))
+    invocation = stack.deliver()
+    assert invocation.outcomes == ["committed"] * 10
+    assert operations(invocation).count("BatchGetItem") == 1
+
+
+def test_a_duplicate_that_is_expected_does_not_run(reader):
+    stack, runs = reader
+    for _ in range(2):
+        runs.clear()
+        stack.send(*spread(1, start=1000))
+        assert stack.deliver().outcomes == ["duplicate"]
+    assert not runs
+
+
+@pytest.mark.parametrize(
+    ("meanwhile", "known"),
+    [
+        (lambda cache, item: None, {"n": 1}),
+        (lambda cache, item: cache.learn(item, {"n": 2}), {"n": 2}),
+        (lambda cache, item: cache.forget([item]), None),
+        (lambda cache, item: cache.sending({item: Change()}), None),
+    ],
+)
+def test_a_read_ahead_gives_way_to_whatever_happens_meanwhile(monkeypatch, meanwhile, known):
+    monkeypatch.setattr(cache_module, "_batch_get", lambda asked: {asked[0]: {"n": 1}})
+    cache, item = ItemCache(), items["a"]
+    job = cache.prefetch([item])
+    meanwhile(cache, item)
+    assert cache.collect(job, bool)
+    assert cache.known.get(item) == known

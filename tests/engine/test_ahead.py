@@ -14,7 +14,9 @@ from onceward._dynamodb.cache import ItemCache
 from onceward._engine import loop
 from onceward._engine.ahead import reads
 from onceward._engine.ahead.packs import EarlyPacks
-from tests.support import count, items, operations, transactions, value
+from onceward._engine.running.scheduler import Scheduler
+from onceward.local import faults
+from tests.support import count, ids, items, operations, transactions, value
 
 
 def spread(number, start=0):
@@ -59,9 +61,14 @@ def test_an_item_that_a_later_message_needs_is_written_once(consume, key):
     assert set(Counter(action["Update"]["Key"]["pk"]["S"] for action in actions).values()) == {1}
 
 
+@pytest.fixture
+def hasty(monkeypatch):
+    """Every plan may leave at once."""
+    monkeypatch.setattr(EarlyPacks, "due", lambda *_: (0, set()))
+
+
 @pytest.mark.parametrize("shared", ["item", "group"])
-def test_nothing_overtakes_a_pack_that_it_must_follow(consume, monkeypatch, shared):
-    monkeypatch.setattr(EarlyPacks, "due", lambda *_: (0, set()))  # every plan may leave at once
+def test_nothing_overtakes_a_pack_that_it_must_follow(consume, hasty, shared):
     last_ran, sent_by_then = threading.Event(), []
 
     def handler(message: dict, tx):
@@ -74,6 +81,37 @@ def test_nothing_overtakes_a_pack_that_it_must_follow(consume, monkeypatch, shar
     held_until(stack, last_ran)
     stack.send(*spread(4), group="g" if shared == "group" else None)
     assert (stack.deliver().outcomes, sent_by_then) == (["committed"] * 4, [1])
+
+
+def test_an_item_that_was_read_whole_is_read_again_before_its_plan_leaves(consume, hasty):
+    def handler(message: dict, tx):
+        if message["id"] == "copy":
+            tx.put(items["copy"], {"of": sorted(tx.get(items["source"]))})
+            stack.seed(items, {"pk": "source", "added": 1})  # another writer
+        elif message["id"] == "last":
+            tx.get(items["other"])  # so that it runs after the shared read
+
+    stack = consume(handler)
+    stack.seed(items, {"pk": "source"})
+    stack.send(*ids("first", "copy", "last"))
+    assert stack.deliver().outcomes == ["committed"] * 3
+    assert value(stack, "copy", "of") == ["added", "pk"]
+
+
+def test_a_follower_does_not_leave_after_its_head_has_failed(consume, hasty, monkeypatch):
+    advance = Scheduler.advance
+
+    def then_take_in_answers(scheduler, *arguments):
+        """As a handler's question does, if it is the last thing that the handler does."""
+        started = advance(scheduler, *arguments)
+        scheduler._workers.wait(0, in_background=True)
+        return started
+
+    monkeypatch.setattr(Scheduler, "advance", then_take_in_answers)
+    stack = consume(count, fifo=True)
+    stack.inject(lambda request, _: faults.error(request, "AccessDenied"), "TransactWriteItems")
+    stack.send(*spread(2), group="g")
+    assert stack.deliver().outcomes == ["failed", "held"]
 
 
 def test_an_early_pack_that_fails_takes_nothing_with_it(consume):

@@ -10,7 +10,7 @@ WITH_RUNTIME := PATH="$(CURDIR)/.tools/runtime/bin:$$PATH"
 unexport PYTHONDONTWRITEBYTECODE
 PARALLEL := --numprocesses auto --maxprocesses 4 --dist worksteal
 
-.PHONY: help install demo test test-lowest lint format build build-here test-built test-ministack test-wheel bench simulate soak mutants e2e pins
+.PHONY: help install demo test test-slow test-lowest lint format build build-here test-built test-ministack test-wheel bench simulate soak mutants e2e pins
 
 help:  ## List the targets
 	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / { printf "make %-11s %s\n", $$1, $$2 }' Makefile
@@ -21,7 +21,10 @@ demo: install  ## Run the ledger on a local stack and audit its balances
 	$(BIN)/python -m demo $(ARGS)
 
 test: install  ## Run the tests, offline. ARGS go to pytest
-	$(BIN)/pytest $(PARALLEL) $(ARGS)
+	$(BIN)/pytest $(PARALLEL) -m 'not slow' $(ARGS)
+
+test-slow: install  ## Run the few tests that take many seconds each
+	$(BIN)/pytest $(PARALLEL) -m slow $(ARGS)
 
 # Older versions depend on other packages than our layer pins, so that comparison is left out.
 test-lowest: .tools/lowest/installed  ## Run the tests on the lowest versions that we allow

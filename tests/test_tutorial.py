@@ -9,10 +9,13 @@ import sys
 from contextlib import ExitStack
 from pathlib import Path
 
+import pytest
+
 PAGE = (Path(__file__).parents[1] / "docs/tutorial.md").read_text()
 ONCEWARD = [sys.executable, "-c", "from onceward.cli import main; main()"]
 
 
+@pytest.mark.slow
 def test_the_tutorial(tmp_path):
     folder, env, said, serve = tmp_path, dict(os.environ), {}, None
 

@@ -1,6 +1,10 @@
 """Every fault at every AWS request of the template's functions leaves the same end state."""
 
+import pytest
+
 from demo.payments import PaymentServer
+
+pytestmark = pytest.mark.slow
 
 
 def transfer(transfer_id, source, target, cents):

@@ -17,6 +17,7 @@ def drain_together(stack, dead_letters):
     return stack.invocations
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", ["exit", "segfault", "memory", "block"])
 def test_one_of_ten_really_ends_the_process(onceward, way):
     parameters = {"Timeout": 2 if way == "block" else 30}

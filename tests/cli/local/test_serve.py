@@ -14,6 +14,7 @@ ROOT = Path(__file__).parents[3]
 ONCEWARD = [sys.executable, "-c", "from onceward.cli import main; main()"]
 
 
+@pytest.mark.slow
 def test_the_end_to_end_suite_passes_against_serve(tmp_path):
     # Poison takes a second for each receive, and here the seconds are real.
     template = (ROOT / "template.yaml").read_text().replace("ReceiveCount: 10", "ReceiveCount: 3")

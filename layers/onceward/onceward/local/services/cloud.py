@@ -13,6 +13,7 @@ from urllib.parse import urlsplit
 
 from botocore.awsrequest import AWSPreparedRequest, AWSResponse
 from botocore.httpsession import URLLib3Session
+from moto import backend_index
 from moto.core.base_backend import BackendDict
 from moto.core.botocore_stubber import BotocoreStubber, MockRawResponse
 from moto.core.model_instances import reset_model_data
@@ -40,6 +41,10 @@ _LIBRARIES = (
     "wrapt",
     "onceward.local.services.cloud",
 )
+# For each request moto tries some 200 services' patterns in turn, so ours go first.
+_URL_PATTERNS = sorted(
+    backend_index.backend_url_patterns, key=lambda pair: pair[0] not in ("dynamodb", "sqs", "sns")
+)
 
 
 class Cloud:
@@ -60,6 +65,7 @@ class Cloud:
         """Take the place of the network for every boto3 client, whenever it was made."""
         with (
             patch.object(URLLib3Session, "send", lambda _, request: self._send(request)),
+            patch.object(backend_index, "backend_url_patterns", _URL_PATTERNS),
             dynamodb.patched(),
             sqs.patched(),
             s3.patched() if self.blueprint.of_type(BUCKET) else nullcontext(),

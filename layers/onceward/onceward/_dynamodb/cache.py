@@ -63,8 +63,9 @@ class ItemCache:
             if write is not None and (write.replaces or item in self.known):
                 self.known[item] = write.apply(self.known.get(item), item.key)
         # A writer outside Onceward moves no counter, so no guard would ever show that these rows
-        # are out of date. They are read again after each commit.
-        self._rows = {}
+        # are out of date. They are read again after each commit that has to do with their partition.
+        for query in [query for query in self._rows if query.counter in changes]:
+            del self._rows[query]
         self._log_writes(changes)
 
     def may_have_committed(self, changes: Mapping[Item, Change]) -> None:

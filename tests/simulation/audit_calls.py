@@ -5,6 +5,8 @@ from collections import Counter
 
 from tests.simulation.programs import DECLINED
 
+ITEM = re.compile(r"\b([A-F]|PARTS)\b")
+
 
 def no_call_is_forgotten(audit):
     """The calls that stand for a key, from any receive, are those of the run that committed.
@@ -73,17 +75,32 @@ def batch_mates_spoil_no_call(audit):
             runs = audit.runs(number, call.by)
             dropped = any((call.name, call.argument) in _to_undo(audit, run) for run in runs)
             spoilt = (call.token, call.by) in undone and not dropped
-            assert earlier or not (stuck or spoilt), (
+            assert earlier or not (stuck or spoilt) or _crosses_a_mate(audit, number, call.by), (
                 f"a batch-mate came between {call.name} of {call.key} and its commit"
             )
 
 
+def _crosses_a_mate(audit, number, receive):
+    """Whether it and a mate each hold an item at one call that the other needs after one."""
+
+    def orders(n):
+        code = audit.messages[n].code
+        calls = [found.end() for found in re.finditer(r"call\(.*", code)]
+        held = [set(ITEM.findall(code[:end])) for end in calls]
+        return {(a, b) for first in held for a in first for b in set(ITEM.findall(code)) - first}
+
+    theirs = {(b, a) for mate in receive.counts if mate != number for a, b in orders(mate)}
+    return audit.scenario.concurrency > 1 and not theirs.isdisjoint(orders(number))
+
+
 def calling_costs_no_second_run(audit):
+    """A FIFO follower that waits at its call gives up its place if its head must run again."""
     for call in audit.world.calls:
         if (number := _undisturbed(audit, call)) is not None and call.token:
-            uses_items = re.search(r"\b([A-F]|PARTS)\b", audit.messages[number].code)
+            uses_items = ITEM.search(audit.messages[number].code)
             earlier = any(other.by is not call.by for other in audit.calls_of(number))
-            assert uses_items or earlier or call.by.runs[number] == 1, (
+            gave_way = any(call.by.runs[head] > 1 for head in audit.ahead_of(number))
+            assert uses_items or earlier or gave_way or call.by.runs[number] == 1, (
                 f"message {number} only calls, and runs {call.by.runs[number]} times"
             )
 

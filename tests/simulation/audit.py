@@ -80,7 +80,14 @@ class Audit:
         # An undo needs the call's result, which only a fault can have kept from being stored.
         if self.contradicted_calls(number, receive) and (self.troubles() or not self.scenario.undo):
             endings.add("failed")
+        # The first death names no suspect, and on a FIFO queue two more make it poison.
+        if self.scenario.fifo and self.deaths_in_its_calls(number, receive) >= 3:
+            endings.add("poison")
         return endings
+
+    def deaths_in_its_calls(self, number, receive):
+        earlier = {call.by for call in self.calls_of(number) if call.by.time < receive.time}
+        return sum("killed in call" in each.upsets for each in earlier)
 
     def deploy_may_come(self, number, receive):
         return receive.time + TIMEOUT < self.receives_of(number)[0].time + DEPLOY_SECONDS

@@ -63,7 +63,7 @@ class ItemCache:
             if write is not None and (write.replaces or item in self.known):
                 self.known[item] = write.apply(self.known.get(item), item.key)
         # A writer outside Onceward moves no counter, so no guard would ever show that these rows
-        # are out of date. They are read again after each commit that has to do with their partition.
+        # are out of date. They are read again after each commit that concerns their partition.
         for query in [query for query in self._rows if query.counter in changes]:
             del self._rows[query]
         self._log_writes(changes)

@@ -8,7 +8,7 @@ import pytest
 
 from onceward import Consumer
 from onceward._dynamodb import registry
-from onceward._engine.ahead import reads
+from onceward._engine import read_ahead
 from onceward._engine.running import runner
 from onceward.local.isolation import environment, isolated, unset
 from tests.support import items, unrecorded
@@ -51,7 +51,7 @@ def consume(onceward, monkeypatch):
     """A stack around one handler, with the table `items`."""
     # So that a busy machine does not change which requests are made.
     monkeypatch.setattr(runner, "GATHER_SECONDS", 1)
-    monkeypatch.setattr(reads, "PATIENCE", 10)
+    monkeypatch.setattr(read_ahead, "PATIENCE", 10)
     # These tests count requests and stored items, so the cold start's check makes and stores none.
     monkeypatch.setattr(registry, "update", unrecorded)
 

@@ -43,15 +43,15 @@ def test_a_key_is_guessed_from_fields_and_fixed_text(key):
 
 def test_a_key_that_is_worked_out_is_not_guessed():
     habits = taught(lambda body: reading(plain[body["id"].upper()]), map(order, range(2, 9)))
-    assert (habits.known, habits.guess(order(58), own)) == (True, {})
+    assert habits.guess(order(58), own) == {}
 
 
-def test_what_few_runs_read_is_expected_but_not_read():
+def test_what_few_runs_read_is_not_read_ahead():
     def plan_of(body):
         return reading(plain[body["id"]]) if body["n"] < 105 else Plan({})
 
     habits = taught(plan_of, map(order, range(2, 10)))
-    assert (habits.uses, habits.guess(order(58), own)) == (0, {plain["o-58"]: 0})
+    assert (habits.uses, habits.guess(order(58), own)) == (0, {})
 
 
 def test_a_query_begins_with_its_partitions_counter():

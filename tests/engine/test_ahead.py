@@ -11,12 +11,10 @@ from onceward._data.plans import Change
 from onceward._dynamodb import cache as cache_module
 from onceward._dynamodb import packing
 from onceward._dynamodb.cache import ItemCache
-from onceward._engine import loop
-from onceward._engine.ahead import reads
-from onceward._engine.ahead.packs import EarlyPacks
+from onceward._engine import loop, read_ahead
 from onceward._engine.running.scheduler import Scheduler
 from onceward.local import faults
-from tests.support import count, ids, items, operations, transactions, value
+from tests.support import count, items, operations, value
 
 
 def spread(number, start=0):
@@ -34,87 +32,78 @@ def held_until(stack, event, operation="TransactWriteItems"):
     return stack.inject(hook, operation)
 
 
-def test_later_handlers_run_while_a_pack_is_on_its_way(consume):
-    last_ran, seen = threading.Event(), []
-
-    def handler(message: dict, tx):
-        count(message, tx)
-        if message["id"] == "m99":
-            seen.append(first.fired)
-            last_ran.set()
-
-    stack = consume(handler, batch_size=100)
-    first = held_until(stack, last_ran)
-    stack.send(*spread(100))
-    assert (stack.deliver().outcomes, seen) == (["committed"] * 100, [1])
-
-
-@pytest.mark.parametrize("key", [lambda message: message["to"], lambda message: "total"])
-def test_an_item_that_a_later_message_needs_is_written_once(consume, key):
-    def handler(message: dict, tx):
-        tx.add(items[key(message)], "n", 1, create=True)
-
-    stack = consume(handler, batch_size=100)
-    stack.send(*spread(90), {"id": "last", "to": "account-3"})
-    assert stack.deliver().outcomes == ["committed"] * 91
-    actions = (action for pack in transactions(stack) for action in pack if "Update" in action)
-    assert set(Counter(action["Update"]["Key"]["pk"]["S"] for action in actions).values()) == {1}
-
-
 @pytest.fixture
-def hasty(monkeypatch):
-    """Every plan may leave at once."""
-    monkeypatch.setattr(EarlyPacks, "due", lambda *_: (0, set()))
+def overlap(monkeypatch):
+    """Each message has its own pack, and the fourth runs while the first is on its way."""
+    monkeypatch.setattr(loop, "WINDOW", 3)
+    monkeypatch.setattr(packing, "MAX_ACTIONS", 2)
+
+
+def sign(message: dict, tx):
+    tx.add(items[message["to"]], message["id"], 1, create=True)
+
+
+def is_of(name, request):
+    return f"'{name}'" in str(request.params)
 
 
 @pytest.mark.parametrize("shared", ["item", "group"])
-def test_nothing_overtakes_a_pack_that_it_must_follow(consume, hasty, shared):
-    last_ran, sent_by_then = threading.Event(), []
+def test_nothing_overtakes_a_pack_that_it_must_follow(consume, overlap, shared):
+    last_committed, order = threading.Event(), []
 
-    def handler(message: dict, tx):
-        count({} if shared == "item" else message, tx)
-        if message["id"] == "m3" and not last_ran.is_set():
-            sent_by_then.append(len(transactions(stack)))
-            last_ran.set()
+    def commit(request, send):
+        if is_of("head", request):
+            connections.on_waiting.get()()
+            assert last_committed.wait(10)
+        order.extend(name for name in ("head", "follower") if is_of(name, request))
+        response = send()
+        if is_of("last", request):
+            last_committed.set()
+        return response
 
-    stack = consume(handler, fifo=shared == "group")
-    held_until(stack, last_ran)
-    stack.send(*spread(4), group="g" if shared == "group" else None)
-    assert (stack.deliver().outcomes, sent_by_then) == (["committed"] * 4, [1])
-
-
-def test_an_item_that_was_read_whole_is_read_again_before_its_plan_leaves(consume, hasty):
-    def handler(message: dict, tx):
-        if message["id"] == "copy":
-            tx.put(items["copy"], {"of": sorted(tx.get(items["source"]))})
-            stack.seed(items, {"pk": "source", "added": 1})  # another writer
-        elif message["id"] == "last":
-            tx.get(items["other"])  # so that it runs after the shared read
-
-    stack = consume(handler)
-    stack.seed(items, {"pk": "source"})
-    stack.send(*ids("first", "copy", "last"))
-    assert stack.deliver().outcomes == ["committed"] * 3
-    assert value(stack, "copy", "of") == ["added", "pk"]
+    stack = consume(sign, fifo=shared == "group")
+    stack.inject(commit, "TransactWriteItems", times=5)
+    for name in "head", "second", "third", "follower", "last":
+        link = "linked" if name in ("head", "follower") else name
+        to, group = (link, None) if shared == "item" else (name, link)
+        stack.send({"id": name, "to": to}, group=group)
+    assert (stack.deliver().outcomes, order) == (["committed"] * 5, ["head", "follower"])
 
 
-def test_a_follower_does_not_leave_after_its_head_has_failed(consume, hasty, monkeypatch):
-    advance = Scheduler.advance
+def test_a_follower_does_not_leave_after_its_head_has_failed(consume, overlap, monkeypatch):
+    advance, follower_ran = Scheduler.advance, threading.Event()
 
     def then_take_in_answers(scheduler, *arguments):
         """As a handler's question does, if it is the last thing that the handler does."""
         started = advance(scheduler, *arguments)
-        scheduler._workers.wait(0, in_background=True)
+        while follower_ran.is_set() and scheduler._cache.in_flight:
+            scheduler._workers.wait(0.01, in_background=True)
         return started
 
+    def handler(message: dict, tx):
+        sign(message, tx)
+        if message["id"] == "follower":
+            follower_ran.set()
+
+    def commit(request, send):
+        if not is_of("head", request):
+            return send()
+        connections.on_waiting.get()()
+        assert follower_ran.wait(10)
+        return faults.error(request, "AccessDenied")
+
     monkeypatch.setattr(Scheduler, "advance", then_take_in_answers)
-    stack = consume(count, fifo=True)
-    stack.inject(lambda request, _: faults.error(request, "AccessDenied"), "TransactWriteItems")
-    stack.send(*spread(2), group="g")
-    assert stack.deliver().outcomes == ["failed", "held"]
+    stack = consume(handler, fifo=True)
+    stack.inject(commit, "TransactWriteItems", times=4)
+    for name, group in ("head", "g"), ("second", "h"), ("third", "i"), ("follower", "g"):
+        stack.send({"id": name, "to": name}, group=group)
+    invocation = stack.deliver()
+    assert sorted(invocation.outcomes) == ["committed", "committed", "failed", "held"]
+    assert (follower_ran.is_set(), stack.item(items, "follower")) == (True, None)
 
 
-def test_an_early_pack_that_fails_takes_nothing_with_it(consume):
+def test_a_pack_that_fails_takes_nothing_with_it(consume, monkeypatch):
+    monkeypatch.setattr(loop, "WINDOW", 40)
     stack = consume(count, batch_size=100)
     stack.inject("reply lost", "TransactWriteItems")
     stack.inject("conflict", "TransactWriteItems", nth=2)
@@ -174,7 +163,7 @@ def test_a_read_ahead_that_fails_costs_no_message(reader):
 
 
 def test_a_read_ahead_that_stalls_costs_no_message(reader, monkeypatch):
-    monkeypatch.setattr(reads, "PATIENCE", 0.05)
+    monkeypatch.setattr(read_ahead, "PATIENCE", 0.05)
     (stack, _), answered = reader, threading.Event()
     held_until(stack, answered, "BatchGetItem")
     stack.inject(lambda _, send: answered.set() or send(), "TransactWriteItems")

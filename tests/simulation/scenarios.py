@@ -60,7 +60,7 @@ class Scenario:
     undo: bool = False  # every call has one
     interleaving: int = 0  # the seed that picks which thread runs next
     versioned: bool = False  # both tables are
-    hasty: bool = False  # the engine reads ahead and sends early on random guesses
+    hasty: bool = False  # the engine reads ahead on random guesses
     queried: bool = False  # the table of C is, and it also has D, E and F
 
     @property

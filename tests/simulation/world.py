@@ -18,9 +18,7 @@ from onceward._aws import connections, sdk
 from onceward._data import queries
 from onceward._data.habits import READS, Habits
 from onceward._dynamodb import packing, registry, wire
-from onceward._engine import loop
-from onceward._engine.ahead import reads
-from onceward._engine.ahead.packs import EarlyPacks
+from onceward._engine import loop, read_ahead
 from onceward.local import LocalStack, Response, faults
 from onceward.local.services import tables
 from onceward.local.services.cloud import caller
@@ -108,16 +106,12 @@ class World:
         def guess(*_):
             return {item: READS for item in self.items.values() if chance.random() < 0.3}
 
-        def due(*_):
-            return (0, set()) if chance.random() < 0.6 else None
-
         return [
             (Habits, "__init__", sure_of_itself),
             (Habits, "learn", lambda *_: None),
             (Habits, "guess", guess),
-            (EarlyPacks, "due", due),
-            (reads, "FIRST_KEYS", 1),
-            (reads, "MORE_KEYS", 0),
+            (read_ahead, "FIRST_KEYS", 1),
+            (read_ahead, "MORE_KEYS", 0),
         ]
 
     def _function(self):

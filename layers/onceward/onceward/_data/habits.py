@@ -1,7 +1,7 @@
 """Guesses which items a handler will use for a message, from what it did for earlier ones.
 
 Most handlers make their keys from the message's fields, as in `accounts[transfer.source]` or
-`f"ORDER#{order.id}"`. A wrong guess costs a read or a wait, and never changes an outcome.
+`f"ORDER#{order.id}"`. A wrong guess costs a read, and never changes an outcome.
 """
 
 from __future__ import annotations
@@ -52,7 +52,6 @@ class Habits:
         self._samples: deque[dict[_Pattern, int]] = deque(maxlen=SAMPLES)
         self._usual: dict[_Pattern, int] = {}
         self._runs = 0
-        self.known = False
         self.uses = 0  # all the bits that a guess may have
 
     def learn(self, body: Any, plan: Plan, own: Table) -> None:
@@ -69,11 +68,11 @@ class Habits:
         seen = Counter(pattern for sample in samples for pattern in sample)
         # What was seen twice is no accident. But a read costs money, so that must be the rule.
         self._usual = usual = {
-            pattern: _mostly([sample.get(pattern, 0) for sample in samples])
+            pattern: use
             for pattern, count in seen.items()
-            if count > 1
+            if count > 1 and (use := _mostly([sample.get(pattern, 0) for sample in samples]))
         }
-        self.known, self.uses = len(samples) > 1, reduce(or_, usual.values(), 0)
+        self.uses = reduce(or_, usual.values(), 0)
         self.uses |= READS if self.uses & _QUERIES else 0
 
     def guess(self, body: Any, own: Table) -> Guess:
@@ -85,8 +84,8 @@ class Habits:
             except (LookupError, TypeError, ValueError, ArithmeticError, InvalidEffect):
                 continue  # this message has other fields
             guess[item] = use & ~_QUERIES
-            if table.queried:
-                guess[_counter(item, own)] = READS if use & _QUERIES else 0
+            if use & _QUERIES:
+                guess[_counter(item, own)] = READS
         return guess
 
 

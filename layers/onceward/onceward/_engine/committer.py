@@ -5,7 +5,7 @@ from __future__ import annotations
 import random
 import time
 from collections import Counter
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from concurrent.futures import Future
 
 from onceward._aws import pauses, sdk
@@ -77,30 +77,18 @@ class Committer:
 
         The answers come through the workers. True if it made any request.
         """
-        if not self._may_send():
+        if self._failed or time.monotonic() < self.retry_at or sdk.time_left() <= 0:
             return False
         if self._window.is_stale:
             self._window.update()
         checked: set[Item] = set()
-        while items := self._to_recheck(sets := self._unblocked(set())) - checked:
+        while items := self._to_recheck(sets := self._unblocked()) - checked:
             checked |= items
             self._recheck(items)
         # Waiting for a fuller pack is worth it only while DynamoDB is at work anyway, and only if
         # the wait would not make us read its items once more.
         more = more if self._flights and not (checked or self.is_due()) else 0
         return self._launch(sets, more, see_off=see_off) or bool(checked)
-
-    def send_early(self, more: int, awaited: set[Hashable]) -> None:
-        """Between two runs, send plans that need neither a read nor any of these items or groups.
-
-        This leaves the line as it is, so a walk through the window can go on afterwards.
-        """
-        if self._may_send() and not self._window.is_stale:
-            sets = self._unblocked(awaited)
-            self._launch(sets if not self._to_recheck(sets) else [], more, see_off=True)
-
-    def _may_send(self) -> bool:
-        return not self._failed and time.monotonic() >= self.retry_at and sdk.time_left() > 0
 
     def _members(self) -> list[Member[Task]]:
         return [
@@ -115,8 +103,8 @@ class Committer:
             for task in self._window.ready()
         ]
 
-    def _unblocked(self, also_busy: set[Hashable]) -> Sets:
-        return packing.unblocked(self._members(), also_busy | self._cache.in_flight | self._groups)
+    def _unblocked(self) -> Sets:
+        return packing.unblocked(self._members(), self._cache.in_flight | self._groups)
 
     def _to_recheck(self, sets: Sets) -> set[Item]:
         """What these plans rely on but DynamoDB cannot check. It must be read again first."""

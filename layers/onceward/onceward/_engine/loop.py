@@ -10,8 +10,6 @@ from typing import Any
 from onceward._dynamodb.cache import ItemCache
 from onceward._dynamodb.call_records import CallRecords
 from onceward._dynamodb.receipts import Idempotency
-from onceward._engine.ahead.packs import EarlyPacks
-from onceward._engine.ahead.reads import ReadAhead
 from onceward._engine.committer import Committer
 from onceward._engine.intake.backlog import Backlog
 from onceward._engine.intake.opening import Intake
@@ -20,6 +18,7 @@ from onceward._engine.outcomes.history import History
 from onceward._engine.outcomes.settling import Settler
 from onceward._engine.policy.deadlines import Deadlines
 from onceward._engine.policy.pace import Pace
+from onceward._engine.read_ahead import ReadAhead
 from onceward._engine.received import Received
 from onceward._engine.running import workers
 from onceward._engine.running.asks import Ask, Read
@@ -57,7 +56,6 @@ class Loop:
         self._unopened = Backlog(self._intake, settler, ())
         self._window = window = Window(cache, self._settle_early)
         self._reads = reads = ReadAhead(settings.recent, cache, window)
-        self._early = early = EarlyPacks(settings.recent, window, reads)
         self._workers = crew = workers.Workers(
             lambda *end: self._scheduler.finish(*end), self._work_until, inline=settings.inline
         )
@@ -68,7 +66,7 @@ class Loop:
         )
         self._committer = Committer(cache, window, crew, settler, self._is_hurried)
         self._scheduler: Scheduler = Scheduler(
-            around, cache, window, reads, early, crew, timer, history, settler
+            around, cache, window, reads, crew, timer, history, settler
         )
         self._server = Server(cache, window, settler, pace)
         self.troubles = self._committer.troubles
@@ -86,7 +84,7 @@ class Loop:
             self._timer.patient = patient or self._is_last_task()
             self._parse_more()
             self._timer.patient = (patient and not self._records_wait()) or self._is_last_task()
-            started = self._scheduler.advance(committer.is_due, self._send_early)
+            started = self._scheduler.advance(committer.is_due)
             # Handlers that have just started may be done in a moment, and could share the commit.
             progress = self._step(commit=not started or committer.is_due(), started=started)
             window.drop_finished(self._size)
@@ -103,16 +101,10 @@ class Loop:
         self._reads.await_reads(task)  # its receipt may be among them
         return self._intake.settle_early(task)
 
-    def _send_early(self) -> None:
-        """Give DynamoDB something to do while the next handlers run."""
-        if early := self._early.due(len(self._unopened)):
-            self._committer.send_early(*early)
-
     def _step(self, *, commit: bool, started: bool = False) -> bool:
         """Do everything but run handlers, then wait for news. Returns whether anything happened."""
         more = len(self._unopened) + (len(self._workers.running) if self._workers.busy() else 0)
-        if progress := commit and self._committer.send(more, see_off=bool(self._unopened)):
-            self._early.reset()
+        progress = commit and self._committer.send(more, see_off=bool(self._unopened))
         progress |= self._server.serve(self._workers.asks)
         progress |= confirming.confirm(self._window, self._cache, self._settler)
         if not (progress or started):

@@ -13,7 +13,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from enum import IntEnum, auto
 
-from onceward._data.habits import Guess, Habits
+from onceward._data.habits import Habits
 from onceward._data.items import Item
 from onceward._data.plans import Plan
 from onceward._decode.handlers import Parsed
@@ -58,13 +58,6 @@ class Subject:
     receipt: Item
     calls: Memory
     habits: Habits  # its handler's
-    _guess: Guess | None = None
-
-    def guess(self) -> Guess:
-        """The items that its handler will probably use."""
-        if self._guess is None:
-            self._guess = self.habits.guess(self.parsed.payload.value, self.receipt.table)
-        return self._guess
 
 
 @dataclass(slots=True)

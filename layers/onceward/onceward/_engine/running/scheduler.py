@@ -10,10 +10,9 @@ from onceward._aws import pauses
 from onceward._data.items import Item
 from onceward._data.queries import Query
 from onceward._dynamodb.cache import ItemCache
-from onceward._engine.ahead.packs import EarlyPacks
-from onceward._engine.ahead.reads import ReadAhead
 from onceward._engine.outcomes.history import History, why_barred
 from onceward._engine.outcomes.settling import Settler
+from onceward._engine.read_ahead import ReadAhead
 from onceward._engine.running.runner import Run, Surroundings
 from onceward._engine.running.timer import Timer
 from onceward._engine.running.workers import Workers
@@ -31,7 +30,6 @@ class Scheduler:
         cache: ItemCache,
         window: Window,
         reads: ReadAhead,
-        early: EarlyPacks,
         workers: Workers,
         timer: Timer,
         history: History,
@@ -42,7 +40,6 @@ class Scheduler:
         self._cache = cache
         self._window = window
         self._reads = reads
-        self._early = early
         self._workers = workers
         self._timer = timer
         self._history = history
@@ -50,16 +47,15 @@ class Scheduler:
         self._plain_runs = 0
         self._gathered: list[Item | Query] = []  # what runs were stopped to read together
 
-    def advance(self, commit_is_due: Callable[[], bool], between_runs: Callable[[], None]) -> bool:
+    def advance(self, commit_is_due: Callable[[], bool]) -> bool:
         """Start every handler that may start. True if any is now running on another thread.
 
-        Handlers on the engine's own thread wait while a commit is due, and `between_runs` is
-        called before each of them.
+        Handlers on the engine's own thread wait while a commit is due.
         """
         started = False
         while True:
             version = self._cache.version
-            started |= self._start_runs(commit_is_due, between_runs)
+            started |= self._start_runs(commit_is_due)
             wanted, self._gathered = self._gathered, []
             if not self._workers.busy():
                 wanted += self._reads.after_runs()
@@ -71,9 +67,7 @@ class Scheduler:
             self._history.mark(None)
         return started and not self._settings.inline
 
-    def _start_runs(
-        self, commit_is_due: Callable[[], bool], between_runs: Callable[[], None]
-    ) -> bool:
+    def _start_runs(self, commit_is_due: Callable[[], bool]) -> bool:
         inline, started = self._settings.inline, False
         # Stopping a run to share its read pays only if another task can run meanwhile.
         gather = inline and len(self._window.heads()) > 1
@@ -82,8 +76,6 @@ class Scheduler:
             for task in self._window.walk():
                 may_run = self._around.pace.may_run() and not (inline and commit_is_due())
                 if may_run and bool(task.tries.pauses) == paused:
-                    if inline:
-                        between_runs()
                     started |= self._start(task, gather)
             if started:
                 break
@@ -142,7 +134,6 @@ class Scheduler:
         match ending:
             case Planned():
                 task.move(STAGED, ending)
-                self._early.count(task)
                 assert task.subject is not None
                 body = task.subject.parsed.payload.value
                 task.subject.habits.learn(body, ending.plan, self._settings.table)

@@ -1,4 +1,4 @@
-"""Reads items before any handler asks for them."""
+"""Reads items before any handler asks for them. It only affects speed: the guards check them."""
 
 from __future__ import annotations
 
@@ -49,7 +49,8 @@ class ReadAhead:
         items = [subject.receipt] if recent.duplicates else []
         wanted = READS | BOUNDS if recent.declines else READS
         if subject.habits.uses & wanted:
-            items += [item for item, use in subject.guess().items() if use & wanted]
+            guess = subject.habits.guess(subject.parsed.payload.value, subject.receipt.table)
+            items += [item for item, use in guess.items() if use & wanted]
         if len(self._items) + len(items) > self._size:
             self.flush()
         if items:
@@ -84,11 +85,11 @@ class ReadAhead:
         items: list[Item] = []
         if self._recent.cancellations:
             for task in self._window.ready():
-                items += self.risks(task)
+                items += self._risks(task)
                 task.tries.read_ahead = True
         return items
 
-    def risks(self, task: Task) -> Iterator[Item]:
+    def _risks(self, task: Task) -> Iterator[Item]:
         """The unread items on which its plan may well fail, after a recent duplicate or decline.
 
         A read costs far less than a cancelled commit.

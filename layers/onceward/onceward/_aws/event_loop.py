@@ -142,6 +142,8 @@ async def in_thread(function: Callable[[], T]) -> T:
         for abandon in errand.on_abandon:
             abandon()
         raise
+    finally:
+        errand.on_cancel.clear()  # its jobs refer back to it, and so would not be freed
     if error is not None:
         raise error
     return value  # type: ignore[no-any-return]

@@ -157,11 +157,11 @@ def start_and_see_off(job: Callable[[], T]) -> Future[T]:
     Python runs one thread at a time. If this one went straight back to work, the job would lose
     its turn for 5 ms at each system call, and a request makes several.
     """
-    word: threads.Mailbox[object] = threads.Mailbox()
+    word: threads.Mailbox[bool] = threads.Mailbox()
     context = copy_context()
     context.run(connections.on_waiting.set, lambda: word.put(True))
     future = _pool.submit(context.run, job)
-    future.add_done_callback(word.put)
+    future.add_done_callback(lambda _: word.put(True))
     word.poll(min(time_left(), READ_TIMEOUT))
     return future
 

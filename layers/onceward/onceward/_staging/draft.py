@@ -106,11 +106,14 @@ class Draft:
             raise UsageError(misuse)
         if found is None:
             raise InvalidEffect(f"{problem} in table {item.table.name}")
-        error = ConditionFailed(problem, item, self._snapshot(entry))
+        raise self._decline(ConditionFailed(problem, item, self._snapshot(entry)))
+
+    def _decline(self, error: ConditionFailed) -> ConditionFailed:
+        """If the frame that raises it held it too, that cycle would keep the run in memory."""
         self.declined = True
         if self._unprotected:
             self.ambiguous = error
-        raise error
+        return error
 
     def change(self, item: Item, guard: Guard, write: Write) -> None:
         """Require and write. The maps that a nested name lies in are made if they are missing."""

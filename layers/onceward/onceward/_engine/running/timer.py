@@ -143,13 +143,12 @@ class Watch:
             raise
         except BaseException as error:
             self._timer.clear_alarm(self)  # it may have rung just as it was being cleared
-            ending = Failed(error)
-            if isinstance(error, Pause) and self.task.state is RUNNING:  # a validator cannot pause
-                ending = Paused(error)
-            stopped = gate.ending
-            if isinstance(stopped, Failed) and isinstance(error, Interrupt):
+            if (ending := gate.ending) is None:
+                may_pause = self.task.state is RUNNING  # a validator may not
+                ending = Paused(error) if may_pause and isinstance(error, Pause) else Failed(error)
+            elif isinstance(ending, Failed) and isinstance(error, Interrupt):
                 # The interrupt passed through the handler, so it knows the line to blame.
-                stopped.error.__traceback__ = stopped.error.__traceback__ or error.__traceback__
+                ending.error.__traceback__ = ending.error.__traceback__ or error.__traceback__
         if gate.ending is None:
             longest = self._timer.longest
             longest[self._is_run] = max(longest[self._is_run], self.seconds)

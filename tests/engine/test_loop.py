@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 from botocore.exceptions import ClientError
 
-from onceward import Poison, Table
+from onceward import ConditionFailed, Poison, Table
 from onceward._aws import pauses, sdk
 from onceward._data.plans import Change, Guard, Plan, Write
 from onceward._dynamodb.cache import ItemCache
@@ -265,3 +265,20 @@ def test_garbage_that_outlives_a_batch_is_freed_within_a_few_more():
     with _fewer_collections():
         kept = [[[] for _ in range(21_000)] for _ in range(3)]
     assert (len(kept), watched()) == (3, None)
+
+
+def test_a_decline_is_freed_as_soon_as_it_is_handled(consume):
+    declines = []
+
+    def handler(message: dict, tx):
+        try:
+            tx.add(items["missing"], "n", -1, floor=0)
+        except ConditionFailed as error:
+            watched = weakref.ref(error)
+        else:
+            return
+        declines.append(watched())
+
+    stack = consume(handler)
+    stack.send(*ids("a"))
+    assert (stack.deliver().outcomes, declines) == (["committed"], [None])

@@ -61,7 +61,9 @@ def last_chances_come_late(audit):
             continue
         if any(_has_no_say(number, each) or _ends(number, each, "poison") for each in earlier):
             continue
-        waited = last.time - _began_to_fail(number, earlier)
+        # One that only ran out of time has not failed, so its time counts from its first receive.
+        deferred = _ends(number, earlier[-1], "deferred")
+        waited = last.time - (earlier[0].time if deferred else _began_to_fail(number, earlier))
         assert waited >= PROMISED[limit], f"message {number} has its last chance after {waited} s"
         audit.paths.add("last chance after the promised time")
 

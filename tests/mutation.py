@@ -82,17 +82,25 @@ def mutants(path):
                     yield range(node.lineno, node.end_lineno + 1), f"{old}  =>  {new}", code
 
 
-def install(module):
+def functions_in(path):
+    gc.unfreeze()  # conftest.py freezes what was imported, which hides it from `get_objects`
+    functions = [each for each in gc.get_objects() if type(each) is FunctionType]
+    gc.freeze()
+    found = [each for each in functions if each.__code__.co_filename == str(path)]
+    assert found, f"no function of {path} is loaded, so every mutant would survive"
+    return found
+
+
+def install(module, functions):
     codes, waiting = {}, [module]
     while waiting:
         code = waiting.pop()
         codes[code.co_qualname, code.co_firstlineno] = code
         waiting += [each for each in code.co_consts if isinstance(each, CodeType)]
-    for function in gc.get_objects():
-        if type(function) is FunctionType and function.__code__.co_filename == module.co_filename:
-            old = function.__code__
-            if "<" not in old.co_qualname:
-                function.__code__ = codes[old.co_qualname, old.co_firstlineno]
+    for function in functions:
+        old = function.__code__
+        if "<" not in old.co_qualname:
+            function.__code__ = codes[old.co_qualname, old.co_firstlineno]
 
 
 def passes(item):
@@ -119,14 +127,14 @@ def learn(items, paths):
     return reach, seconds
 
 
-def start(code, tests, items, seconds):
+def start(code, functions, tests, items, seconds):
     """A child that writes each test's number before it runs it, and exits 0 if all pass."""
     reader, writer = os.pipe()
     if child := os.fork():
         os.close(writer)
         return child, reader
     try:
-        install(code)
+        install(code, functions)
         with open(os.devnull, "w") as nowhere:
             for test in tests:
                 os.write(writer, b"%d " % test)
@@ -160,12 +168,13 @@ def pytest_runtestloop(session):
             say(f"{path.stem}:{line} survived {len(ran)} tests: {text}")
 
     for path, wanted in places.items():
+        functions = functions_in(path)
         for lines, text, code in mutants(path):
             if wanted and lines[0] not in wanted:
                 continue
             tests = set().union(*(reach[str(path), line] for line in lines))
             order = sorted(tests, key=lambda test: (-killers[path][test], seconds[test]))
-            child, reader = start(code, order, session.items, seconds)
+            child, reader = start(code, functions, order, session.items, seconds)
             running[child] = reader, path, lines[0], text
             if len(running) >= (os.cpu_count() or 1):
                 finish()

@@ -103,6 +103,44 @@ def test_rows_are_not_trusted_if_an_unanswered_commit_lands_while_they_are_read(
     assert (cache.load([query]), cache.rows(query).count) == ({}, 7)
 
 
+def test_after_an_unanswered_commit_a_querys_counter_is_read_again(consume, monkeypatch):
+    monkeypatch.setattr(loop, "WINDOW", 1)
+    stack = consume(place, shop)
+    stack.inject("reply lost", "TransactWriteItems")
+    stack.send({"id": "1"}, {"id": "2", "customer": "d"})
+    invocation = stack.deliver()
+    assert invocation.outcomes == ["committed"] * 2
+    assert operations(invocation)[-3:] == ["Query", "BatchGetItem", "TransactWriteItems"]
+
+
+@pytest.mark.filterwarnings("ignore::onceward.testing.UnguardedRead")
+def test_a_read_that_bypasses_tx_gives_way_to_a_commit_whose_reply_was_lost(consume):
+    has_read, retried = threading.Event(), threading.Event()
+
+    def handler(message: dict, tx):
+        if message["id"] == "writer":
+            assert has_read.wait(10)
+            tx.put(items["source"], {})
+        else:
+            found = table.get_item(Key={"pk": "source"})
+            has_read.set()
+            assert retried.wait(10)
+            tx.put(items["copy"], {"found": "Item" in found})
+
+    def retry(request, send):
+        response = send()
+        threading.Timer(0.1, retried.set).start()  # so that the writer has left the line
+        return response
+
+    stack = consume(handler, options={"concurrency": 2})
+    table = boto3.resource("dynamodb").Table("items")
+    stack.inject("reply lost", "TransactWriteItems")
+    stack.inject(retry, "TransactWriteItems", nth=2)
+    stack.send(*ids("writer", "reader"))
+    assert stack.deliver().outcomes == ["committed"] * 2
+    assert stack.item(items, "copy")["found"] is True
+
+
 def test_a_limit_reads_few_rows_and_makes_up_for_staged_deletes(run):
     taken = {}
 

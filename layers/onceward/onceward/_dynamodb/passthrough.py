@@ -14,6 +14,8 @@ from onceward.errors import InvalidEffect
 _WHOLE = "onceward_whole"
 _READS = ("GetItem", "BatchGetItem", "Query")
 _WRITES = ("PutItem", "DeleteItem", "BatchWriteItem", "TransactWriteItems")
+# Pydantic's encoder is a little quicker, but loading it would slow the relay's cold start.
+_ENCODER = json.JSONEncoder(ensure_ascii=False, check_circular=False, separators=(",", ":"))
 
 
 def install(client: Any) -> None:
@@ -38,11 +40,9 @@ def _outline(params: dict[str, Any], context: dict[str, Any], **_: Any) -> dict[
 
 def _fill_in(params: dict[str, Any], context: dict[str, Any], **_: Any) -> None:
     """The outline's body may hold a request token that botocore made."""
-    import pydantic_core  # quicker than `json`, but the relay should not load it at its start
-
     try:
-        params["body"] = pydantic_core.to_json(json.loads(params["body"]) | context[_WHOLE])
-    except pydantic_core.PydanticSerializationError:
+        params["body"] = _ENCODER.encode(json.loads(params["body"]) | context[_WHOLE]).encode()
+    except UnicodeEncodeError:
         raise InvalidEffect("a request to DynamoDB holds text that is not valid Unicode") from None
 
 

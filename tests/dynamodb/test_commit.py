@@ -98,7 +98,9 @@ def test_an_idempotency_table_with_the_wrong_key_makes_nothing_poison(consume):
     assert stack.deliver().outcomes == ["failed"]
 
 
-def test_a_read_ahead_that_fails_is_not_tried_in_every_wave(consume):
+def test_a_read_ahead_that_fails_is_not_tried_in_every_wave(consume, monkeypatch):
+    # So that all the tries fit in the time that a read ahead is given.
+    monkeypatch.setattr("onceward._aws.pauses.retry_pause", lambda *_: 0)
     stack = consume(count)
     for _ in range(2):  # a duplicate turns reading ahead on
         stack.send(*ids("x"))
@@ -107,8 +109,7 @@ def test_a_read_ahead_that_fails_is_not_tried_in_every_wave(consume):
     stack.inject("conflict", "TransactWriteItems", times=12)
     stack.send(*ids("a"))
     invocation = stack.deliver()
-    assert invocation.outcomes == ["committed"]
-    assert 0 < operations(invocation).count("BatchGetItem") <= 8
+    assert (invocation.outcomes, operations(invocation).count("BatchGetItem")) == (["committed"], 8)
 
 
 BUSY = Answer(setbacks=[Setback(Trouble.CONFLICT, StoreError())])

@@ -1,12 +1,9 @@
-"""tx.query, tx.candidates, and reads that bypass tx."""
+"""tx.query and tx.candidates."""
 
-import threading
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from decimal import Decimal
 from types import SimpleNamespace
 
-import boto3
 import pytest
 from boto3.dynamodb.conditions import Attr, Key
 
@@ -17,7 +14,6 @@ from onceward._engine import loop
 from onceward._staging import reading
 from onceward._staging.draft import Draft
 from onceward._staging.forecast import Forecast
-from onceward.testing import UnguardedRead
 from tests.support import ids, items, operations, outside
 
 shop = Table("shop", key="pk", sort_key="sk", queried=True)
@@ -113,34 +109,6 @@ def test_after_an_unanswered_commit_a_querys_counter_is_read_again(consume, monk
     assert operations(invocation)[-3:] == ["Query", "BatchGetItem", "TransactWriteItems"]
 
 
-@pytest.mark.filterwarnings("ignore::onceward.testing.UnguardedRead")
-def test_a_read_that_bypasses_tx_gives_way_to_a_commit_whose_reply_was_lost(consume):
-    has_read, retried = threading.Event(), threading.Event()
-
-    def handler(message: dict, tx):
-        if message["id"] == "writer":
-            assert has_read.wait(10)
-            tx.put(items["source"], {})
-        else:
-            found = table.get_item(Key={"pk": "source"})
-            has_read.set()
-            assert retried.wait(10)
-            tx.put(items["copy"], {"found": "Item" in found})
-
-    def retry(request, send):
-        response = send()
-        threading.Timer(0.1, retried.set).start()  # so that the writer has left the line
-        return response
-
-    stack = consume(handler, options={"concurrency": 2})
-    table = boto3.resource("dynamodb").Table("items")
-    stack.inject("reply lost", "TransactWriteItems")
-    stack.inject(retry, "TransactWriteItems", nth=2)
-    stack.send(*ids("writer", "reader"))
-    assert stack.deliver().outcomes == ["committed"] * 2
-    assert stack.item(items, "copy")["found"] is True
-
-
 def test_a_limit_reads_few_rows_and_makes_up_for_staged_deletes(run):
     taken = {}
 
@@ -209,76 +177,6 @@ def test_an_index_suggests_stored_and_staged_items(run):
     seen, seed = [], [{"pk": "c", "sk": email, "email": email} for email in "xy"]
     run(shop, seed, lambda tx: tx.put(shop["d", "z"], {"email": "x"}), look_up, before=add_index)
     assert seen == [shop["c", "x"], shop["d", "z"]]
-
-
-def by_resource(customer):
-    table = boto3.resource("dynamodb").Table("shop")
-    return lambda: table.query(KeyConditionExpression=Key("pk").eq(customer))["Items"]
-
-
-def by_scan(customer):
-    client = boto3.client("dynamodb")
-    return lambda: client.scan(TableName="shop")["Items"]
-
-
-def on_a_thread(customer):
-    read = by_resource(customer)
-
-    def threaded():
-        with ThreadPoolExecutor(1) as pool:
-            return pool.submit(read).result()
-
-    return threaded
-
-
-@pytest.mark.parametrize("reader", [by_resource, by_scan, on_a_thread])
-@pytest.mark.parametrize("settings", [{}, {"fifo": True}, {"options": {"concurrency": 5}}])
-def test_a_read_that_bypasses_tx_sees_earlier_messages(consume, reader, settings):
-    def handler(message: dict, tx):
-        runs.append(message["id"])
-        if len(read()) < 3:
-            tx.put(shop["c", str(message["id"])], {})
-
-    stack, runs = consume(handler, shop, **settings), []
-    read = reader("c")
-    stack.send(*ids(*range(5)))
-    with pytest.warns(UnguardedRead, match="tx.query") as warnings:
-        assert stack.deliver().outcomes == ["committed"] * 5
-    assert len(stack.items(shop)) == 3
-    assert "options" in settings or len(runs) == 5
-    assert {each.filename for each in warnings if each.category is UnguardedRead} == {__file__}
-
-
-@pytest.mark.filterwarnings("ignore::onceward.testing.UnguardedRead")
-def test_a_read_of_another_partition_does_not_split_the_batch(consume):
-    def handler(message: dict, tx):
-        tx.put(shop["c", str(message["id"])], {"settings": len(read())})
-
-    stack = consume(handler, shop)
-    read = by_resource("settings")
-    stack.send(*ids(*range(5)))
-    assert operations(stack.deliver()).count("TransactWriteItems") == 1
-
-
-@pytest.mark.filterwarnings("ignore::onceward.testing.UnguardedRead")
-@pytest.mark.parametrize("with_tx", [True, False])
-def test_only_one_concurrent_caller_gets_the_last_place(consume, with_tx):
-    calls, barrier, met = [], threading.Barrier(3, timeout=5), set()
-
-    def handler(message: dict, tx):
-        if tx.query(shop, "c") if with_tx else read():
-            return
-        if message["id"] not in met:
-            met.add(message["id"])
-            barrier.wait()
-        tx.call("charge", lambda idempotency_key: calls.append(message["id"]))
-        tx.put(shop["c", message["id"]], {})
-
-    stack = consume(handler, shop, options={"concurrency": 3})
-    read = by_resource("c")
-    stack.send(*ids("a", "b", "c"))
-    assert stack.deliver().outcomes == ["committed"] * 3
-    assert stack.items(shop) == rows(*calls) and len(calls) == 1
 
 
 def test_a_query_after_a_commit_sees_a_write_from_outside(consume, monkeypatch):

@@ -22,7 +22,7 @@ MAX_ACTIONS = 100
 MAX_SCOUT_ACTIONS = 25
 # Below DynamoDB's 4 MB, as it also counts the items that updates change.
 MAX_BYTES = 3 * 1024 * 1024
-# See `best_size`. Below 1,769 MB, Lambda gives a function only part of a core. Each request then
+# See `_best_size`. Below 1,769 MB, Lambda gives a function only part of a core. Each request then
 # takes longer to make, so fewer and larger packs finish sooner.
 _CORE = min(int(os.environ.get("AWS_LAMBDA_FUNCTION_MEMORY_SIZE", 1769)) / 1769, 1)
 TAPER = 2.4 / math.sqrt(_CORE)
@@ -108,7 +108,7 @@ def unblocked(members: Sequence[Member[T]], busy: Set[Hashable]) -> list[list[Me
     ]
 
 
-def best_size(left: int, unstaged: int) -> int:
+def _best_size(left: int, unstaged: int) -> int:
     """How many actions the next pack of unrelated plans should have, of those left to send.
 
     A transaction takes longer the more actions it has, and each request waits for the CPU time of
@@ -135,7 +135,7 @@ def lanes(
         if len(lane) > 1 or apart:
             result.append(lane)
         elif filling is None or not filling.absorb(lane[0], limit):
-            filling, limit = lane[0], best_size(left, more_actions)
+            filling, limit = lane[0], _best_size(left, more_actions)
             result.append(lane)
         left -= size
     if more_actions and filling and len(filling.changes) < limit * 3 / 4:

@@ -22,7 +22,7 @@ _ARITHMETIC: dict[type, Callable[[Any, Any], Any]] = {
 class Code:
     """The handler's module, and those it imports from the function's own folder."""
 
-    def __init__(self, function: Resource, folder: Path) -> None:
+    def __init__(self, function: Resource) -> None:
         self._name = function.name
         module, _, self.handler = str(function.get("Handler", "")).rpartition(".")
         self.modules: dict[Path, ast.Module] = {}
@@ -31,7 +31,7 @@ class Code:
         if isinstance(inline, str):
             self.modules[Path(function.name)] = _parse(inline, function.name)
         elif isinstance(root, str):
-            self._load(folder / root, module.replace("/", ".").split("."))
+            self._load(Path(function.file).parent / root, module.replace("/", ".").split("."))
         if not self.modules:
             raise Undecided(f"{function.name}'s Python source was not found")
 

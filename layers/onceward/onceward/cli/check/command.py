@@ -67,7 +67,7 @@ def check(
         )
     else:
         for finding in findings:
-            place = f"{path}:{finding.line}: " if path else ""
+            place = f"{finding.file}:{finding.line}: " if finding.file else ""
             say(f"{place}{finding.resource} [{finding.rule}] {finding.problem}")
             say(f"  Fix: {finding.fix}")
         for text in sorted(report.notes):

@@ -13,7 +13,8 @@ Problems = Iterator[tuple[Resource, str, str]]
 
 @dataclass(frozen=True, slots=True, order=True)
 class Finding:
-    line: int  # 0 for a deployed resource
+    file: str  # empty for a deployed resource
+    line: int  # 0 for one
     resource: str
     rule: str
     problem: str

@@ -10,8 +10,6 @@ from onceward.cli.check.rules import CONSUMER_RULES, RELAY_RULES
 from onceward.cli.check.sources import Source, sources_of
 from onceward.cli.check.template import Resource, Template, Undecided
 
-_NESTED = ("AWS::Serverless::Application", "AWS::CloudFormation::Stack")
-
 
 def apply_rules(template: Template) -> Report:
     report = Report()
@@ -21,8 +19,8 @@ def apply_rules(template: Template) -> Report:
             sources.extend(sources_of(template, resource))
         except Undecided as reason:
             report.skip("all", reason)
-    for resource in template.of_type(*_NESTED):
-        report.skip("all", f"{resource.name} is a nested stack: check its own template")
+    for stack, why in template.left_out.items():
+        report.skip("all", f"the stack {stack} is left out, as {why}: check its own template")
     for resource in template.switched_off:
         with suppress(Undecided):
             if any(sources_of(template, resource)):
@@ -43,7 +41,8 @@ def judge(sources: list[Source], report: Report) -> Report:
             try:
                 for where, problem, fix in rule(source, sources):
                     if not _ignores(where, name):
-                        report.findings.add(Finding(where.line, where.name, name, problem, fix))
+                        place = where.file, where.line, where.name
+                        report.findings.add(Finding(*place, name, problem, fix))
             except Undecided as reason:
                 report.skip(name, reason)
     return report

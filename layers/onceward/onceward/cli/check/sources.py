@@ -64,7 +64,7 @@ class Source:
 
     @cached_property
     def code(self) -> Code:
-        return Code(self.function, self.template.folder)
+        return Code(self.function)
 
     @property
     def is_relay(self) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -16,7 +16,7 @@ from cfnlint.template import Template as LintedTemplate
 from onceward.cli.common.files import read_text
 from onceward.cli.common.output import CliError
 from onceward.local.names import StackError
-from onceward.local.template import files, sam
+from onceward.local.template import files, nesting, sam
 from onceward.local.template.blueprint import Blueprint, is_true
 from onceward.local.template.evaluator import MALFORMED, NO_VALUE, UNKNOWN, Evaluator
 
@@ -41,6 +41,7 @@ class Resource:
     line: int
     properties: Any
     ignored: Any = ()
+    file: str = ""  # the template that declares it; empty for a deployed resource
 
     def get(self, path: str, default: Any = None) -> Any:
         """The property at a dotted path."""
@@ -69,18 +70,15 @@ class Resource:
 
 class Template:
     def __init__(self, path: Path, parameters: Mapping[str, str]) -> None:
-        self.folder = path.parent
         self._path, self._parameters = path, parameters
         self.resources: dict[str, Resource] = {}
         self.switched_off: list[Resource] = []
+        self.left_out: dict[str, str] = {}  # nested stacks, each with the reason
         document = _decode(path)
-        try:
-            self._read(document, parameters)
-        except (*MALFORMED, RecursionError) as error:
-            raise CliError(
-                f"{path} is not a valid template ({type(error).__name__}: {error}); "
-                "`sam validate --lint` says more"
-            ) from None
+        with _blaming(path):
+            if unknown := parameters.keys() - (document.get("Parameters") or {}).keys():
+                raise CliError(f"the template has no parameter {min(unknown)!r}")
+            self._read(_File(path, document, parameters))
 
     @cached_property
     def blueprint(self) -> Blueprint:
@@ -95,9 +93,6 @@ class Template:
         function = found and self.blueprint.function_of(found)
         return Link(function.logical_id) if function else None
 
-    def of_type(self, *types: str) -> Iterator[Resource]:
-        return (resource for resource in self.resources.values() if resource.type in types)
-
     def follow(self, value: object, name_property: str, what: str) -> Resource:
         """The resource that a value links to, or gives the name or ARN of."""
         if isinstance(value, Link) and value.name in self.resources:
@@ -110,12 +105,49 @@ class Template:
                         return resource
         raise Undecided(f"{what} is not defined in this template")
 
-    def _read(self, document: Any, parameters: Mapping[str, str]) -> None:
+    def _read(self, file: _File, is_on: bool = True) -> None:
+        for name, entry in file.template["Resources"].items():
+            match entry:
+                case {"Type": str()} if isinstance(entry.get("Properties") or {}, dict):
+                    pass
+                case _:
+                    raise StackError(f"{name} needs a Type, and Properties")
+            if entry["Type"] in nesting.LOCATIONS:
+                continue
+            resource = Resource(
+                name=nesting.flat_name(file.nested_as, str(name), self.resources),
+                type=str(entry["Type"]),
+                line=name.start_mark.line + 1 if hasattr(name, "start_mark") else 1,
+                properties=file.value(entry.get("Properties") or {}),
+                ignored=(entry.get("Metadata") or {}).get("OncewardIgnore") or (),
+                file=str(file.path),
+            )
+            if is_on and file.may_deploy(name):
+                self.resources[resource.name] = resource
+            else:
+                self.switched_off.append(resource)
+        for stack in file.stacks():
+            try:
+                inner = file.nested(stack)
+            except nesting.NotFollowed as reason:
+                self.left_out[file.nested_as + stack] = str(reason)
+                continue
+            with _blaming(inner.path):
+                self._read(inner, file.may_deploy(stack))
+
+
+class _File(Evaluator):
+    """Works out what one template alone decides. Everything else is a Link or UNKNOWN."""
+
+    def __init__(
+        self, path: Path, document: Any, given: Mapping[str, Any], nested_as: str = ""
+    ) -> None:
+        """`nested_as` is the stack's logical id in its parent, if it has one."""
+        self.path, self.nested_as = path, nested_as
+        self._nested: dict[str, _File] = {}
         declared = document.get("Parameters") or {}
-        for name, value in parameters.items():
-            if name not in declared:
-                raise CliError(f"the template has no parameter {name!r}")
-            declared[name] = {"Type": "String", "Default": value}
+        for name, value in given.items():
+            declared[name] = {"Type": "String"} | ({"Default": value} if _is_known(value) else {})
         linted = LintedTemplate(None, document)
         # Twice, as cfn-lint merges Globals before it expands Fn::ForEach.
         if errors := linted.transform() or linted.transform():
@@ -124,36 +156,47 @@ class Template:
             name: UNKNOWN if "::SSM::" in entry["Type"] else entry.get("Default", UNKNOWN)
             for name, entry in declared.items()
         }
-        files.use_cdk_assets(linted.template["Resources"], self.folder)
-        evaluator = _BeforeDeployment(linted.template, defaults)
-        for name, entry in linted.template["Resources"].items():
-            match entry:
-                case {"Type": str()} if isinstance(entry.get("Properties") or {}, dict):
-                    pass
-                case _:
-                    raise StackError(f"{name} needs a Type, and Properties")
-            resource = Resource(
-                name=str(name),
-                type=str(entry["Type"]),
-                line=name.start_mark.line + 1 if hasattr(name, "start_mark") else 1,
-                properties=evaluator.value(entry.get("Properties") or {}),
-                ignored=(entry.get("Metadata") or {}).get("OncewardIgnore") or (),
-            )
-            if "Condition" in entry and evaluator.condition(entry["Condition"]) is False:
-                self.switched_off.append(resource)
-            else:
-                self.resources[name] = resource
+        files.use_cdk_assets(linted.template["Resources"], path.parent)
+        super().__init__(linted.template, defaults | dict(given))
 
+    def may_deploy(self, name: str) -> bool:
+        entry = self.template["Resources"][name]
+        return "Condition" not in entry or self.condition(entry["Condition"]) is not False
 
-class _BeforeDeployment(Evaluator):
-    """Works out what the template alone decides. Everything else is a Link or UNKNOWN."""
+    def stacks(self) -> list[str]:
+        entries = self.template["Resources"].items()
+        return [name for name, entry in entries if entry["Type"] in nesting.LOCATIONS]
+
+    def nested(self, stack: str) -> _File:
+        if stack not in self._nested:
+            entry = self.template["Resources"][stack]
+            path = nesting.template_of(entry, self.path, bool(self.nested_as))
+            given = self.value(entry["Properties"].get("Parameters") or {})
+            document = _decode(path)
+            nesting.check_parameters(stack, document.get("Parameters") or {}, given)
+            with _blaming(path):
+                self._nested[stack] = _File(path, document, given, stack)
+        return self._nested[stack]
 
     def reference(self, name: str) -> Any:
         if name == "AWS::NoValue":
             return NO_VALUE
-        return self.parameters.get(name, UNKNOWN if "::" in name else Link(name.partition(".")[0]))
+        if name == "AWS::StackName" and self.nested_as:
+            # So that a name which is made from it does not pass for one in another stack.
+            return f"${{AWS::StackName}}-{self.nested_as}"
+        if name in self.parameters or "::" in name:
+            return self.parameters.get(name, UNKNOWN)
+        if "." in name:
+            return self.attribute(*name.split(".", 1))
+        return Link(self.nested_as + name)
 
     def attribute(self, logical_id: str, attribute: str) -> Any:
+        if (output := nesting.output_named(attribute)) and logical_id in self.stacks():
+            with suppress(nesting.NotFollowed):
+                inner = self.nested(logical_id)
+                if output not in (inner.template.get("Outputs") or {}):
+                    raise CliError(f"{self.path}: the stack {logical_id} has no output {output}")
+                return inner.value(inner.template["Outputs"][output]["Value"])
         return self.reference(logical_id)
 
     def function(self, name: str, argument: Any) -> Any:
@@ -171,6 +214,21 @@ def _is_known(value: object) -> bool:
     if isinstance(value, list | dict):
         return all(map(_is_known, value.values() if isinstance(value, dict) else value))
     return isinstance(value, str | int | float) and "${" not in str(value)
+
+
+@contextmanager
+def _blaming(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except StackError as error:
+        raise CliError(f"{path} is not a valid template: {error}") from None
+    except RecursionError:
+        raise CliError(f"{path} refers to itself in a circle, or is nested too deeply") from None
+    except MALFORMED as error:
+        raise CliError(
+            f"{path} is not a valid template ({type(error).__name__}: {error}); "
+            "`sam validate --lint` says more"
+        ) from None
 
 
 def _decode(path: Path) -> Any:

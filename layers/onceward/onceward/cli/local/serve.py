@@ -89,7 +89,7 @@ def serve(
 def sam_variables(stack: LocalStack, endpoint: str) -> dict[str, dict[str, str]]:
     """Each function's variables, as seen from a container."""
     return {
-        name: {
+        stack.blueprint.nested_paths.get(name, name): {
             key: value.replace("//127.0.0.1:", "//host.docker.internal:")
             for key, value in (function.environment | {"AWS_ENDPOINT_URL": endpoint}).items()
         }

@@ -128,6 +128,8 @@ class Blueprint:
     outputs: dict[str, str] = field(default_factory=dict)
     parameters: dict[str, Any] = field(default_factory=dict)
     notes: tuple[str, ...] = ()  # how the local stack differs from the template
+    # What SAM's commands call each resource of a nested stack, such as Relay/Function.
+    nested_paths: dict[str, str] = field(default_factory=dict)
 
     def of_type(self, *types: str) -> list[Resource]:
         return [resource for resource in self.resources.values() if resource.type in types]

@@ -9,6 +9,7 @@ from typing import Any
 from samtranslator.model.sam_resources import SamFunction
 
 from onceward.local.names import StackError
+from onceward.local.template import nesting
 from onceward.local.template.blueprint import listed, text
 from onceward.local.template.evaluator import MALFORMED
 from onceward.local.template.references import LocalEvaluator, Unknowable
@@ -65,7 +66,11 @@ def prepare(template: dict[str, Any]) -> tuple[str, ...]:
                 properties = resource["Properties"] = resource.get("Properties") or {}
             case _:
                 raise StackError(f"{logical_id} is malformed: it needs a Type, and Properties")
-        if kind.startswith("AWS::Serverless::") and kind not in _TRANSLATED:
+        if kind == nesting.APPLICATION:
+            # SAM would make the same of it, but only once its template is in S3.
+            resource["Type"] = nesting.STACK
+            properties["TemplateURL"] = properties.pop("Location", None)
+        elif kind.startswith("AWS::Serverless::") and kind not in _TRANSLATED:
             resource.update(Type=kind.replace("AWS::", "Skipped::"), Properties={}, Connectors={})
             implicit.append(logical_id)
         elif kind in _CODE:

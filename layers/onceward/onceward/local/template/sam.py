@@ -1,32 +1,21 @@
-"""A SAM or CloudFormation template, such as `cdk synth` writes, as a blueprint.
-
-moto's CloudFormation ignores the SAM transform, drops TTL and subscriptions, and takes seconds
-to import. So SAM's own translator expands the template, and moto is given the finished resources.
-"""
+"""A SAM or CloudFormation template, such as `cdk synth` writes, as a blueprint."""
 
 from __future__ import annotations
 
-import json
-import logging
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
-from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 import yaml
 from samtranslator.model.exceptions import InvalidDocumentException
-from samtranslator.parser.parser import Parser
-from samtranslator.translator.translator import Translator
-from samtranslator.yaml_helper import yaml_parse
 
-from onceward.local.isolation import isolated
 from onceward.local.names import StackError
-from onceward.local.template import consumers, files, preparation
-from onceward.local.template.blueprint import FUNCTION, LAYER, Blueprint, text
-from onceward.local.template.references import LocalEvaluator
-
-MAX_BYTES = 1024 * 1024  # CloudFormation's own limit
+from onceward.local.template import consumers, files, nesting, preparation
+from onceward.local.template.blueprint import FUNCTION, LAYER, Blueprint, Resource
+from onceward.local.template.references import LocalEvaluator, Unknowable
+from onceward.local.template.translation import translate
 
 
 def read(
@@ -34,13 +23,93 @@ def read(
 ) -> Blueprint:
     """With `to_run`, it holds what a local stack needs. Without, it is the template as written."""
     path = files.find_template(path)
-    try:
-        if path.stat().st_size > MAX_BYTES:
-            raise StackError("it is larger than the 1 MB that CloudFormation takes")
-        given = tuple((key, text(value)) for key, value in parameters.items())
-        blueprint = _blueprint(path.read_bytes(), path.resolve().parent, name, given)
+    with _blaming(path):
+        blueprint = _Stack(path, name, parameters).flattened()
         _ = blueprint.functions  # reading them reports one that is malformed
         return consumers.runnable(blueprint) if to_run else blueprint
+
+
+class _Stack(LocalEvaluator):
+    """One template. It reads a nested one when it first needs that stack's outputs or resources."""
+
+    def __init__(
+        self, path: Path, name: str, parameters: Mapping[str, Any], nested_as: str = ""
+    ) -> None:
+        found = translate(path, name, parameters, nested_as)
+        super().__init__(found.template, name, found.parameters, found.implicit)
+        self._path, self._nested_as, self._notes = path, nested_as, list(found.notes)
+        resources = found.template["Resources"]
+        self._stacks = [each for each in resources if resources[each]["Type"] == nesting.STACK]
+        self._read: dict[str, _Stack | None] = {}
+
+    def flattened(self) -> Blueprint:
+        # These come first, because a fault in one would be overlooked inside an alarm or a role.
+        nested = {stack: self._nested(stack) for stack in self._stacks}
+        own = self.blueprint()
+        resources = {key: each for key, each in own.resources.items() if key not in nested}
+        for resource in own.of_type(FUNCTION, LAYER):
+            _locate_code(resource, self._path.resolve().parent)
+        paths = {}
+        for stack, inner in nested.items():
+            if inner is None:
+                continue
+            with _blaming(inner._path):
+                part = inner.flattened()
+            self._notes += part.notes
+            for logical_id, resource in part.resources.items():
+                name = nesting.flat_name(stack, logical_id, resources)
+                resources[name] = replace(resource, logical_id=name)
+                paths[name] = f"{stack}/{logical_id}"
+        return replace(own, resources=resources, notes=tuple(self._notes), nested_paths=paths)
+
+    def _nested(self, stack: str) -> _Stack | None:
+        if stack not in self._read:
+            try:
+                self._read[stack] = self._read_nested(stack)
+            except (nesting.NotFollowed, Unknowable) as reason:
+                self._read[stack] = None
+                self._notes.append(f"The stack {self._nested_as}{stack} is left out: {reason}.")
+        return self._read[stack]
+
+    def _read_nested(self, stack: str) -> _Stack | None:
+        body = self.template["Resources"][stack]
+        if not self._is_present(body):
+            return None
+        path = nesting.template_of(body, self._path, bool(self._nested_as))
+        given = self.value(body["Properties"].get("Parameters") or {})
+        with _blaming(path):
+            return _Stack(path, f"{self._name}-{stack}", given, stack)
+
+    def reference(self, name: str) -> Any:
+        # The parent may have made up what it passed in.
+        self._made_up += bool(self._nested_as) and name in self.parameters
+        return super().reference(name)
+
+    def attribute(self, logical_id: str, attribute: str) -> Any:
+        made_up = super().attribute(logical_id, attribute)
+        output = nesting.output_named(attribute) if logical_id in self._stacks else None
+        if output is None or (inner := self._nested(logical_id)) is None:
+            return made_up
+        if output not in inner.template.get("Outputs", {}):
+            raise StackError(f"the stack {logical_id} has no output {output}")
+        return inner.value(inner.template["Outputs"][output]["Value"])
+
+
+def _locate_code(resource: Resource, folder: Path) -> None:
+    key = "Code" if resource.type == FUNCTION else "Content"
+    code = resource.properties.get(key)
+    if isinstance(code, dict) and code.get("S3Bucket") == preparation.BUCKET:
+        code = code["S3Key"]
+    if isinstance(code, str):
+        resource.properties[key] = str((folder / code).resolve())
+
+
+@contextmanager
+def _blaming(path: Path) -> Iterator[None]:
+    """Turns whatever a bad template raises into a StackError that names its file."""
+    try:
+        yield
+        return
     except OSError as error:
         problem = error.strerror
     except InvalidDocumentException as error:
@@ -52,57 +121,3 @@ def read(
     except (AttributeError, LookupError, TypeError, ValueError) as error:
         problem = f"it is malformed ({error!r}); `sam validate --lint` says where"
     raise StackError(f"{path}: {problem}")
-
-
-@lru_cache(maxsize=32)
-def _blueprint(
-    source: bytes, folder: Path, name: str, given: tuple[tuple[str, str], ...]
-) -> Blueprint:
-    try:
-        template = json.loads(source)  # JSON may be indented with tabs, which YAML refuses
-    except ValueError:
-        # Through JSON, so that unquoted dates become text and anchors become copies.
-        template = json.loads(json.dumps(yaml_parse(source), default=str))
-    if not isinstance(template, dict) or not isinstance(template.get("Resources"), dict):
-        raise StackError("it has no Resources section, so it is not a SAM template")
-    parameters = _parameters(template.get("Parameters") or {}, dict(given))
-    evaluator = LocalEvaluator(template, name, parameters)
-    notes: list[str] = []
-    template["Resources"] = preparation.expand_loops(template["Resources"], evaluator, notes)
-    files.use_cdk_assets(template["Resources"], folder)
-    implicit = preparation.prepare(template)
-    # SAM's translator reads the outputs too, and no consumer depends on one.
-    outputs = template.get("Outputs") or {}
-    template["Outputs"] = {k: v for k, v in outputs.items() if isinstance(v, dict)}
-    logging.getLogger("samtranslator").setLevel(logging.ERROR)
-    with isolated():
-        translated = Translator({}, Parser()).translate(template, dict(parameters))
-    blueprint = LocalEvaluator(translated, name, parameters, implicit).blueprint()
-    for resource in blueprint.of_type(FUNCTION, LAYER):
-        key = "Code" if resource.type == FUNCTION else "Content"
-        code = resource.properties.get(key)
-        if isinstance(code, dict) and code.get("S3Bucket") == preparation.BUCKET:
-            code = code["S3Key"]
-        if isinstance(code, str):
-            resource.properties[key] = str((folder / code).resolve())
-    return replace(blueprint, notes=tuple(notes))
-
-
-def _parameters(declared: dict[str, Any], given: dict[str, str]) -> dict[str, Any]:
-    if unknown := given.keys() - declared.keys():
-        raise StackError(
-            f"it has no parameter {min(unknown)}; there are: {', '.join(declared) or 'none'}"
-        )
-    values: dict[str, Any] = {}
-    for name, rules in declared.items():
-        if not isinstance(rules, dict) or not isinstance(rules.get("Type"), str):
-            raise StackError(f"parameter {name} needs a Type")
-        if name not in given and "Default" not in rules:
-            continue  # this is an error only where a consumer needs it
-        value = given.get(name, text(rules.get("Default")))
-        is_list = "List" in rules["Type"]
-        allowed = [text(each) for each in rules.get("AllowedValues", ())]
-        if allowed and not is_list and value not in allowed:
-            raise StackError(f"parameter {name} must be one of: {', '.join(allowed)}")
-        values[name] = [part.strip() for part in value.split(",")] if is_list else value
-    return values

@@ -17,6 +17,7 @@ from benchmarks.worker import Bench, Worker
 from onceward._outbox import outgoing
 
 # What a test does between its imports and its end. The first run also loads moto's services.
+RELAY = "onceward.cli.starter.functions.relay.app:relay"
 KIT = """
 import json, sys, time
 start = time.monotonic()
@@ -43,7 +44,7 @@ def measure(bench: Bench) -> list[Json]:
 def _relay(bench: Bench) -> dict[str, float]:
     gateway, seconds = bench.gateway, {}
     url, tables = gateway.create_queue("published"), Books(gateway, "relay", "relay", []).tables
-    with closing(Worker(bench, "functions.relay.app:relay", tables)) as worker:
+    with closing(Worker(bench, RELAY, tables)) as worker:
         for subject, size in (("The relay", 10), ("It", 1_000)):
             worker.load([[_stream_record(url, n) for n in range(size)]] * 4, receives=1)
             worker.start()

@@ -10,10 +10,10 @@ from typing import Any, cast
 import boto3
 
 from benchmarks.contenders.payments import charge, charge_async, refund
-from functions.relay.app import relay
 from functions.transfers import app
 from functions.transfers.app import Opening, Transfer
 from onceward import AsyncTransaction, ConditionFailed, Consumer, Transaction
+from onceward.cli.starter.functions.relay.app import relay
 
 __all__ = ["CONSUMERS", "relay"]
 

@@ -118,13 +118,13 @@ def test_a_call_that_process_leaves_unsettled(incident, undone, monkeypatch, cap
 
 
 @publishers
-def test_a_relay_that_is_no_longer_invoked(incident):
+def test_a_relay_that_is_no_longer_invoked(incident, name):
     incident.send("good")
     incident.run(1)
     incident.stack.pause("relay")
     incident.send("good")
     incident.run(IN_TIME)
-    assert paged(incident, "RelayNotInvoked", since=1)
+    assert paged(incident, f"{name}RelayNotInvoked", since=1)
 
 
 @publishers
@@ -194,7 +194,7 @@ def test_the_dashboard_names_metrics_that_the_functions_emit(incident, name):
     incident.send("good")
     incident.run(1)
     blueprint = incident.stack.blueprint
-    dashboard = json.loads(blueprint.resources["Dashboard"].properties["DashboardBody"])
+    dashboard = json.loads(blueprint.resources[f"{name}Dashboard"].properties["DashboardBody"])
     rows = [row for widget in dashboard["widgets"] for row in widget["properties"]["metrics"]]
     ours = [(n, m, frozenset([tuple(d)])) for n, m, *d in (r for r in rows if r[0] == "Onceward")]
     assert len(ours) == 3

@@ -1,11 +1,7 @@
-import shutil
-from pathlib import Path
-
 import pytest
 
 from demo.__main__ import main
-
-ROOT = Path(__file__).parents[2]
+from tests.projects import copy_examples
 
 
 def test_the_demo_passes_and_shows_its_dead_letter(capsys):
@@ -23,8 +19,7 @@ def test_the_demo_passes_and_shows_its_dead_letter(capsys):
     ],
 )
 def test_the_demo_fails_for_a_broken_application(tmp_path, capsys, function, right, wrong, check):
-    template = shutil.copy(ROOT / "template.yaml", tmp_path)
-    shutil.copytree(ROOT / "functions", tmp_path / "functions")
+    template = str(copy_examples(tmp_path))
     app = tmp_path / "functions" / function / "app.py"
     app.write_text(app.read_text().replace(right, wrong))
 

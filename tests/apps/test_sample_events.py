@@ -58,4 +58,4 @@ def test_the_env_vars_file_is_what_serve_writes(onceward):
     shipped = json.loads((EVENTS / "sam" / "env-vars.json").read_text())
 
     assert shipped == variables, "run: onceward serve --env-vars events/sam/env-vars.json"
-    assert shipped["RelayFunction"]["AWS_ENDPOINT_URL"] == "http://host.docker.internal:4599"
+    assert shipped["Relay/Function"]["AWS_ENDPOINT_URL"] == "http://host.docker.internal:4599"

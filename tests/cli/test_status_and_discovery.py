@@ -1,9 +1,12 @@
 """The commands with a function's name in place of a stack, and what `status` says of the relay."""
 
 import pytest
+import xmltodict
 
 from onceward import Consumer, Poison, Queue
+from onceward.cli.init import STARTER
 from onceward.local.faults import error
+from onceward.local.protocol import Response
 from tests.support import items
 
 OUT = Queue("https://sqs.us-east-1.amazonaws.com/123456789012/out")
@@ -85,3 +88,29 @@ def test_status_still_shows_the_queues_to_a_role_that_may_not_read_the_table(sta
     ran = cli("status --json")
     assert (ran.code, ran.json[0]["waiting"], ran.json[0]["relay"]["parked"]) == (0, 0, None)
     assert "AccessDenied" in ran.err and "No relay" not in ran.err
+
+
+def test_the_commands_find_a_relay_in_a_nested_stack(onceward, cli):
+    stack = onceward(STARTER)
+
+    def as_on_aws(request, send):
+        """The local stack lists everything as one stack's, which CloudFormation does not."""
+        rows = [("Function", "AWS::Lambda::Function", "local-Relay-Function")]
+        if request.params["StackName"] == "local":
+            own = stack.blueprint.resources.keys() - stack.blueprint.nested_paths.keys()
+            rows = [(key, (each := stack.blueprint.resources[key]).type, each.ref) for key in own]
+            rows.append(("Relay", "AWS::CloudFormation::Stack", "local-Relay"))
+        keys = ("LogicalResourceId", "ResourceType", "PhysicalResourceId")
+        members = [dict(zip(keys, row, strict=True)) for row in rows]
+        result = {"ListStackResourcesResult": {"StackResourceSummaries": {"member": members}}}
+        return Response(200, xmltodict.unparse({"ListStackResourcesResponse": result}).encode())
+
+    stack.inject(as_on_aws, "ListStackResources", times=None, outside=True)
+    refuse(stack, "PublishBatch", function="relay")
+    stack.send({"purchase_id": "p", "customer_id": "a", "cents": 100})
+    stack.poll(), stack.poll()
+    [row] = cli("status --json").json
+    assert (row["relay"]["function"], row["relay"]["parked"]) == ("local-Relay-Function", 1)
+    assert cli("outbox replay --json").json["sent"] == 1
+    assert len(cli("check --json --stack local").json["checked"]) == 2
+    assert "local-Relay" in [each.params.get("StackName") for each in stack.requests]

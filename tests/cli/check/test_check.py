@@ -12,6 +12,7 @@ from samtranslator.yaml_helper import yaml_parse
 from onceward.cli.check.command import check
 from onceward.cli.common.output import CliError
 from onceward.cli.init import STARTER
+from tests.projects import copy_starter
 
 ROOT = Path(__file__).parents[3]
 FUNCTION = "Resources.PointsFunction.Properties"
@@ -77,7 +78,7 @@ def checked(tmp_path, run):
 
     def checked(changes, code=IMPORTS + "consumer = Consumer('p')", parameters=None):
         template = yaml_parse((STARTER / "template.yaml").read_text())
-        for name in ("RelayFunction", "RelayRole"):  # a test that wants one adds with_relay()
+        for name in ("Relay", "Points"):  # a test that wants a relay adds with_relay()
             del template["Resources"][name]
         for path, value in changes.items():
             *steps, last = path.split(".")
@@ -326,8 +327,8 @@ def test_a_finding_can_be_accepted_in_the_resources_metadata(checked):
 
 
 def test_a_mapping_without_partial_responses_fails_with_its_line_and_fix(run, tmp_path):
-    lines = (STARTER / "template.yaml").read_text().splitlines()
-    path = tmp_path / "template.yaml"
+    path = copy_starter(tmp_path)
+    lines = path.read_text().splitlines()
     text = "\r\n".join(line for line in lines if "ReportBatchItemFailures" not in line)
     path.write_bytes(text.encode("utf-8-sig"))
     code, output = run(path, as_json=False)
@@ -394,3 +395,20 @@ def single_table(setting, index=("gsi1",), kind="S"):
 )
 def test_a_table_with_a_layout(checked, changes, rules):
     assert found(checked(changes)) == rules
+
+
+def test_the_nested_relay_is_checked_against_the_consumers(run, tmp_path):
+    layout = "        IDEMPOTENCY_LAYOUT: data_attr=result\n"
+    path = copy_starter(
+        tmp_path,
+        ("Topics: !Ref NewsTopic", "Queues: !GetAtt PointsQueue.Arn"),
+        ("        POWERTOOLS_SERVICE_NAME: !Ref AWS", f"{layout}        OTHER: !Ref AWS"),
+    )
+    _, report = run(path)
+    assert found(report) == ["layout", "permissions"]
+    places = {(each["file"], each["resource"]) for each in report["findings"]}
+    assert places == {(str(tmp_path / "stacks/relay.yaml"), "RelayFunction")}
+
+    passed = "Topics: !Ref NewsTopic\n        Layout: data_attr=result"
+    path.write_text(path.read_text().replace("Queues: !GetAtt PointsQueue.Arn", passed))
+    assert run(path)[0] == 0

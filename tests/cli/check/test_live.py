@@ -3,16 +3,13 @@
 import pytest
 
 import onceward.local.template.sam  # noqa: F401  (before the `cli` fixture replaces boto3.Session)
-from onceward.cli.init import STARTER
+from tests.projects import copy_starter
 
 
 @pytest.fixture
 def deploy(onceward, tmp_path):
     def deploy(old="", new=""):
-        text = (STARTER / "template.yaml").read_text()
-        assert old in text
-        (tmp_path / "deployed.yaml").write_text(text.replace(old, new))
-        return onceward(tmp_path / "deployed.yaml")
+        return onceward(copy_starter(tmp_path, (old, new)))
 
     return deploy
 

@@ -1,11 +1,9 @@
 """`onceward check` compares ONCEWARD_PARTIAL_RESPONSES with the mappings."""
 
-import re
-
 import pytest
 
 import onceward.local.template.sam  # noqa: F401  (before the `cli` fixture replaces boto3.Session)
-from onceward.cli.init import STARTER
+from tests.projects import copy_starter
 
 
 @pytest.fixture(params=["template", "deployed"])
@@ -13,13 +11,11 @@ def check(request, cli, onceward, tmp_path):
     """Checks the starter with this value of the variable, and with its mappings on or off."""
 
     def check(value, *, on, options="--json", change=("", "")):
-        line = "" if value is None else f"        ONCEWARD_PARTIAL_RESPONSES: {value}\n"
-        text = (STARTER / "template.yaml").read_text().replace(*change)
-        text, found = re.subn(r" +ONCEWARD_PARTIAL_RESPONSES: .*\n", line, text)
-        assert found == 1
-        path = tmp_path / "template.yaml"
-        path.write_text(text if on else text.replace("[ReportBatchItemFailures]", "[]"))
-        (tmp_path / "functions").symlink_to(STARTER / "functions")
+        variable = 'ONCEWARD_PARTIAL_RESPONSES: "true"'
+        changes = [change, (variable, "" if value is None else variable.replace('"true"', value))]
+        if not on:
+            changes.append(("[ReportBatchItemFailures]", "[]"))
+        path = copy_starter(tmp_path, *changes)
         if request.param == "template":
             return cli(f"check {options} {path}")
         onceward(path)

@@ -1,12 +1,10 @@
 """The rules for delays and buckets, on a new project with one thing changed."""
 
-import shutil
-
 import pytest
 
 from onceward.cli.check.judging import apply_rules
 from onceward.cli.check.template import Template
-from onceward.cli.init import STARTER
+from tests.projects import copy_starter
 
 CODE = """
 import os
@@ -28,20 +26,17 @@ VARIABLES = "".join(
     f"          {name}: !Ref {resource}\n"
     for name, resource in {"NEWS": "NewsTopic", "JOBS": "PointsQueue", "FILES": "Files"}.items()
 )
+BUCKET = ("  PointsFunction:\n", "  Files: {Type: AWS::S3::Bucket}\n  PointsFunction:\n")
 NO_ROLE = ("ONCEWARD_SCHEDULER_ROLE_ARN", "OTHER")
 
 
 @pytest.fixture
 def check(tmp_path):
     def check(rule, arguments, change=("", ""), options=""):
-        shutil.copytree(STARTER / "functions", tmp_path / "functions")
+        path = copy_starter(tmp_path, (VARIABLE, VARIABLES + VARIABLE), BUCKET, change)
         code = CODE.format(arguments=arguments, options=options)
         (tmp_path / "functions/points/app.py").write_text(code)
-        text = (STARTER / "template.yaml").read_text().replace(VARIABLE, VARIABLES + VARIABLE)
-        text = text.replace("\nResources:\n", "\nResources:\n  Files: {Type: AWS::S3::Bucket}\n")
-        assert change[0] in text
-        (tmp_path / "template.yaml").write_text(text.replace(*change))
-        report = apply_rules(Template(tmp_path / "template.yaml", {}))
+        report = apply_rules(Template(path, {}))
         found = [each.problem for each in report.findings if each.rule == rule]
         return " ".join(found + [why for why, rules in report.unchecked.items() if rule in rules])
 
@@ -72,7 +67,7 @@ def test_delays(check, arguments, change, expected):
     assert expected in found if expected else found == ""
 
 
-S3 = "Action:\n                  - logs:CreateLogStream"
+S3 = "Action: [logs:CreateLogStream"
 
 
 def allowing(action):

@@ -1,7 +1,6 @@
 """`invoke` and `run`. Each function that runs costs a process, so few tests get that far."""
 
 import json
-import shutil
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -12,6 +11,7 @@ from onceward.cli.init import init
 from onceward.cli.local.report import count_outcomes
 from onceward.local import Invocation
 from onceward.outcomes import Outcome, Result
+from tests.projects import copy_examples
 
 ROOT = Path(__file__).parents[3]
 CLEAN = str(ROOT / "events/transfers-clean.json")
@@ -48,9 +48,7 @@ def handle(event, context):
 
 @pytest.fixture
 def examples(tmp_path):
-    shutil.copy(ROOT / "template.yaml", tmp_path)
-    for folder in "functions", "messages":
-        shutil.copytree(ROOT / folder, tmp_path / folder)
+    copy_examples(tmp_path)
 
 
 @pytest.fixture
@@ -174,7 +172,8 @@ def test_run_shows_the_text_and_place_of_a_handlers_exception(cli, examples, tmp
 def test_a_publish_with_no_relay_fails_a_run_and_a_test(cli, onceward, tmp_path):
     init(tmp_path)
     template = tmp_path / "template.yaml"
-    template.write_text(template.read_text().replace("Type: DynamoDB", "Type: Kinesis"))
+    relay = tmp_path / "stacks/relay.yaml"
+    relay.write_text(relay.read_text().replace("Type: DynamoDB", "Type: Kinesis"))
 
     ran = cli("run")
 

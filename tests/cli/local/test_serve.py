@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 import onceward.local.template.sam  # noqa: F401  (before the `cli` fixture replaces boto3.Session)
+from tests.projects import copy_examples
 
 ROOT = Path(__file__).parents[3]
 ONCEWARD = [sys.executable, "-c", "from onceward.cli import main; main()"]
@@ -17,8 +18,8 @@ ONCEWARD = [sys.executable, "-c", "from onceward.cli import main; main()"]
 @pytest.mark.slow
 def test_the_end_to_end_suite_passes_against_serve(tmp_path):
     # Poison takes a second for each receive, and here the seconds are real.
-    template = (ROOT / "template.yaml").read_text().replace("ReceiveCount: 10", "ReceiveCount: 3")
-    (tmp_path / "template.yaml").write_text(template.replace("CodeUri: ", f"CodeUri: {ROOT}/"))
+    template = copy_examples(tmp_path)
+    template.write_text(template.read_text().replace("ReceiveCount: 10", "ReceiveCount: 3"))
     command = [*ONCEWARD, "serve", "--port", "0", "--json"]
     with subprocess.Popen(command, cwd=tmp_path, stdout=subprocess.PIPE, text=True) as serve:
         try:

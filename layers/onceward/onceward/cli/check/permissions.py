@@ -41,6 +41,7 @@ _SENDING = {
     types.TOPIC: ("Publish",),
     types.BUS: ("PutEvents", "DescribeEventBus"),
 }
+_ADD_DESTINATION = "For stacks/relay.yaml, add the ARN to its parameter Topics, Queues or Buses."
 
 
 class Function:
@@ -121,4 +122,5 @@ def relay(source: Source, sources: list[Source]) -> Problems:
         for variable, resource in other.named.items():
             if resource.type in _SENDING and other.usage.publishes_to(variable):
                 why = f"which {other.function.name} publishes to"
-                yield from function.needs(_SENDING[resource.type], resource, why)
+                for where, problem, fix in function.needs(_SENDING[resource.type], resource, why):
+                    yield where, problem, f"{fix} {_ADD_DESTINATION}"

@@ -30,7 +30,7 @@ def scheduler(source: Source, sources: list[Source]) -> Problems:
                     f"{source.function.name} delays messages in a way that needs a schedule. "
                     "This relay has no role for schedules, so it would park them.",
                     f"Set {delays.ROLE_VARIABLE} to a role like SchedulerRole in a new project's "
-                    "template.",
+                    "stacks/relay.yaml.",
                 )
             else:
                 raise Undecided(f"{source.function.name} works out a delay when it runs")

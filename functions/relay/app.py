@@ -1,5 +1,0 @@
-"""Sends what the consumers published, from the idempotency table's stream."""
-
-from onceward import Relay
-
-relay = Relay()

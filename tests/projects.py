@@ -1,0 +1,30 @@
+"""Copies of the two projects, for tests that change a template or a handler."""
+
+import shutil
+from pathlib import Path
+
+from onceward.cli.init import STARTER
+
+ROOT = Path(__file__).parents[1]
+
+
+def copy_starter(folder, *changes):
+    """Makes each (old, new) change in every template that has `old`. Returns the main one."""
+    for part in ("functions", "stacks"):
+        shutil.copytree(STARTER / part, folder / part)
+    template = Path(shutil.copy(STARTER / "template.yaml", folder))
+    for old, new in changes:
+        texts = {path: path.read_text() for path in (template, *folder.glob("stacks/*"))}
+        assert any(old in text for text in texts.values()), old
+        for path, text in texts.items():
+            path.write_text(text.replace(old, new))
+    return template
+
+
+def copy_examples(folder):
+    """The repository's own application. Its nested stacks are read from where they are."""
+    for part in ("functions", "messages"):
+        shutil.copytree(ROOT / part, folder / part)
+    text = (ROOT / "template.yaml").read_text()
+    (folder / "template.yaml").write_text(text.replace("Location: ", f"Location: {ROOT}/"))
+    return folder / "template.yaml"

@@ -17,7 +17,7 @@ ECHO = "def handler(event, context):\n    pass"
 
 @pytest.fixture
 def synthesised(tmp_path):
-    """What `cdk synth` wrote for the app in docs/stacks.md, with the assets' hashes as names."""
+    """What `cdk synth` wrote for docs/cdk_app.py, with the assets' hashes as names."""
     for name in ("points", "relay"):
         shutil.copytree(STARTER / "functions" / name, tmp_path / f"cdk.out/asset.{name}")
     return Path(shutil.copy(Path(__file__).with_name("Shop.template.json"), tmp_path / "cdk.out"))

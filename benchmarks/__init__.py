@@ -1,1 +1,1 @@
-"""Speed, cost and soak measurements. docs/performance.md describes the method."""
+"""Speed, cost and soak measurements. benchmarks/README.md describes the method."""

@@ -1,4 +1,4 @@
-"""Measure Onceward beside its peers, and print the tables of docs/performance.md."""
+"""Measure Onceward beside its peers, and print the tables that the manual shows."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ from benchmarks.gateway import Gateway, WrongResult
 from benchmarks.loopback import certify, serving
 from benchmarks.model import Json
 from benchmarks.provider import Provider
-from benchmarks.runtime import PAGE, RESULTS
+from benchmarks.runtime import PAGES, RESULTS
 from benchmarks.worker import Bench
 from benchmarks.workloads import CALL_SECONDS, HANDLERS, OURS, THREADED, WORKLOADS
 
@@ -143,7 +143,7 @@ def publish(results: Json, write_docs: bool) -> None:
         return
     if results["partial"]:
         sys.exit("That run was partial or quick, so the manual is unchanged.")
-    PAGE.write_text(report.rewrite(PAGE.read_text(), blocks))
+    report.write(PAGES, blocks)
 
 
 @contextmanager

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 import textwrap
 from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
 
 from benchmarks.model import Json
 from benchmarks.workloads import THREADED, WORKLOADS
@@ -75,6 +76,19 @@ def _speed(rows: list[Json]) -> str:
             lines.append([label(name, ours), figure(rate), *cells, threads])
     return table(
         "Workload | Messages a second | Against usual | Against hand-written | Its threads", lines
+    )
+
+
+def _headline(rows: list[Json]) -> str:
+    """The README's one sentence on speed. It is empty if a partial run lacks a figure for it."""
+    found = by_workload(rows).get("transfers", {})
+    if not found.keys() >= NAMES.keys():
+        return ""
+    usual, threaded = (found["onceward"]["rate"] / found[p]["rate"] for p in ("usual", "threaded"))
+    return (
+        f"Transfers in batches of 100 run {usual:.0f} times as fast as with Powertools' usual "
+        f"recipe, and {threaded:.1f} times as fast as with a hand-written transaction for each "
+        "message on a pool of threads."
     )
 
 
@@ -151,6 +165,7 @@ def _tools(rows: list[Json]) -> str:
 # A table's name, the section of the results that it shows, and how.
 TABLES: list[tuple[str, str, Callable[[list[Json]], str]]] = [
     ("speed", "speed", _speed),
+    ("headline", "speed", _headline),
     ("cost", "speed", _cost),
     ("halved", "halved", _speed),
     ("doubled", "doubled", _speed),
@@ -167,7 +182,9 @@ TABLES: list[tuple[str, str, Callable[[list[Json]], str]]] = [
 def tables(results: Json) -> dict[str, str]:
     drawn = {name: draw(results[section]) for name, section, draw in TABLES if section in results}
     blocks = {"machine": results["machine"], **drawn}
-    return {name: text if text[:1] == "|" else wrapped(text) for name, text in blocks.items()}
+    return {
+        name: text if text[:1] == "|" else wrapped(text) for name, text in blocks.items() if text
+    }
 
 
 def rewrite(page: str, blocks: dict[str, str]) -> str:
@@ -178,3 +195,9 @@ def rewrite(page: str, blocks: dict[str, str]) -> str:
         return f"<!-- {name} -->\n{blocks[name]}\n<!-- end -->" if name in blocks else found[0]
 
     return re.sub(r"<!-- (\w+) -->.*?<!-- end -->", fill, page, flags=re.DOTALL)
+
+
+def write(pages: Iterable[Path], blocks: dict[str, str]) -> None:
+    """Put each block on whichever page has its marker."""
+    for page in pages:
+        page.write_text(rewrite(page.read_text(), blocks))

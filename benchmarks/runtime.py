@@ -15,7 +15,7 @@ from benchmarks.model import Json
 
 ROOT = Path(__file__).resolve().parent.parent
 RESULTS = ROOT / "benchmarks" / "results"
-PAGE = ROOT / "docs" / "performance.md"
+PAGES = [ROOT / page for page in ("README.md", "docs/performance.md", "benchmarks/README.md")]
 MINISTACK = ROOT / ".tools" / "ministack" / "bin" / "python"
 TOPIC = "arn:aws:sns:us-east-1:000000000000:ledger"
 

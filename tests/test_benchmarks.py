@@ -1,10 +1,11 @@
 """The benchmarks' figures and the soak's verdict are only as good as this arithmetic."""
 
 import json
+import re
 
 import pytest
 
-from benchmarks import goals, model, report
+from benchmarks import goals, model, report, runtime
 from benchmarks.backlog import OVERDRAFT, Backlog, Trust, Write
 from benchmarks.soak.audit import EndState, audit, growth
 from benchmarks.soak.traffic import generate
@@ -114,6 +115,28 @@ def test_dollars_are_for_a_million_messages():
 def test_rewriting_the_page_leaves_the_prose_and_the_other_tables():
     page = "a\n<!-- x -->\nold\n<!-- end -->\nb\n<!-- y -->\nkept\n<!-- end -->\n"
     assert report.rewrite(page, {"x": "new"}) == page.replace("old", "new")
+
+
+def test_each_table_is_written_to_one_page(tmp_path):
+    copies = [tmp_path / f"{n}.md" for n in range(len(runtime.PAGES))]
+    for page, copy in zip(runtime.PAGES, copies, strict=True):
+        copy.write_text(page.read_text())
+    names = ["cold", "cost", "features", "first", "headline", "machine", "soak", "speed", "tools"]
+    report.write(copies, {name: f"new {name}!" for name in names})
+    written = re.findall(r"new (\w+)!", "".join(copy.read_text() for copy in copies))
+    assert sorted(written) == names
+
+
+def test_the_headline_rounds_the_ratios_for_transfers():
+    spent = ["cpu_seconds", "write_units", "read_units", "messages", "seconds", "invocations"]
+    rates = {"onceward": 1406, "usual": 20, "threaded16": 500, "threaded40": 820}
+    rows = [
+        {"workload": "transfers", "contender": name, "rate": rate, **dict.fromkeys(spent, 1)}
+        for name, rate in rates.items()
+    ]
+    headline = report.tables({"machine": "", "speed": rows})["headline"]
+    assert re.findall(r"([\d.]+) times", headline) == ["70", "1.7"]
+    assert "headline" not in report.tables({"machine": "", "speed": rows[:2]})
 
 
 def right_ending(traffic):

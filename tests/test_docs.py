@@ -8,10 +8,14 @@ import httpx
 import pytest
 import stripe
 
+import onceward as package
+from onceward import decoders, testing
 from onceward.testing import load
 
 ROOT = Path(__file__).parent.parent
-PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [
+    page for folder in ("", "docs", "benchmarks") for page in sorted((ROOT / folder).glob("*.md"))
+]
 
 
 @pytest.fixture
@@ -61,10 +65,12 @@ def test_failures(onceward, example):
 def test_effects(onceward, example):
     app = example("docs/effects.md")
     stack = onceward(app)
-    stack.send({"refund_id": "r", "cents": 5})
+    stack.send({"invoice_id": "i"})
     stack.drain()
-    assert stack.item(app.refunds, "r")["reference"].startswith("re_")
-    assert [each.json for each in stack.published()] == [{"refunded": "r"}]
+    assert [each.json for each in stack.published()] == [{"billed": "i"}]
+    stack.clock.advance(31 * 24 * 3600)
+    stack.drain()
+    assert [each.json for each in stack.published()] == [{"billed": "i"}, {"due": "i"}]
 
 
 def test_calls(onceward, example, monkeypatch):
@@ -108,12 +114,25 @@ def anchors(page):
     return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_links(page):
     for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
         target = page.parent / path if path else page
         assert target.exists(), path
         assert not anchor or anchor in anchors(target), anchor
+
+
+def test_every_public_name_is_in_the_manual():
+    manual = "\n".join(page.read_text() for page in (ROOT / "docs").glob("*.md"))
+    names = {*package.__all__, *testing.__all__, *decoders.__all__}
+    for owner in (package.Consumer, package.Transaction):
+        names |= {name for name in dir(owner) if not name.startswith("_")}
+    assert names - set(re.findall(r"\w+", manual)) == set()
+
+
+def test_the_readme_leads_to_every_page():
+    linked = set(re.findall(r"\(docs/(\w+\.md)", (ROOT / "README.md").read_text()))
+    assert linked == {page.name for page in (ROOT / "docs").glob("*.md")}
 
 
 def test_readme(onceward, example):

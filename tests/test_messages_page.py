@@ -1,4 +1,4 @@
-"""The examples of docs/messages.md."""
+"""The examples of docs/messages.md and docs/process.md, and what those pages say in passing."""
 
 import base64
 import gzip
@@ -9,10 +9,12 @@ from pathlib import Path
 
 import pytest
 
+from onceward import Consumer, Table
+from onceward.decoders import from_base64, gunzip, json_array
 from onceward.testing import load
 
 ROOT = Path(__file__).parent.parent
-PAGE = (ROOT / "docs" / "messages.md").read_text()
+PAGE = "".join((ROOT / "docs" / name).read_text() for name in ("messages.md", "process.md"))
 
 
 @pytest.fixture
@@ -21,7 +23,7 @@ def example(onceward, tmp_path):
         blocks = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)
         (code,) = (each for each in blocks if f'Consumer("{name}"' in each)
         (tmp_path / "example.py").write_text(code.replace(*change))
-        app = load(tmp_path / "example.py", PAYLOAD_BUCKET="large")
+        app = load(tmp_path / "example.py")
         return app, onceward(app)
 
     return start
@@ -43,8 +45,15 @@ def upload(stack, key, data):
         ("%s", "SQSLargePayloadSize"),
     ],
 )
-def test_large_payloads(example, form, attribute, by_sns):
-    app, stack = example("reports")
+def test_large_payloads(onceward, form, attribute, by_sns):
+    reports = Table("reports", key="report_id")
+    consumer = Consumer("reports", payload_buckets=["large"])
+
+    @consumer.handler(key="report_id")
+    def store(report: dict, tx):
+        tx.put(reports[report["report_id"]], {"lines": len(report["lines"])})
+
+    stack = onceward(consumer, reports)
     upload(stack, "k", data := json.dumps({"report_id": "r", "lines": ["x" * 999] * 1100}))
     body, size = form % '{"s3BucketName": "large", "s3Key": "k"}', str(len(data))
     if by_sns:
@@ -53,15 +62,22 @@ def test_large_payloads(example, form, attribute, by_sns):
     else:
         stack.send(body, attributes={attribute: size})
     stack.drain()
-    assert stack.items(app.reports) == [{"report_id": "r", "lines": 1100}]
+    assert stack.items(reports) == [{"report_id": "r", "lines": 1100}]
 
 
-def test_decoding(example):
-    app, stack = example("readings")
+def test_decoders_combine(onceward):
+    meters = Table("meters", key="meter")
+    consumer = Consumer("readings", decode=lambda body: json_array(gunzip(from_base64(body))))
+
+    @consumer.handler(key="reading_id")
+    def add(reading: dict, tx):
+        tx.add(meters[reading["meter"]], "units", reading["units"], create=True)
+
+    stack = onceward(consumer, meters)
     readings = [{"reading_id": name, "meter": "m", "units": 2} for name in "aba"]
     stack.send(base64.b64encode(gzip.compress(json.dumps(readings).encode())).decode())
     stack.drain()
-    assert stack.item(app.meters, "m")["units"] == 4
+    assert stack.item(meters, "m")["units"] == 4
 
 
 def test_many_records(example):

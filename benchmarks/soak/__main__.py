@@ -197,7 +197,7 @@ def main() -> None:
     summary = summarize(result["figures"])
     print(f"\n{summary}")
     if options.write_docs:
-        runtime.PAGE.write_text(report.rewrite(runtime.PAGE.read_text(), {"soak": summary}))
+        report.write(runtime.PAGES, {"soak": summary})
 
 
 if __name__ == "__main__":

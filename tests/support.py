@@ -1,7 +1,7 @@
 import time
 
 from onceward import ConditionFailed, Table
-from onceward._dynamodb.failure_records import PREFIX, FailureRecord
+from onceward._core.stored.failure_records import PREFIX, FailureRecord
 from onceward.local.services.tables import named_items
 
 items = Table("items", key="pk")

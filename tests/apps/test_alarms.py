@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from onceward import Consumer, Outcome, Poison, Retry
-from onceward._engine.running.runner import Run
+from onceward._core.running.runner import Run
 from onceward.cli.init import STARTER
 from onceward.local import LocalStack, faults
 from tests.apps.cloudwatch import CloudWatch, key_of

@@ -11,6 +11,7 @@ from botocore.exceptions import ClientError, SSLError
 from benchmarks.loopback import HOST, Server, certify, serving
 from onceward import SetupError
 from onceward._aws import connections, sdk
+from onceward._concurrency import jobs
 
 
 class Endpoint(Server):
@@ -74,11 +75,11 @@ def test_the_bundle_is_loaded_once_for_all_connections_and_services(serve, monke
 
     monkeypatch.setattr(ssl.SSLContext, "load_verify_locations", counted)
     endpoint.together = threading.Barrier(6)  # so that each request needs its own connection
-    jobs = [
+    asks = [
         partial(sdk.request, "dynamodb", "list_tables"),
         partial(sdk.request, "sqs", "list_queues"),
     ]
-    assert [reply["ResponseMetadata"]["HTTPStatusCode"] for reply in sdk.parallel(3 * jobs)] == [
+    assert [reply["ResponseMetadata"]["HTTPStatusCode"] for reply in jobs.parallel(3 * asks)] == [
         200
     ] * 6
     assert len(loads) == 1

@@ -2,14 +2,14 @@ import time
 
 import pytest
 
-from onceward._aws import sdk
-from onceward._aws.resending import until_done
+from onceward._concurrency import jobs
+from onceward._concurrency.resending import until_done
 
 
 @pytest.fixture
 def pauses(monkeypatch):
     made = []
-    monkeypatch.setattr(sdk, "pause", made.append)
+    monkeypatch.setattr(jobs, "pause", made.append)
     return made
 
 
@@ -36,5 +36,5 @@ def test_no_entries_make_no_request():
 
 
 def test_nothing_is_sent_again_after_the_deadline():
-    with sdk.deadline(time.monotonic()):
+    with jobs.deadline(time.monotonic()):
         assert until_done(lambda entries: entries[1:], "abc") == ["b", "c"]

@@ -9,7 +9,7 @@ import botocore.loaders
 import botocore.session
 import pytest
 
-from onceward._aws import sdk
+from onceward._concurrency import jobs
 from onceward.cli.app import run
 
 LOADER = botocore.loaders.create_loader()
@@ -36,7 +36,7 @@ def quick_session(make, **settings):
 @pytest.fixture
 def cli(onceward, monkeypatch, capsys, tmp_path):
     """Runs `onceward WORDS --stack local` against the open local stack."""
-    monkeypatch.setattr(sdk, "pause", lambda seconds: None)
+    monkeypatch.setattr(jobs, "pause", lambda seconds: None)
     monkeypatch.chdir(tmp_path)
 
     def command(line, *words, stdin=""):

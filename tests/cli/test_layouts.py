@@ -12,7 +12,7 @@ from aws_lambda_powertools.utilities.idempotency import (
 )
 
 from onceward import Consumer, Poison, Queue, Table
-from onceward._dynamodb import layout
+from onceward._stores.dynamodb.api import layout
 from onceward.errors import InvalidEffect, SetupError
 from onceward.local import faults
 from onceward.relay import Relay

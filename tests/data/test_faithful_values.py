@@ -33,12 +33,13 @@ from pydantic import (
 from typing_extensions import TypedDict
 
 from onceward import InvalidEffect
-from onceward._data import exact_json, values
-from onceward._data.conditions import Condition
-from onceward._dynamodb import wire
+from onceward._core.calls import call_results
+from onceward._json import exact_json
 from onceward._outbox.publishing import _body as published
-from onceward._staging import call_results
-from onceward._staging.snapshot import Snapshot
+from onceward._stores.dynamodb.algebra import values
+from onceward._stores.dynamodb.algebra.conditions import Condition
+from onceward._stores.dynamodb.api import wire
+from onceward._stores.dynamodb.staging.snapshot import Snapshot
 from onceward.testing import load
 from tests.support import items
 

@@ -3,9 +3,9 @@
 import pytest
 
 from onceward import Table
-from onceward._data import queries
-from onceward._data.habits import BOUNDS, READS, SAMPLE_EVERY, SAMPLES, Habits
-from onceward._data.plans import Change, Guard, Plan
+from onceward._stores.dynamodb.algebra import queries
+from onceward._stores.dynamodb.algebra.plans import Change, Guard, Plan
+from onceward._stores.dynamodb.batching.habits import BOUNDS, READS, SAMPLE_EVERY, SAMPLES, Habits
 
 own = Table("idempotency", key="id")
 plain = Table("plain", key="pk")

@@ -1,6 +1,6 @@
 """Which text may be logged because the program spells it."""
 
-from onceward._data.reasons import is_literal
+from onceward._core.reasons import is_literal
 
 STEP = "reserve the " + "stock".upper()
 

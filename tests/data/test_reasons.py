@@ -7,7 +7,9 @@ from boto3.dynamodb.conditions import Key
 from pydantic import BaseModel
 
 from onceward import Bus, Poison, Queue, Table, Topic
-from onceward._data import exact_json, reasons, values
+from onceward._core import reasons
+from onceward._json import exact_json
+from onceward._stores.dynamodb.algebra import values
 from tests.support import items
 
 URL = "https://sqs.us-east-1.amazonaws.com/123456789012/"

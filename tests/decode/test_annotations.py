@@ -10,8 +10,8 @@ from aws_lambda_powertools.utilities.parser import models
 from pydantic import BaseModel, Json, model_validator
 
 from onceward import SetupError
-from onceward._decode import envelopes
-from onceward._decode.handlers import Handler
+from onceward._core.decoding import envelopes
+from onceward._core.decoding.handlers import Handler
 from onceward.errors import InvalidMessage
 from tests.support import count, value
 

@@ -7,8 +7,8 @@ import pytest
 from pydantic import BaseModel
 
 from onceward import Message
-from onceward._decode import envelopes
-from onceward._decode.handlers import Handler
+from onceward._core.decoding import envelopes
+from onceward._core.decoding.handlers import Handler
 from onceward._outbox import publishing
 from onceward.errors import InvalidMessage
 

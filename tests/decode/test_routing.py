@@ -7,8 +7,8 @@ from uuid import UUID
 import pytest
 from pydantic import UUID4, BaseModel, Field, create_model
 
-from onceward._decode import envelopes, key_types
-from onceward._decode.routing import Handlers
+from onceward._core.decoding import envelopes, key_types
+from onceward._core.decoding.routing import Handlers
 from onceward.errors import SetupError
 
 

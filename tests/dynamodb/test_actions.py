@@ -6,9 +6,9 @@ import pytest
 from boto3.dynamodb.conditions import Attr
 
 from onceward import InvalidEffect
-from onceward._data.conditions import Condition
-from onceward._data.plans import ANY_NUMBER, Change, Guard, Plan, Range, Write
-from onceward._dynamodb import actions
+from onceward._stores.dynamodb.algebra.conditions import Condition
+from onceward._stores.dynamodb.algebra.plans import ANY_NUMBER, Change, Guard, Plan, Range, Write
+from onceward._stores.dynamodb.api import actions
 from tests.support import items
 
 A, ONE, TWO = items["a"], Decimal(1), Decimal(2)

@@ -4,10 +4,10 @@ from concurrent.futures import Future
 
 import pytest
 
-from onceward._aws import pauses, sdk
-from onceward._dynamodb import commit
-from onceward._dynamodb.commit import Answer, Setback, Trouble
-from onceward._dynamodb.packing import Pack
+from onceward._concurrency import jobs, pauses
+from onceward._stores.dynamodb.api import commit
+from onceward._stores.dynamodb.api.commit import Answer, Setback, Trouble
+from onceward._stores.dynamodb.api.packing import Pack
 from onceward.errors import StoreError
 from onceward.local import Response, faults
 from tests.support import count, ids, inject, operations, transactions, value
@@ -55,7 +55,7 @@ def test_at_the_deadline_only_the_pack_under_way_is_unknown(monkeypatch, answers
         job.args[1].extend(map(Answer, answers))
         return Future()
 
-    monkeypatch.setattr(sdk, "start", never_ends)
+    monkeypatch.setattr(jobs, "start", never_ends)
     found = [answer.setbacks for _, answer in commit.Flight(["one", "two", "three"]).answers()]
     assert [setbacks[0].trouble if setbacks else None for setbacks in found] == heard
 
@@ -100,7 +100,7 @@ def test_an_idempotency_table_with_the_wrong_key_makes_nothing_poison(consume):
 
 def test_a_read_ahead_that_fails_is_not_tried_in_every_wave(consume, quick, monkeypatch):
     # So that all the tries fit in the time that a read ahead is given.
-    monkeypatch.setattr("onceward._aws.pauses.retry_pause", lambda *_: 0)
+    monkeypatch.setattr("onceward._concurrency.pauses.retry_pause", lambda *_: 0)
     stack = consume(count)
     for _ in range(2):  # a duplicate turns reading ahead on
         stack.send(*ids("x"))
@@ -134,6 +134,6 @@ def test_only_a_small_first_pack_polls_and_only_on_conflicts(monkeypatch, action
 
     monkeypatch.setattr(commit, "_send", send)
     monkeypatch.setattr(Pack, "request", lambda _: [])
-    monkeypatch.setattr(sdk, "pause", waits.append)
+    monkeypatch.setattr(jobs, "pause", waits.append)
     list(commit.commit([[Pack(changes=dict.fromkeys(range(n))) for n in actions]]))
     assert (len(packs), len(waits)) == (sent, sent - len(answers))

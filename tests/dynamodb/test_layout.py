@@ -2,7 +2,7 @@
 
 import pytest
 
-from onceward._dynamodb import layout
+from onceward._stores.dynamodb.api import layout
 from onceward.errors import SetupError
 
 OWN = "own_table=true, key_attr=pk, sort_key_attr=sk, expiry_attr=ttl"

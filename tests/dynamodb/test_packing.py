@@ -2,8 +2,8 @@
 
 from decimal import Decimal
 
-from onceward._data.plans import Change, Guard, Plan, Write
-from onceward._dynamodb.packing import MAX_BYTES, Member, lanes, unblocked
+from onceward._stores.dynamodb.algebra.plans import Change, Guard, Plan, Write
+from onceward._stores.dynamodb.api.packing import MAX_BYTES, Member, lanes, unblocked
 from tests.support import items
 
 ADD = Change(write=Write(deltas={"n": Decimal(1)}))

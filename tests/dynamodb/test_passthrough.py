@@ -6,8 +6,8 @@ from boto3.dynamodb.conditions import Attr
 from boto3.dynamodb.types import TypeSerializer
 
 from onceward._aws import sdk
-from onceward._data import values
-from onceward._dynamodb import wire
+from onceward._stores.dynamodb.algebra import values
+from onceward._stores.dynamodb.api import wire
 from tests.support import count, items
 
 # In Base64, these bytes have both characters in which the standard and URL alphabets differ.

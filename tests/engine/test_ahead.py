@@ -7,12 +7,12 @@ import pytest
 
 from onceward import Table
 from onceward._aws import connections, sdk
-from onceward._data.plans import Change
-from onceward._dynamodb import cache as cache_module
-from onceward._dynamodb import packing
-from onceward._dynamodb.cache import ItemCache
-from onceward._engine import loop
-from onceward._engine.running.scheduler import Scheduler
+from onceward._core import loop
+from onceward._core.running.scheduler import Scheduler
+from onceward._stores.dynamodb.algebra.plans import Change
+from onceward._stores.dynamodb.api import cache as cache_module
+from onceward._stores.dynamodb.api import packing
+from onceward._stores.dynamodb.api.cache import ItemCache
 from onceward.local import faults
 from tests.support import count, items, operations, value
 

@@ -8,7 +8,7 @@ import time
 import pytest
 
 from onceward import Consumer, Pause
-from onceward._aws import event_loop
+from onceward._concurrency import event_loop
 from tests.support import count, ids, items, value
 
 

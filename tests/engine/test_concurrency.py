@@ -8,8 +8,8 @@ import pytest
 from aws_lambda_powertools import Logger
 
 from onceward import ConditionFailed, Consumer, SetupError, Table
-from onceward._aws import sdk
-from onceward._aws.threads import Mailbox
+from onceward._concurrency import jobs
+from onceward._concurrency.threads import Mailbox
 from onceward.errors import Interrupt
 from onceward.local.faults import Killed
 from tests.support import append, count, ids, items, operations, value
@@ -283,7 +283,7 @@ def test_a_slow_reader_is_not_run_twice_even_one_at_a_time(consume):
     def handler(message: dict, tx):
         runs.append(message["id"])
         tx.get(items[message["id"]])
-        sdk.pause(2)
+        jobs.pause(2)
 
     stack = consume(handler)
     stack.send(*ids(*"abc"))

@@ -5,7 +5,7 @@ import itertools
 import pytest
 from boto3.dynamodb.conditions import Attr
 
-from onceward._aws import sdk
+from onceward._concurrency import jobs
 from onceward.local import faults
 from tests.support import count, ids, items, record, remember
 
@@ -18,7 +18,7 @@ def busy(stack, code, seconds, every=1, times=None):
         hot = ["'hot'" in str(action) for action in request.params["TransactItems"]]
         if not any(hot):
             return send()
-        sdk.pause(seconds)
+        jobs.pause(seconds)
         if next(numbers) % every:
             return send()
         if code.endswith("Exception"):

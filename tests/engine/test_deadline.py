@@ -9,7 +9,8 @@ import pytest
 from botocore.exceptions import ConnectTimeoutError
 
 from onceward._aws import sdk
-from onceward._dynamodb import wire
+from onceward._concurrency import jobs
+from onceward._stores.dynamodb.api import wire
 from tests.support import append, count, delays, ids, items, record, remember, value
 
 
@@ -63,7 +64,7 @@ def work(monkeypatch):
 
     def spend(seconds):
         left = due[0] - time.monotonic()
-        sdk.pause(min(seconds, left))
+        jobs.pause(min(seconds, left))
         if seconds >= left:
             signal.raise_signal(signal.SIGALRM)
 
@@ -160,11 +161,11 @@ def test_no_request_outlives_the_deadline(monkeypatch):
         monkeypatch.setattr(sdk, "READ_TIMEOUT", 600)
         monkeypatch.setattr(sdk, "_clients", {})
         client = sdk.client("dynamodb")
-        with sdk.deadline(time.monotonic() + 0.5):
+        with jobs.deadline(time.monotonic() + 0.5):
             with pytest.raises(Exception, match="Read timeout") as raised:
                 client.get_item(TableName="items", Key=wire.key_of(items["a"]))
             assert "read timeout=0." in str(raised.value.kwargs["error"])
-            with pytest.raises(sdk.OutOfTime):
+            with pytest.raises(jobs.OutOfTime):
                 client.get_item(TableName="items", Key=wire.key_of(items["a"]))
 
 
@@ -224,7 +225,7 @@ def test_slow_work_is_not_repeated_to_share_a_read(consume, work):
 
 def test_redeliveries_run_when_sqs_cannot_be_reached(consume):
     def stall(request, send):
-        sdk.pause(60)
+        jobs.pause(60)
         raise ConnectTimeoutError(endpoint_url=request.url)
 
     stack = consume(count)

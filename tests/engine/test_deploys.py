@@ -9,7 +9,7 @@ from pydantic import create_model
 
 from onceward import Consumer
 from onceward._aws import sdk
-from onceward._dynamodb import registry
+from onceward._core.stored import registry
 from onceward.errors import SetupError
 from onceward.local import Response
 from onceward.testing import load

@@ -15,8 +15,8 @@ from aws_lambda_powertools.utilities.idempotency import (
 from aws_lambda_powertools.utilities.idempotency.exceptions import IdempotencyValidationError
 
 from onceward import Discard, Poison
-from onceward._dynamodb.receipts import always_enabled, receipt_id
-from onceward._engine.intake import opening
+from onceward._core.intake import opening
+from onceward._core.stored.receipts import always_enabled, receipt_id
 from onceward.local import faults
 from tests.support import (
     count,
@@ -307,7 +307,7 @@ def test_a_record_that_lapses_while_it_is_judged_is_no_receipt(consume, monkeypa
 
 @pytest.mark.filterwarnings("ignore:Disabling idempotency")
 def test_a_run_that_powertools_gave_no_receipt_commits_nothing(consume, monkeypatch):
-    monkeypatch.setattr("onceward._dynamodb.receipts.always_enabled", contextlib.nullcontext)
+    monkeypatch.setattr("onceward._core.stored.receipts.always_enabled", contextlib.nullcontext)
     stack = consume(count, env={"POWERTOOLS_IDEMPOTENCY_DISABLED": "1"})
     stack.send(*ids("a"))
     assert (stack.deliver().outcomes, value(stack)) == (["failed"], None)

@@ -8,7 +8,7 @@ import pytest
 from pydantic import BaseModel, ConfigDict, Field, field_validator
 
 from onceward import Discard, Poison, Retry
-from onceward._engine.policy import backoff
+from onceward._sources.sqs import backoff
 from tests.support import count, delays, ids, items, receipts, value
 
 SECRET = "4111111111111111"

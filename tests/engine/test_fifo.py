@@ -5,7 +5,7 @@ import time
 import pytest
 
 from onceward import Poison, Retry
-from onceward._dynamodb.failure_records import VERDICT_PREFIX, FailureRecord
+from onceward._core.stored.failure_records import VERDICT_PREFIX, FailureRecord
 from tests.support import append, count, delays, ids, inject, items, record, transactions, value
 
 

@@ -8,6 +8,7 @@ from botocore.exceptions import ClientError
 
 from onceward import Poison
 from onceward._aws import sdk
+from onceward._concurrency import jobs
 from onceward.decoders import json_array
 from onceward.local import faults
 from onceward.local.runtime.worker import Context
@@ -133,7 +134,7 @@ def test_a_message_of_several_records_stops_at_the_one_with_no_answer(consume, r
 
 def test_a_head_whose_commit_takes_all_the_time_is_given_up_too(consume):
     def hang(request, send):
-        sdk.pause(60)  # the local clock skips to the request's deadline
+        jobs.pause(60)  # the local clock skips to the request's deadline
         return faults.error(request, "InternalServerError", 500)
 
     stack = consume(put, fifo=True, timeout=4, max_receives=10)
@@ -154,7 +155,7 @@ def test_a_head_whose_last_reply_comes_too_late_gets_no_verdict(consume):
 
     def land(request, send):
         send()
-        sdk.pause(60)  # the local clock skips to the request's deadline
+        jobs.pause(60)  # the local clock skips to the request's deadline
         return faults.error(request, "InternalServerError", 500)
 
     stack = consume(handler, fifo=True, options={"decode": json_array}, timeout=4)

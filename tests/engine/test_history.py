@@ -3,7 +3,7 @@
 import pytest
 
 from onceward import Retry
-from onceward._dynamodb.failure_records import PREFIX, VERDICT_PREFIX, FailureRecord
+from onceward._core.stored.failure_records import PREFIX, VERDICT_PREFIX, FailureRecord
 from onceward.local import Response
 from onceward.local.faults import Killed
 from tests.support import append, count, ids, inject, operations, record, remember, value

@@ -7,9 +7,9 @@ import threading
 import pytest
 
 from onceward import Consumer, SetupError
-from onceward._decode import envelopes
-from onceward._engine.intake import backlog
-from onceward._engine.intake.fetching import Fetcher
+from onceward._core.decoding import envelopes
+from onceward._core.intake import backlog
+from onceward._core.intake.fetching import Fetcher
 from onceward.local import faults
 from tests.outbox.test_offloading import extended_session  # noqa: F401
 from tests.support import count, delays, value

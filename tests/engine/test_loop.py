@@ -8,17 +8,17 @@ import pytest
 from botocore.exceptions import ClientError
 
 from onceward import ConditionFailed, Poison, Table
-from onceward._aws import pauses, sdk
-from onceward._data.plans import Change, Guard, Plan, Write
-from onceward._dynamodb.cache import ItemCache
-from onceward._engine import loop, states
-from onceward._engine.invocation import _fewer_collections
-from onceward._engine.outcomes.settling import Settler
-from onceward._engine.received import Received
-from onceward._engine.states import Task
-from onceward._engine.window import Window
-from onceward._staging.endings import Failed
-from onceward._staging.forecast import UNREAD, Forecast
+from onceward._concurrency import jobs, pauses
+from onceward._core import loop, tasks
+from onceward._core.deliveries import Delivery
+from onceward._core.endings import Failed
+from onceward._core.invocation import _fewer_collections
+from onceward._core.outcomes.settling import Settler
+from onceward._core.tasks import Task
+from onceward._stores.dynamodb.algebra.plans import Change, Guard, Plan, Write
+from onceward._stores.dynamodb.api.cache import ItemCache
+from onceward._stores.dynamodb.batching.window import Window
+from onceward._stores.dynamodb.staging.forecast import UNREAD, Forecast
 from onceward.local import Response, faults
 from tests.support import (
     append,
@@ -135,7 +135,7 @@ def test_a_message_that_does_not_parse_needs_no_read(consume):
 
 
 def using_up_the_handlers_time(request, send):
-    sdk.pause(sdk.time_left() - 0.9)
+    jobs.pause(jobs.time_left() - 0.9)
     return send()
 
 
@@ -167,24 +167,24 @@ def test_a_receipt_found_at_the_end_still_makes_a_duplicate(consume):
 
 
 def test_a_task_with_no_outcome_is_never_acknowledged():
-    message = Received({}, "m", "queue", 1, None, 0)
+    message = Delivery({}, "m", "queue", 1, None, 0)
     message.tasks = [Task(message)]
     assert message.result.outcome == "unknown"
 
 
 @pytest.mark.parametrize("receipt", [None, {"status": "INPROGRESS", "calls": {}}])
 def test_nothing_is_acknowledged_without_a_completed_receipt(receipt):
-    task = Task(Received({}, "m", "queue", 1, None, 0), subject=object())
+    task = Task(Delivery({}, "m", "queue", 1, None, 0), subject=object())
     with pytest.raises(AssertionError, match="without its receipt"):
         Settler(None, [], None, None).acknowledge(task, receipt)
 
 
 def test_a_task_makes_only_the_moves_of_the_diagram():
-    task = Task(Received({}, "m", "queue", 1, None, 0))
+    task = Task(Delivery({}, "m", "queue", 1, None, 0))
     with pytest.raises(AssertionError, match="WAITING to COMMITTING"):
-        task.move(states.COMMITTING)
+        task.move(tasks.COMMITTING)
     with pytest.raises(AssertionError, match="WAITING to DONE"):
-        task.move(states.DONE)  # with no result
+        task.move(tasks.DONE)  # with no result
 
 
 def test_no_message_is_opened_after_handlers_must_stop(consume, monkeypatch):
@@ -242,14 +242,14 @@ def test_a_refused_read_is_narrowed_to_the_bad_key(monkeypatch):
             raise refusal
         return dict.fromkeys(part)
 
-    monkeypatch.setattr("onceward._dynamodb.cache.batch_get", batch_get)
+    monkeypatch.setattr("onceward._stores.dynamodb.api.cache.batch_get", batch_get)
     cache = ItemCache()
     assert (set(cache.load(wanted)), set(cache.known)) == ({wanted[0]}, set(wanted[1:]))
 
 
 def test_a_failure_that_is_unconfirmed_at_the_deadline_keeps_its_error():
-    task = Task(Received({}, "m", "queue", 1, None, 0))
-    task.move(states.FAILING, Failed(Poison("no")))
+    task = Task(Delivery({}, "m", "queue", 1, None, 0))
+    task.move(tasks.FAILING, Failed(Poison("no")))
     Settler(SimpleNamespace(log_content=False, decode=None), [task.message], None, None).abandon(
         task
     )

@@ -8,11 +8,11 @@ import pytest
 from pydantic import BaseModel, Field
 
 from onceward import Discard, Pause, Poison
-from onceward._decode import records
-from onceward._dynamodb.failure_records import FailureRecord
-from onceward._engine import loop, progress
-from onceward._engine.policy.pace import Pace
-from onceward._engine.window import Window
+from onceward._core import loop, progress
+from onceward._core.decoding import records
+from onceward._core.pace import Pace
+from onceward._core.stored.failure_records import FailureRecord
+from onceward._stores.dynamodb.batching.window import Window
 from onceward.cli.dlq.letters import verdict_of
 from onceward.decoders import json_array
 from tests.support import append, count, delays, ids, items, receipts, record, remember, value

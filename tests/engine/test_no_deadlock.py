@@ -12,8 +12,8 @@ import boto3
 import pytest
 
 from onceward import NotMade
-from onceward._aws import event_loop
-from onceward._engine.committer import Committer
+from onceward._concurrency import event_loop
+from onceward._stores.dynamodb.batching.committer import Committer
 from tests.support import count, ids, items, value
 
 

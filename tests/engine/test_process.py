@@ -11,8 +11,8 @@ import pytest
 from pydantic import BaseModel, Field
 
 from onceward import ConditionFailed, Consumer, Discard, Pause, Retry, SetupError
-from onceward._aws import pauses
-from onceward._dynamodb.receipts import always_enabled
+from onceward._concurrency import pauses
+from onceward._core.stored.receipts import always_enabled
 from onceward.errors import HandlerTimeout, InvalidMessage, KeyReused, OutcomeUnknown
 from tests.support import count, items, stored, value
 

@@ -11,8 +11,8 @@ import pytest
 from pydantic import BaseModel, field_validator
 
 from onceward import Pause, Retry
-from onceward._aws import sdk
-from onceward._engine.policy import backoff
+from onceward._concurrency import jobs
+from onceward._sources.sqs import backoff
 from onceward.local import faults
 from tests.support import append, count, delays, ids, inject, items, record, remember, value
 
@@ -60,7 +60,7 @@ def test_deferral_does_not_race_through_a_messages_receives(consume):
     """Each batch commits one fresh message first, and then has no time for the old one."""
 
     def handler(message: dict, tx):
-        sdk.pause(sdk.time_left() - 0.5)
+        jobs.pause(jobs.time_left() - 0.5)
 
     stack = consume(handler, max_receives=10)
     start = time.time()
@@ -77,7 +77,7 @@ def test_deferral_does_not_race_through_a_messages_receives(consume):
 def test_slow_readers_of_a_busy_item_all_commit(consume):
     def handler(message: dict, tx):
         level = tx.get(items["hot"])["n"]
-        sdk.pause(0.1)
+        jobs.pause(0.1)
         tx.put(items[str(message["id"])], {"level": level})
 
     rng, changes = random.Random(1), [0]
@@ -103,7 +103,7 @@ def test_a_reader_of_an_item_that_always_changes_does_not_hold_back_those_before
 
     def rival(request, send):
         stack.seed(items, {"pk": "hot", "n": value(stack, "hot") + 1})
-        sdk.pause(1)
+        jobs.pause(1)
         return send()
 
     stack = consume(handler, fifo=True)
@@ -179,7 +179,7 @@ def test_followers_of_a_failing_head_have_receives_of_their_own(consume, trouble
             raise KeyError
         if (trouble, message["id"], runs[1]) == ("retry", 1, 1):
             raise Retry(after=5)
-        sdk.pause(4 * (trouble == "slow"))
+        jobs.pause(4 * (trouble == "slow"))
         append(message, tx)
 
     stack = consume(handler, fifo=True, max_receives=10)
@@ -210,7 +210,7 @@ def test_a_head_is_told_of_its_last_attempt_even_though_receives_remain(consume)
 def throttle_hot(stack):
     def throttle(request, send):
         hot = ["'hot'" in str(action) for action in request.params["TransactItems"]]
-        sdk.pause(any(hot))
+        jobs.pause(any(hot))
         return (
             faults.cancelled(["ThrottlingError" if h else "None" for h in hot])
             if any(hot)

@@ -2,7 +2,7 @@
 
 import hashlib
 
-from onceward._dynamodb import layout, relay_items
+from onceward._stores.dynamodb.api import layout, relay_items
 
 
 def test_this_release_writes_it_as_pinned(onceward):

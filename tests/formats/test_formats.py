@@ -12,10 +12,10 @@ from pydantic import BaseModel
 
 import onceward as package
 from onceward import Bus, Consumer, Discard, Poison, Queue, Table, Topic
-from onceward._dynamodb import wire
-from onceward._dynamodb.failure_records import FailureRecord
-from onceward._dynamodb.receipts import receipt_id
+from onceward._core.stored.failure_records import FailureRecord
+from onceward._core.stored.receipts import receipt_id
 from onceward._outbox import outgoing
+from onceward._stores.dynamodb.api import wire
 from tests.support import DEPLOY_RECORDS
 
 STORED = json.loads((Path(__file__).parent / "version-1.json").read_text())

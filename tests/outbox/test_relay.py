@@ -11,6 +11,7 @@ import pytest
 
 from onceward import Bus, Queue, Relay, SetupError, Topic
 from onceward._aws import sdk
+from onceward._concurrency import jobs
 from onceward._outbox import outgoing, sending
 from onceward._outbox.outgoing import Outgoing
 from onceward.local import Response
@@ -28,7 +29,7 @@ SECRET = "4111-1111"
 def stack(onceward, monkeypatch, request):
     # Powertools keeps a service's logger, and with it the standard output of an earlier test.
     monkeypatch.setenv("POWERTOOLS_SERVICE_NAME", request.node.name)
-    monkeypatch.setattr(sdk, "pause", lambda seconds: None)
+    monkeypatch.setattr(jobs, "pause", lambda seconds: None)
     return onceward(lambda *_: None, Queue(PLAIN), Queue(FIFO), Topic(TOPIC), Bus("bus"))
 
 
@@ -218,7 +219,7 @@ def test_a_destination_that_was_down_costs_the_next_invocation_little(stack, mon
     monkeypatch.setattr(time, "monotonic", lambda: now[0])
 
     def time_out(request, send):
-        now[0] += min(sdk.time_left(), sdk.READ_TIMEOUT)
+        now[0] += min(jobs.time_left(), sdk.READ_TIMEOUT)
         return error(request, "InternalError", 500)
 
     outage = stack.inject(time_out, "SendMessageBatch", times=None, outside=True)
@@ -243,7 +244,7 @@ def slow(stack, monkeypatch):
         now[0] += 5
         return send()
 
-    monkeypatch.setattr(sdk, "parallel", lambda jobs: list(map(attempt, jobs)))
+    monkeypatch.setattr(jobs, "parallel", lambda work: list(map(attempt, work)))
     stack.inject(crawl, "SendMessageBatch", times=None, outside=True)
 
 

@@ -20,7 +20,7 @@ from unittest.mock import patch
 
 import time_machine
 
-from onceward._aws import event_loop, sdk
+from onceward._concurrency import event_loop, jobs
 from tests.simulation import stand_ins
 
 START = 1_800_000_000
@@ -91,13 +91,13 @@ class Clockwork:
         def work():
             waiter.woken.acquire()
             try:
-                jobs.pop()()  # nothing of it may be held once another thread has its turn
+                pending.pop()()  # nothing of it may be held once another thread has its turn
             except BaseException as error:
                 self.errors.append(error)
             self.process.users_threads.discard(threading.current_thread())
             self._next().woken.release()
 
-        waiter, jobs = _Waiter(0, bool), [partial(copy_context().run, job)]
+        waiter, pending = _Waiter(0, bool), [partial(copy_context().run, job)]
         thread = threading.Thread(target=work, daemon=True)
         self.process.waiters.append(waiter)
         if by_user:
@@ -183,7 +183,7 @@ class Clockwork:
             loop.close()
 
     def pause(self, seconds):
-        self.wait(min(seconds, sdk.time_left()))
+        self.wait(min(seconds, jobs.time_left()))
 
     def spend(self, seconds):
         """Time passes, and no other thread gets a turn."""

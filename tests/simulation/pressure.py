@@ -1,8 +1,9 @@
 """Two ways in which a scenario can bring about, with a few messages, what otherwise takes many."""
 
-from onceward._data.habits import READS, Habits
-from onceward._dynamodb import packing
-from onceward._engine import loop, read_ahead
+from onceward._core import loop
+from onceward._stores.dynamodb.api import packing
+from onceward._stores.dynamodb.batching import read_ahead
+from onceward._stores.dynamodb.batching.habits import READS, Habits
 
 
 def replacements(scenario, items, chance):

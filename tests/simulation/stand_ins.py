@@ -12,7 +12,7 @@ from concurrent.futures import Future
 from functools import partial
 from types import SimpleNamespace
 
-from onceward._aws import sdk, threads
+from onceward._concurrency import jobs, threads
 
 
 def replacements(clock):
@@ -32,9 +32,9 @@ def replacements(clock):
         (signal, "signal", clock.handle_signal),
         (threads, "start", clock.start),
         (threads, "Mailbox", type("Mailbox", (Mailbox,), {"clock": clock})),
-        (sdk, "pause", clock.pause),
-        (sdk, "_pool", pool),
-        (sdk, "wait", pool.wait),
+        (jobs, "pause", clock.pause),
+        (jobs, "_pool", pool),
+        (jobs, "wait", pool.wait),
         (asyncio, "new_event_loop", partial(EventLoop, clock)),
         (asyncio, "Task", task),
         (asyncio.tasks, "Task", task),

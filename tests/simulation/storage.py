@@ -1,8 +1,8 @@
 """The items that handlers use, as seen and changed from outside Onceward."""
 
 from onceward import Table
-from onceward._data import queries
-from onceward._dynamodb import wire
+from onceward._stores.dynamodb.algebra import queries
+from onceward._stores.dynamodb.api import wire
 from onceward.local.services import tables
 from tests.simulation import language
 

@@ -10,10 +10,10 @@ from hypothesis import event, given
 from hypothesis import strategies as st
 
 from onceward import Table
-from onceward._data import values
-from onceward._data.conditions import Condition
-from onceward._data.plans import Change, Guard
-from onceward._dynamodb import actions
+from onceward._stores.dynamodb.algebra import values
+from onceward._stores.dynamodb.algebra.conditions import Condition
+from onceward._stores.dynamodb.algebra.plans import Change, Guard
+from onceward._stores.dynamodb.api import actions
 from onceward.local import LocalStack
 from onceward.local.services import tables
 from tests.simulation.seeding import seeded

@@ -9,13 +9,21 @@ from hypothesis import event, given
 from hypothesis import strategies as st
 
 from onceward import Table
-from onceward._data import paths
-from onceward._data.conditions import Condition
-from onceward._data.edits import Edit
-from onceward._data.plans import ANY_NUMBER, DELETE, Change, Guard, Plan, Range, Write
-from onceward._data.queries import COUNT, Query, Rows
-from onceward._data.values import ABSENT
-from onceward._dynamodb import packing
+from onceward._stores.dynamodb.algebra import paths
+from onceward._stores.dynamodb.algebra.conditions import Condition
+from onceward._stores.dynamodb.algebra.edits import Edit
+from onceward._stores.dynamodb.algebra.plans import (
+    ANY_NUMBER,
+    DELETE,
+    Change,
+    Guard,
+    Plan,
+    Range,
+    Write,
+)
+from onceward._stores.dynamodb.algebra.queries import COUNT, Query, Rows
+from onceward._stores.dynamodb.algebra.values import ABSENT
+from onceward._stores.dynamodb.api import packing
 from tests.simulation.seeding import SCALE, SEED, seeded
 
 ITEMS = [Table("things", key="pk")[name] for name in "abcd"]

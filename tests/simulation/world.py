@@ -16,6 +16,7 @@ from botocore import xform_name
 from botocore.exceptions import ClientError, ReadTimeoutError
 
 from onceward._aws import connections, sdk
+from onceward._concurrency import jobs
 from onceward.local import LocalStack, Response, faults
 from onceward.local.services import tables
 from onceward.local.services.cloud import caller
@@ -184,7 +185,7 @@ class World:
             elif not request.writes:
                 receive.read_at.update(dict.fromkeys(items, len(self.steps)))
             elif response.status == 200:
-                self._note_write(receive, request, looked, late=sdk.time_left() <= 0)
+                self._note_write(receive, request, looked, late=jobs.time_left() <= 0)
             return response
 
         commits = request.operation == "TransactWriteItems"

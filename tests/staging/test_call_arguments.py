@@ -15,7 +15,7 @@ from boto3.dynamodb.types import Binary
 from pydantic import BaseModel, Field, HttpUrl, RootModel, SecretStr
 
 from onceward import UsageError
-from onceward._staging.call_checks import comparable
+from onceward._core.calls.call_checks import comparable
 
 
 class Status(str, Enum):  # noqa: UP042

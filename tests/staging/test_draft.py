@@ -11,13 +11,13 @@ from boto3.dynamodb.conditions import Attr
 from pydantic import BaseModel
 
 from onceward import ConditionFailed, InvalidEffect, Transaction, UsageError
-from onceward._data.plans import NO_GUARD, Change, Guard, Plan, Range, Write
-from onceward._data.values import ABSENT
-from onceward._dynamodb.cache import ItemCache
-from onceward._staging.draft import Draft
-from onceward._staging.endings import Again, Gate
-from onceward._staging.forecast import Forecast
-from onceward._staging.savepoints import Savepoints
+from onceward._core.endings import Again, Gate
+from onceward._stores.dynamodb.algebra.plans import NO_GUARD, Change, Guard, Plan, Range, Write
+from onceward._stores.dynamodb.algebra.values import ABSENT
+from onceward._stores.dynamodb.api.cache import ItemCache
+from onceward._stores.dynamodb.staging.draft import Draft
+from onceward._stores.dynamodb.staging.forecast import Forecast
+from onceward._stores.dynamodb.staging.savepoints import Savepoints
 from onceward.errors import Interrupt
 from tests.support import items
 

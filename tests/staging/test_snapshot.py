@@ -17,8 +17,9 @@ from pydantic import BaseModel, TypeAdapter
 from pydantic_core import to_json
 from typing_extensions import TypedDict
 
-from onceward._data import exact_json, values
-from onceward._staging.snapshot import Snapshot
+from onceward._json import exact_json
+from onceward._stores.dynamodb.algebra import values
+from onceward._stores.dynamodb.staging.snapshot import Snapshot
 from tests.support import ids, items, outside, value
 
 

@@ -10,7 +10,7 @@ import pytest
 
 from onceward import Consumer, Table
 from onceward._aws import sdk
-from onceward._data import items
+from onceward._stores.dynamodb.algebra import items
 from onceward.errors import SetupError, StoreError
 from onceward.local import Response
 

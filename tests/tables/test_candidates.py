@@ -7,7 +7,7 @@ import pytest
 from boto3.dynamodb.conditions import Key
 
 from onceward import Table
-from onceward._engine import loop
+from onceward._core import loop
 from onceward.local import Response
 from tests.support import ids, inject, items, transactions
 

@@ -7,9 +7,9 @@ import pytest
 from boto3.dynamodb.conditions import Attr, Key
 
 from onceward import Table, UsageError
-from onceward._data import queries
-from onceward._dynamodb.cache import ItemCache
-from onceward._engine import loop
+from onceward._core import loop
+from onceward._stores.dynamodb.algebra import queries
+from onceward._stores.dynamodb.api.cache import ItemCache
 from tests.support import ids, items, operations, outside, requests
 
 shop = Table("shop", key="pk", sort_key="sk", queried=True)

@@ -9,7 +9,7 @@ import pytest
 from boto3.dynamodb.conditions import Attr, Key
 
 from onceward import ConditionFailed, Table
-from onceward._data.conditions import Condition
+from onceward._stores.dynamodb.algebra.conditions import Condition
 from tests.support import outside
 
 things = Table("things", key="pk")

@@ -7,8 +7,8 @@ import pytest
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from onceward import Table
-from onceward._dynamodb import actions
-from onceward._dynamodb.cache import ItemCache
+from onceward._stores.dynamodb.api import actions
+from onceward._stores.dynamodb.api.cache import ItemCache
 from tests.support import operations, outside
 
 plain = Table("things", key="pk")

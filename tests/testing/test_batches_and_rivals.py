@@ -3,7 +3,7 @@
 import pytest
 
 from onceward import ConditionFailed, Consumer
-from onceward._staging.calls import Calls
+from onceward._core.calls.calls import Calls
 from onceward.testing import NotExactlyOnce, sweep
 from tests.testing.test_exactly_once_check import consuming, things
 

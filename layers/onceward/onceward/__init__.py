@@ -16,7 +16,7 @@ from onceward.errors import (
 )
 
 if TYPE_CHECKING:
-    from onceward._data.items import Table
+    from onceward._stores.dynamodb.algebra.items import Table
     from onceward.consumer import Consumer
     from onceward.destinations import Bus, Queue, Topic
     from onceward.message import Message

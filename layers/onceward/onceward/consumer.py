@@ -14,14 +14,16 @@ from typing import Any, TypeVar
 
 from onceward import outcomes
 from onceward._aws import responses, telemetry
-from onceward._decode import envelopes, keys, records
-from onceward._decode.identity import Declared
-from onceward._decode.routing import Handlers, Types
-from onceward._dynamodb import layout, receipts, wire
-from onceward._engine import direct, invocation
-from onceward._engine.intake.deploys import DeployCheck
-from onceward._engine.settings import Settings
-from onceward._staging import call_checks
+from onceward._core import invocation
+from onceward._core.calls import call_checks
+from onceward._core.decoding import envelopes, keys, records
+from onceward._core.decoding.routing import Handlers, Types
+from onceward._core.deploys.check import DeployCheck
+from onceward._core.deploys.identity import Declared
+from onceward._core.settings import Settings
+from onceward._core.stored import receipts
+from onceward._sources import direct
+from onceward._stores.dynamodb.api import layout, wire
 from onceward.errors import Discard, SetupError
 from onceward.outcomes import Outcome
 
@@ -94,7 +96,7 @@ class Consumer:
         self._declared = Declared(original_name == name, share_receipts, previous_type_field)
         self._settings = Settings(
             name=name,
-            table=wire.records(layout.Store(table, self._layout)),
+            table=wire.records(layout.RecordTable(table, self._layout)),
             handlers=Handlers(
                 original_name or name, type_field, decodes=decode is not None, fetches=bool(buckets)
             ),
@@ -198,7 +200,9 @@ class Consumer:
         attributes: Mapping[str, str | None] | None = None,
     ) -> Outcome:
         """`process`, without blocking the running event loop."""
-        from onceward._aws import event_loop  # importing asyncio would slow every cold start
+        from onceward._concurrency import (
+            event_loop,  # importing asyncio would slow every cold start
+        )
 
         job = partial(self.process, message, context, attributes=attributes)
         return await event_loop.in_thread(job)

@@ -12,9 +12,9 @@ import zlib
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from onceward._data import exact_json
-from onceward._decode.envelopes import text_of
-from onceward._decode.records import MAX_PAYLOAD_BYTES
+from onceward._core.decoding.envelopes import text_of
+from onceward._core.decoding.records import MAX_PAYLOAD_BYTES
+from onceward._json import exact_json
 from onceward.errors import InvalidMessage
 
 __all__ = ["csv_rows", "from_base64", "gunzip", "json_array", "json_lines"]

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from collections.abc import Callable, MutableMapping
 
-    from onceward._data.items import Item
+    from onceward._stores.dynamodb.algebra.items import Item
 
 
 class OncewardError(Exception):

@@ -9,12 +9,13 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from onceward._aws import responses, sdk, telemetry
-from onceward._data.error_codes import error_code
-from onceward._dynamodb import layout
-from onceward._dynamodb.relay_items import StreamRecord, put_back, with_outbox
+from onceward._aws import responses, telemetry
+from onceward._aws.error_codes import error_code
+from onceward._concurrency import jobs
 from onceward._outbox import delays, hops, outgoing, sending
 from onceward._outbox.parking import Parked
+from onceward._stores.dynamodb.api import layout
+from onceward._stores.dynamodb.api.relay_items import StreamRecord, put_back, with_outbox
 from onceward.errors import SetupError
 
 _LOOK = "`onceward outbox replay --dry-run` names the destinations of what is parked"
@@ -52,9 +53,9 @@ class Relay:
         start, remaining = time.monotonic(), context.get_remaining_time_in_millis() / 1000
         records = with_outbox(event, outgoing.ATTRIBUTE, self._layout)
         # Sending stops early, so that there is time to park what was not sent.
-        with sdk.deadline(start + remaining * 0.6):
+        with jobs.deadline(start + remaining * 0.6):
             accepted, leftovers = _send(records, self._scheduler, self._max_hops)
-        with sdk.deadline(start + remaining - min(remaining / 10, 1)):
+        with jobs.deadline(start + remaining - min(remaining / 10, 1)):
             errors = self._park(leftovers)
             failed = [left for left, error in zip(leftovers, errors, strict=True) if error]
             unfinished = {left.record for left in failed}
@@ -68,7 +69,7 @@ class Relay:
     def _put_back(self, records: list[StreamRecord]) -> set[StreamRecord]:
         """Returns the records that could not be put back on the stream."""
         job = partial(put_back, self._table, self._layout, outgoing.ATTRIBUTE)
-        errors = sdk.parallel([partial(job, record) for record in records])
+        errors = jobs.parallel([partial(job, record) for record in records])
         return {record for record, error in zip(records, errors, strict=True) if error is not None}
 
     def _park(self, leftovers: list[_Leftover]) -> list[str | None]:
@@ -76,10 +77,10 @@ class Relay:
 
         def park(parked: Parked | None) -> None:
             if parked is None:
-                raise sdk.OutOfTime
+                raise jobs.OutOfTime
             parked.store(self._table, self._layout)
 
-        results = sdk.parallel([partial(park, left.parked) for left in leftovers])
+        results = jobs.parallel([partial(park, left.parked) for left in leftovers])
         return [None if result is None else error_code(result) for result in results]
 
 

@@ -1,5 +1,5 @@
 """Names for tables and their items."""
 
-from onceward._data.items import Item, Table
+from onceward._stores.dynamodb.algebra.items import Item, Table
 
 __all__ = ["Item", "Table"]

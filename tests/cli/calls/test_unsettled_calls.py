@@ -3,7 +3,7 @@
 import pytest
 
 from onceward import Consumer, Retry, Table
-from onceward._dynamodb import layout
+from onceward._stores.dynamodb.api import layout
 from onceward.errors import CallInDoubt
 from onceward.local import StackError
 from onceward.local.faults import Killed

@@ -6,9 +6,9 @@ import pytest
 from pydantic import BaseModel
 
 from onceward import Consumer
-from onceward._dynamodb import failure_records
-from onceward._engine import loop
-from onceward._engine.policy.pace import Pace
+from onceward._core import loop
+from onceward._core.pace import Pace
+from onceward._core.stored import failure_records
 from onceward.local import StackError
 
 

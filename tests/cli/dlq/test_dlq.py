@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from onceward import Consumer, Discard, Poison, Table
-from onceward._dynamodb.failure_records import FailureRecord
+from onceward._core.stored.failure_records import FailureRecord
 from onceward.cli.dlq import reader
 from onceward.cli.dlq.letters import verdict_of
 from onceward.local import Response

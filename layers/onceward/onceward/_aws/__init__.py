@@ -1,4 +1,1 @@
-"""Talking to AWS: clients, deadlines, resending, the consumer's own queue, logs and metrics.
-
-It may use `_data` and the public errors. It knows nothing of receipts or handlers.
-"""
+"""Talking to AWS: clients, error codes, logs and metrics. It knows nothing of messages."""

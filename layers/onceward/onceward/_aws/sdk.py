@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
-import math
 import os
 import random
 import threading
-import time
-from collections.abc import Callable, Collection, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor, wait
-from contextlib import contextmanager
+from collections.abc import Callable
+from concurrent.futures import Future
 from contextvars import ContextVar, copy_context
 from typing import Any, TypeVar
 
@@ -18,12 +15,12 @@ from botocore.config import Config
 from botocore.exceptions import BotoCoreError, ClientError
 from botocore.handlers import add_retry_headers
 
-from onceward._aws import connections, pauses, threads
-from onceward._data.error_codes import error_code
+from onceward._aws import connections
+from onceward._aws.error_codes import error_code
+from onceward._concurrency import jobs, pauses, threads
 
 T = TypeVar("T")
 
-THREADS = 32
 READ_TIMEOUT = 3.0
 TRIES = 4
 _THROTTLES = {
@@ -39,25 +36,19 @@ _CONFIG = Config(
     connect_timeout=1,
     read_timeout=READ_TIMEOUT,
     retries={"mode": "standard", "total_max_attempts": 1},
-    max_pool_connections=THREADS,
+    max_pool_connections=jobs.THREADS,
     parameter_validation=False,
     tcp_keepalive=True,
     user_agent=f"Boto3/{boto3.__version__} Onceward",  # or it is built twice for each request
 )
 
-_deadline: ContextVar[float] = ContextVar("deadline", default=math.inf)
 requesting = ContextVar("requesting", default=False)  # tells our requests from a handler's own
 _clients: dict[str, Any] = {}
 _lock = threading.Lock()
-_pool = ThreadPoolExecutor(THREADS, initializer=threads.adopt)
 # For each service, what the package that knows its API does to a new client.
 set_up: dict[str, Callable[[Any], None]] = {}
 # What has been learnt from AWS and may be kept between invocations.
 cache: dict[str, Any] = {}
-
-
-class OutOfTime(Exception):
-    """The deadline came first. A request that was under way may still take effect."""
 
 
 def client(service: str) -> Any:
@@ -88,8 +79,8 @@ def reset() -> None:
 
 
 def _after_fork() -> None:
-    global _lock, _pool
-    _lock, _pool = threading.Lock(), ThreadPoolExecutor(THREADS, initializer=threads.adopt)
+    global _lock
+    _lock = threading.Lock()
     reset()
 
 
@@ -97,29 +88,11 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_after_fork)
 
 
-@contextmanager
-def deadline(instant: float) -> Iterator[None]:
-    """Requests made inside the block end by this `time.monotonic()` instant."""
-    token = _deadline.set(instant)
-    try:
-        yield
-    finally:
-        _deadline.reset(token)
-
-
-def time_left() -> float:
-    return _deadline.get() - time.monotonic()
-
-
 def _bound_request(context: dict[str, Any], **_: Any) -> None:
-    left = time_left()
+    left = jobs.time_left()
     if left <= 0:
-        raise OutOfTime
+        raise jobs.OutOfTime
     context["read_timeout"] = min(left, READ_TIMEOUT)
-
-
-def pause(seconds: float) -> None:
-    time.sleep(max(min(seconds, time_left()), 0))
 
 
 def is_throttle(error: BaseException) -> bool:
@@ -147,12 +120,7 @@ def request(service: str, operation: str, **parameters: Any) -> Any:
                 raise
         finally:
             requesting.reset(token)
-        pause(pauses.retry_pause(tries, random.random()))
-
-
-def start(job: Callable[[], T]) -> Future[T]:
-    """Jobs run on the pool, so they must not wait for other jobs."""
-    return _pool.submit(copy_context().run, job)
+        jobs.pause(pauses.retry_pause(tries, random.random()))
 
 
 def start_and_see_off(job: Callable[[], T]) -> Future[T]:
@@ -164,38 +132,7 @@ def start_and_see_off(job: Callable[[], T]) -> Future[T]:
     word: threads.Mailbox[bool] = threads.Mailbox()
     context = copy_context()
     context.run(connections.on_waiting.set, lambda: word.put(True))
-    future = _pool.submit(context.run, job)
+    future = context.run(jobs.start, job)
     future.add_done_callback(lambda _: word.put(True))
-    word.poll(min(time_left(), READ_TIMEOUT))
+    word.poll(min(jobs.time_left(), READ_TIMEOUT))
     return future
-
-
-def await_all(futures: Collection[Future[T]]) -> None:
-    """Wait until they are done, or the deadline comes."""
-    left = time_left()
-    wait(futures, timeout=None if left == math.inf else max(left, 0))
-
-
-def end_of(future: Future[T]) -> T | Exception:
-    """Its result or its error. A job that has not ended is given up on."""
-    if future.cancel() or not future.done():
-        return OutOfTime()
-    try:
-        return future.result()
-    except Exception as error:
-        return error
-
-
-def parallel(jobs: Sequence[Callable[[], T]]) -> list[T | Exception]:
-    """Each job's result or error."""
-    futures = [start(job) for job in jobs]
-    await_all(futures)
-    return [end_of(future) for future in futures]
-
-
-def run(job: Callable[[], T]) -> T:
-    """One job, on the pool: the deadline then holds even if a name lookup or a reply stalls."""
-    (result,) = parallel([job])
-    if isinstance(result, Exception):
-        raise result
-    return result

@@ -20,11 +20,11 @@ from typing import Any, NamedTuple
 from botocore.exceptions import ClientError
 
 from onceward._aws import sdk
-from onceward._data.error_codes import error_code
-from onceward._dynamodb import relay_items
-from onceward._dynamodb.layout import DEFAULT, Layout
+from onceward._aws.error_codes import error_code
 from onceward._outbox import outgoing
 from onceward._outbox.outgoing import Outgoing
+from onceward._stores.dynamodb.api import relay_items
+from onceward._stores.dynamodb.api.layout import DEFAULT, Layout
 
 SERVICE = "scheduler"
 PREFIX = "onceward:delayed#"

@@ -10,7 +10,8 @@ from functools import partial
 from typing import NamedTuple
 
 from onceward._aws import sdk
-from onceward._data.error_codes import error_code
+from onceward._aws.error_codes import error_code
+from onceward._concurrency import jobs
 from onceward._outbox import outgoing
 from onceward._outbox.outgoing import Outgoing
 from onceward.errors import StoreError
@@ -22,13 +23,13 @@ MAX_BYTES = 32 * 1024 * 1024  # for all that one message offloads; a consumer re
 _POINTER_CLASS = "software.amazon.payloadoffloading.PayloadS3Pointer"
 
 
-class Payload(NamedTuple):
+class Upload(NamedTuple):
     bucket: str
     key: str
     data: bytes
 
 
-def offloaded(message: Outgoing, data: bytes, bucket: str, place: str) -> tuple[Outgoing, Payload]:
+def offloaded(message: Outgoing, data: bytes, bucket: str, place: str) -> tuple[Outgoing, Upload]:
     """The message with a pointer for its body, and what must be in S3 before it is committed.
 
     The key depends on the content, so a run that does not commit cannot overwrite the object of
@@ -42,12 +43,12 @@ def offloaded(message: Outgoing, data: bytes, bucket: str, place: str) -> tuple[
     attributes = {k: v for k, v in message.attributes.items() if k not in outgoing.SIZE_ATTRIBUTES}
     attributes[outgoing.SIZE_ATTRIBUTES[0]] = {"DataType": "Number", "StringValue": str(len(data))}
     body = json.dumps(pointer, separators=(",", ":"))
-    return replace(message, body=body, attributes=attributes), Payload(bucket, key, data)
+    return replace(message, body=body, attributes=attributes), Upload(bucket, key, data)
 
 
-def upload(payloads: Sequence[Payload]) -> None:
+def upload(payloads: Sequence[Upload]) -> None:
     put = partial(sdk.request, "s3", "put_object")
-    jobs = [partial(put, Bucket=each.bucket, Key=each.key, Body=each.data) for each in payloads]
-    for result in sdk.parallel(jobs):
+    puts = [partial(put, Bucket=each.bucket, Key=each.key, Body=each.data) for each in payloads]
+    for result in jobs.parallel(puts):
         if isinstance(result, Exception):
             raise StoreError(f"S3 did not take the payload: {error_code(result)}") from result

@@ -6,9 +6,9 @@ import hashlib
 import time
 from dataclasses import asdict, dataclass
 
-from onceward._dynamodb import relay_items
-from onceward._dynamodb.layout import Layout
 from onceward._outbox import outgoing
+from onceward._stores.dynamodb.api import relay_items
+from onceward._stores.dynamodb.api.layout import Layout
 
 PREFIX = "onceward:parked#"
 UNREADABLE = "UnreadableOutbox"

@@ -12,7 +12,7 @@ from collections.abc import Mapping
 from datetime import datetime, timedelta
 from typing import Any, NamedTuple
 
-from onceward._data import exact_json, plain
+from onceward._json import exact_json, plain
 from onceward._outbox import hops, offloading, outgoing
 from onceward._outbox.outgoing import Outgoing
 from onceward.destinations import Bus, Destination, Queue, Topic
@@ -43,7 +43,7 @@ class _Staged(str):
     number = -1  # among all that the run has staged, some of which a savepoint may have dropped
     stored_bytes = len(outgoing.join([])) - 1
     offloaded_bytes = 0
-    payload: offloading.Payload | None = None
+    payload: offloading.Upload | None = None
 
 
 def seal(staged: list[str]) -> str:

@@ -7,8 +7,9 @@ from collections import defaultdict, deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
-from onceward._aws import resending, sdk
-from onceward._data.error_codes import error_code
+from onceward._aws import sdk
+from onceward._aws.error_codes import error_code
+from onceward._concurrency import jobs, resending
 from onceward._outbox import delays, outgoing, services
 from onceward._outbox.outgoing import Outgoing
 from onceward._outbox.services import Entry, Failure
@@ -20,7 +21,7 @@ PATIENCE = 8.0
 PATIENCE_WHEN_DOWN = 0.5
 DOWN_FOR = 60.0
 _SENDERS = 8  # for one destination
-_ALL_SENDERS = sdk.THREADS - 8  # even if all of them hang, some threads stay free for parking
+_ALL_SENDERS = jobs.THREADS - 8  # even if all of them hang, some threads stay free for parking
 # These errors are about the destination itself, so sending the entries singly would not help.
 _CLOSED = ("NonExistentQueue", "QueueDoesNotExist", "NotFound")
 
@@ -104,10 +105,10 @@ def deliver(chains: Sequence[Chain]) -> None:
         for index, chain in enumerate(waiting):  # a request's worth at a time, so that each is full
             shares[index // _per_request(service) % width].append(chain)
         senders += [_Sender(service, target, share) for share in shares.values()]
-    for sender, error in zip(senders, sdk.parallel([one.send for one in senders]), strict=True):
+    for sender, error in zip(senders, jobs.parallel([one.send for one in senders]), strict=True):
         # If time ran out for a sender that was making progress or had not started, its destination
         # is not at fault. Its chains get no error, so the caller can try them again.
-        if error is not None and (not isinstance(error, sdk.OutOfTime) or sender.stuck):
+        if error is not None and (not isinstance(error, jobs.OutOfTime) or sender.stuck):
             sender.give_up(error_code(error))
 
 
@@ -128,12 +129,12 @@ class _Sender:
         self.stuck = False  # it has started, and nothing has been accepted
 
     def send(self) -> None:
-        end = time.monotonic() + sdk.time_left()
+        end = time.monotonic() + jobs.time_left()
         self.stuck = True
         while self._waiting:
             now = time.monotonic()
             down = now < sdk.cache.get(self._down, now)
-            with sdk.deadline(min(end, now + (PATIENCE_WHEN_DOWN if down else PATIENCE))):
+            with jobs.deadline(min(end, now + (PATIENCE_WHEN_DOWN if down else PATIENCE))):
                 # Any progress ends these tries, so the next request starts with full patience.
                 stalled = resending.until_done(
                     lambda same: [] if self._step() else same, [self], TRIES

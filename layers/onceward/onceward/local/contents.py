@@ -6,10 +6,10 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
-from onceward._data import values
-from onceward._data.values import Attributes
-from onceward._dynamodb import failure_records
+from onceward._core.stored import failure_records
 from onceward._outbox import delays, outgoing, parking
+from onceward._stores.dynamodb.algebra import values
+from onceward._stores.dynamodb.algebra.values import Attributes
 from onceward.local.invocation import Invocation
 from onceward.local.made_calls import MadeCall
 from onceward.local.names import StackError

@@ -13,20 +13,23 @@ from decimal import Decimal
 from functools import partial
 from typing import Any
 
-from onceward._aws import sdk
-from onceward._data.plans import Change
-from onceward._data.values import Attributes
-from onceward._dynamodb import call_records, receipts, wire, writes
-from onceward._dynamodb.call_records import CallState
-from onceward._dynamodb.faults import request_error
-from onceward._dynamodb.layout import Store
+from onceward._concurrency import jobs
+from onceward._core.stored import call_records, receipts
+from onceward._core.stored.call_records import CallState
+from onceward._stores.dynamodb.algebra.plans import Change
+from onceward._stores.dynamodb.algebra.values import Attributes
+from onceward._stores.dynamodb.api import wire, writes
+from onceward._stores.dynamodb.api.faults import request_error
+from onceward._stores.dynamodb.api.layout import RecordTable
 
 REPEAT = "repeat"  # not a state: it restarts the 23 hours in which a doubt may be cleared up
 DECISIONS = (CallState.KEPT, CallState.UNDONE, REPEAT)
 EVERY_CALL = ""  # stands for a name in a decision about all the calls that are not named
 
 Items = Mapping[str, Attributes]  # by id
-_IDS = wire.records(Store("idempotency"))  # only for working out ids, which are the same anywhere
+_IDS = wire.records(
+    RecordTable("idempotency")
+)  # only for working out ids, which are the same anywhere
 
 
 class Unsettled(Exception):
@@ -238,10 +241,10 @@ def _restarted(record: Attributes) -> Change:
     return call_records.replacing(record, old | record | {"since": Decimal(int(time.time()))})
 
 
-def store(table: Store, changes: Mapping[str, Change]) -> None:
+def store(table: RecordTable, changes: Mapping[str, Change]) -> None:
     records = wire.records(table)
-    jobs = [partial(writes.conditional_job, records[key], one) for key, one in changes.items()]
-    for end in sdk.parallel(jobs):
+    puts = [partial(writes.conditional_job, records[key], one) for key, one in changes.items()]
+    for end in jobs.parallel(puts):
         if isinstance(end, Exception):
             raise request_error(end) from end
         if not end:

@@ -9,7 +9,7 @@ from contextlib import nullcontext
 from types import ModuleType
 from typing import Any, Self
 
-from onceward._data.items import Table
+from onceward._stores.dynamodb.algebra.items import Table
 from onceward.consumer import Consumer
 from onceward.destinations import Destination
 from onceward.local.invocation import Invocation

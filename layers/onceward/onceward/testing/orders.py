@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from itertools import islice, permutations
 from typing import Any
 
-from onceward._dynamodb import layout
+from onceward._stores.dynamodb.api import layout
 from onceward.local.invocation import Invocation
 from onceward.local.protocol import Request
 from onceward.local.runtime.pollers import Poller, QueuePoller

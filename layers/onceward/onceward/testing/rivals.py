@@ -12,9 +12,10 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import TYPE_CHECKING, Any
 
-from onceward._data.values import Attributes
-from onceward._dynamodb import receipts, wire
-from onceward._dynamodb.call_records import CallState
+from onceward._core.stored import receipts
+from onceward._core.stored.call_records import CallState
+from onceward._stores.dynamodb.algebra.values import Attributes
+from onceward._stores.dynamodb.api import wire
 from onceward.local.faults import Send
 from onceward.local.invocation import Invocation
 from onceward.local.protocol import Request, Response

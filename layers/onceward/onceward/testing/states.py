@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from decimal import Decimal
 from typing import Any
 
-from onceward._data import values
+from onceward._stores.dynamodb.algebra import values
 from onceward.local.contents import Contents
 from onceward.local.template.blueprint import TABLE
 

@@ -29,8 +29,8 @@ from typing import Any
 from unittest.mock import patch
 from weakref import WeakKeyDictionary
 
-from onceward._engine.running.timer import Watch
-from onceward._staging.endings import calling
+from onceward._core.endings import calling
+from onceward._core.running.timer import Watch
 from onceward.local.isolation import require_loopback
 from onceward.local.names import StackError
 

@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from onceward._engine.running import outside
+from onceward._stores.dynamodb.batching import outside
 from onceward.testing.strays import is_own
 
 

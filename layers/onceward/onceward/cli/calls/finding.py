@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
-from onceward._data.values import Attributes
-from onceward._dynamodb.layout import Store, looks_like_id
+from onceward._stores.dynamodb.algebra.values import Attributes
+from onceward._stores.dynamodb.api.layout import RecordTable, looks_like_id
 from onceward.cli.common.output import CliError
 from onceward.cli.deployed.deployment import Deployment
 from onceward.cli.deployed.items import get_items, scan
@@ -16,7 +16,7 @@ from onceward.local.made_calls import MadeCall
 
 
 class Found(NamedTuple):
-    table: Store
+    table: RecordTable
     stored: dict[str, Attributes]  # the items under the receipt ids
     calls: list[MadeCall]
 
@@ -38,7 +38,7 @@ def find(deployment: Deployment, receipt_ids: Sequence[str]) -> list[Found]:
     return found
 
 
-def _listing_ids(dynamodb: Any, table: Store) -> list[str]:
+def _listing_ids(dynamodb: Any, table: RecordTable) -> list[str]:
     ids = []
 
     def visit(item: Attributes) -> None:

@@ -5,8 +5,8 @@ from __future__ import annotations
 from contextlib import suppress
 from typing import Any
 
-from onceward._dynamodb import layout as layouts
-from onceward._dynamodb.layout import VARIABLE, Layout
+from onceward._stores.dynamodb.api import layout as layouts
+from onceward._stores.dynamodb.api.layout import VARIABLE, Layout
 from onceward.cli.check.findings import Problems
 from onceward.cli.check.sources import Source
 from onceward.cli.check.template import Resource, Undecided

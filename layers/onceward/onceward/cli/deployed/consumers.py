@@ -5,13 +5,13 @@ from __future__ import annotations
 import json
 from typing import Any
 
-from onceward._dynamodb import registry
-from onceward._dynamodb.layout import Store
+from onceward._core.stored import registry
+from onceward._stores.dynamodb.api.layout import RecordTable
 from onceward.cli.deployed.deployment import Source
 from onceward.cli.deployed.items import get_items
 
 
-def entries_of(dynamodb: Any, table: Store, ids: list[str]) -> list[Any]:
+def entries_of(dynamodb: Any, table: RecordTable, ids: list[str]) -> list[Any]:
     items = get_items(dynamodb, table, ids)
     return [entry for key in ids if key in items for entry in json.loads(items[key]["entries"])]
 

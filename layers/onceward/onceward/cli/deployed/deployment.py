@@ -13,9 +13,10 @@ import boto3
 from botocore.config import Config
 
 from onceward._aws import sdk
-from onceward._dynamodb import layout
-from onceward._dynamodb.layout import Store
+from onceward._concurrency import jobs
 from onceward._outbox import delays
+from onceward._stores.dynamodb.api import layout
+from onceward._stores.dynamodb.api.layout import RecordTable
 from onceward.cli.common.output import CliError
 from onceward.errors import SetupError
 from onceward.local.names import choose, short_name
@@ -24,7 +25,7 @@ _CONFIG = Config(
     connect_timeout=5,
     read_timeout=30,
     retries={"mode": "standard"},
-    max_pool_connections=sdk.THREADS,
+    max_pool_connections=jobs.THREADS,
 )
 
 
@@ -57,7 +58,7 @@ class Source:
     variables: dict[str, str] = field(compare=False, repr=False)  # its function's
 
     @property
-    def store(self) -> Store:
+    def store(self) -> RecordTable:
         return _store(self.name, self.variables)
 
     @property
@@ -65,9 +66,9 @@ class Source:
         return str(self.mapping["State"])
 
 
-def _store(function: str, variables: dict[str, str]) -> Store:
+def _store(function: str, variables: dict[str, str]) -> RecordTable:
     try:
-        return Store(variables["IDEMPOTENCY_TABLE"], layout.of(variables))
+        return RecordTable(variables["IDEMPOTENCY_TABLE"], layout.of(variables))
     except SetupError as error:
         raise CliError(f"{function}'s {error}") from None
 
@@ -194,7 +195,7 @@ class Deployment:
         reply = self.sqs.list_dead_letter_source_queues(QueueUrl=dead.url)
         return len(reply.get("queueUrls", ())) > known
 
-    def stores(self) -> list[Store]:
+    def stores(self) -> list[RecordTable]:
         """The idempotency tables that the functions use, once for each layout."""
         functions = [name for kind, name in self._logical if kind == "AWS::Lambda::Function"]
         if self._function:
@@ -207,14 +208,14 @@ class Deployment:
             )
         return sorted(stores, key=lambda store: (store.name, store.layout.text))
 
-    def store_named(self, table: str) -> Store:
+    def store_named(self, table: str) -> RecordTable:
         """For what the relay stores, which is the same in every partition's layout."""
         first, *others = (store for store in self.stores() if store.name == table)
         if not all(first.layout.agrees_with(other.layout) for other in others):
             raise CliError(f"the functions that use {table} differ in {layout.VARIABLE}")
         return first
 
-    def scheduler_roles(self) -> dict[Store, str | None]:
+    def scheduler_roles(self) -> dict[RecordTable, str | None]:
         """Each idempotency table, with the role that its relay gives to schedules, if any."""
         roles: dict[str, str | None] = {store.name: None for store in self.stores()}
         for mapping in self.mappings:

@@ -8,17 +8,19 @@ from functools import partial
 from threading import Event
 from typing import Any
 
-from onceward._aws.resending import until_done
-from onceward._data import values
-from onceward._dynamodb import wire
-from onceward._dynamodb.layout import Store
+from onceward._concurrency.resending import until_done
+from onceward._stores.dynamodb.algebra import values
+from onceward._stores.dynamodb.api import wire
+from onceward._stores.dynamodb.api.layout import RecordTable
 from onceward.cli.common.output import CliError, progress
 
 _SEGMENTS = 4
 _MOST_KEYS = 100
 
 
-def get_items(dynamodb: Any, table: Store, ids: Iterable[str]) -> dict[str, values.Attributes]:
+def get_items(
+    dynamodb: Any, table: RecordTable, ids: Iterable[str]
+) -> dict[str, values.Attributes]:
     """The items that exist, by id. One that could not be read is an error, never "absent"."""
     layout = table.layout
     by_key = {tuple(layout.key(item_id).values()): item_id for item_id in ids}
@@ -39,13 +41,13 @@ def get_items(dynamodb: Any, table: Store, ids: Iterable[str]) -> dict[str, valu
     return {item_id: layout.record(item_id, item) for item_id, item in named}
 
 
-def key_of(table: Store, item_id: str) -> dict[str, Any]:
+def key_of(table: RecordTable, item_id: str) -> dict[str, Any]:
     return {name: wire.to_wire(part) for name, part in table.layout.key(item_id).items()}
 
 
 def scan(
     dynamodb: Any,
-    table: Store,
+    table: RecordTable,
     names: Sequence[str],
     visit: Callable[[values.Attributes], None],
     prefix: str = "",

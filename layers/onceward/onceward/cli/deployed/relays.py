@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from typing import Any
 
-from onceward._data.values import Attributes
 from onceward._outbox import outgoing, parking
+from onceward._stores.dynamodb.algebra.values import Attributes
 from onceward.cli.deployed.deployment import Deployment, function_name
 from onceward.cli.deployed.items import scan
 

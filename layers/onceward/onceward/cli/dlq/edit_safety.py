@@ -13,11 +13,11 @@ from contextlib import suppress
 from itertools import starmap
 from typing import Any
 
-from onceward._data import exact_json
-from onceward._data.values import Attributes
-from onceward._decode.envelopes import Payload
-from onceward._dynamodb.layout import Store
-from onceward._dynamodb.receipts import is_completed, receipt_id
+from onceward._core.decoding.envelopes import Payload
+from onceward._core.stored.receipts import is_completed, receipt_id
+from onceward._json import exact_json
+from onceward._stores.dynamodb.algebra.values import Attributes
+from onceward._stores.dynamodb.api.layout import RecordTable
 from onceward.cli.deployed.items import get_items, scan
 from onceward.cli.dlq.edits import pretty
 from onceward.cli.dlq.keys import payloads_of
@@ -37,7 +37,7 @@ _CALLED = (
 class EditCheck:
     def __init__(self, dynamodb: Any) -> None:
         self._dynamodb = dynamodb
-        self._unlisted: dict[Store, set[str]] = {}
+        self._unlisted: dict[RecordTable, set[str]] = {}
 
     def check(self, letter: Letter, body: str, standing: Collection[MadeCall]) -> None:
         """Raises Unsettled unless the edit is safe. `standing` are the calls not undone."""

@@ -10,11 +10,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from onceward._decode import envelopes, keys
-from onceward._decode.envelopes import Payload
-from onceward._decode.identity import UNTYPED, Reader, Scheme
-from onceward._decode.routing import type_of
-from onceward._dynamodb import registry
+from onceward._core.decoding import envelopes, keys
+from onceward._core.decoding.envelopes import Payload
+from onceward._core.decoding.routing import type_of
+from onceward._core.deploys.identity import UNTYPED, Deployed, Scheme
+from onceward._core.stored import registry
 from onceward.cli.deployed.consumers import consumer_names, entries_of
 from onceward.cli.deployed.deployment import Source
 from onceward.cli.dlq.reader import Received
@@ -43,7 +43,7 @@ def payloads_of(message: Received) -> list[Payload]:
 class KeyRules:
     """`reader` is None for a consumer that has stored no record."""
 
-    reader: Reader | None = None
+    reader: Deployed | None = None
     names: Sequence[str] = ()  # those that the consumer has had
 
     @classmethod

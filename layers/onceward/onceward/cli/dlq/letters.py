@@ -8,11 +8,11 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any
 
-from onceward._data.values import Attributes
-from onceward._dynamodb import failure_records
-from onceward._dynamodb.failure_records import FailureRecord
-from onceward._dynamodb.layout import Store
-from onceward._dynamodb.receipts import is_completed, receipt_id
+from onceward._core.stored import failure_records
+from onceward._core.stored.failure_records import FailureRecord
+from onceward._core.stored.receipts import is_completed, receipt_id
+from onceward._stores.dynamodb.algebra.values import Attributes
+from onceward._stores.dynamodb.api.layout import RecordTable
 from onceward.cli.common.output import timestamp
 from onceward.cli.deployed.deployment import Source
 from onceward.cli.deployed.items import get_items
@@ -22,7 +22,7 @@ from onceward.local import made_calls
 from onceward.local.made_calls import MadeCall
 from onceward.local.names import short_name
 
-_UNKNOWN = Store("")
+_UNKNOWN = RecordTable("")
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class Verdict:
 class Letter:
     message: Received
     source: Source | None  # None when it cannot be told which queue it came from
-    table: Store  # the idempotency table. Its name is "" if that is not known either.
+    table: RecordTable  # the idempotency table. Its name is "" if that is not known either.
     record: FailureRecord | None
     rules: KeyRules
     # What the table holds under its receipt ids: receipts, and lists of calls.
@@ -142,7 +142,7 @@ class Letters:
 
     def of(self, page: Sequence[Received]) -> list[Letter]:
         wanted = [failure_records.record_id(message["MessageId"]) for message in page]
-        records: dict[str, tuple[Store, FailureRecord]] = {}
+        records: dict[str, tuple[RecordTable, FailureRecord]] = {}
         for table in {source.store for source in self._sources}:
             for item in self._get(table, wanted).values():
                 records[item["message_id"]] = table, FailureRecord.from_item(item)
@@ -171,7 +171,7 @@ class Letters:
                 return source
         return None
 
-    def _look_up(self, table: Store, letters: list[Letter]) -> None:
+    def _look_up(self, table: RecordTable, letters: list[Letter]) -> None:
         get = partial(self._get, table)
         stored = get(key for letter in letters for key in letter.receipt_ids)
         calls = made_calls.read(stored, get)

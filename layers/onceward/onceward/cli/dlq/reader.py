@@ -14,7 +14,7 @@ from typing import Any, Self
 
 from botocore.exceptions import BotoCoreError, ClientError
 
-from onceward._aws.resending import until_done
+from onceward._concurrency.resending import until_done
 from onceward.cli.common.output import CliError, count, note
 from onceward.cli.deployed.deployment import Queue
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from onceward._dynamodb.call_records import CallState
+from onceward._core.stored.call_records import CallState
 from onceward._outbox import services
 from onceward.cli.common.output import note
 from onceward.cli.deployed.deployment import Queue

@@ -10,10 +10,10 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from onceward._data.values import Attributes
-from onceward._dynamodb.layout import Store
-from onceward._dynamodb.relay_items import AGAIN_PREFIX
 from onceward._outbox import delays, outgoing, parking, sending
+from onceward._stores.dynamodb.algebra.values import Attributes
+from onceward._stores.dynamodb.api.layout import RecordTable
+from onceward._stores.dynamodb.api.relay_items import AGAIN_PREFIX
 from onceward.cli.common.output import CliError, progress, timestamp
 from onceward.cli.deployed.items import key_of, scan
 
@@ -35,7 +35,7 @@ class Tally:
 
 @dataclass(frozen=True, slots=True)
 class _Stored:
-    table: Store
+    table: RecordTable
     id: str
     messages: str
     time: int
@@ -48,14 +48,14 @@ class Replay:
         self._until = math.inf if until is None else until
         # For each (table, receipt id): the messages stored in the receipt, and any that were
         # parked.
-        self._found: dict[tuple[Store, str], list[_Stored]] = {}
+        self._found: dict[tuple[RecordTable, str], list[_Stored]] = {}
         self._lifetimes: set[tuple[int, str]] = set()
-        self._roles: Mapping[Store, str | None] = {}
+        self._roles: Mapping[RecordTable, str | None] = {}
         self.tallies: dict[str, Tally] = {}
         self.unreadable: list[str] = []
         self.fifo = 0  # messages that a FIFO destination may have dropped as repeats
 
-    def find(self, tables: Mapping[Store, str | None]) -> None:
+    def find(self, tables: Mapping[RecordTable, str | None]) -> None:
         """`tables` gives each idempotency table with the role that its schedules run under."""
         now, self._roles = time.time(), tables
         for table in tables:
@@ -71,7 +71,7 @@ class Replay:
                 f" {timestamp(earliest)} could miss some messages and repeat others' effects"
             )
 
-    def _visit(self, table: Store, item: Attributes) -> None:
+    def _visit(self, table: RecordTable, item: Attributes) -> None:
         if item["id"].startswith(parking.PREFIX):
             stored = _Stored(
                 table, item["id"], item["messages"], int(item["parked_at"]), parked=True

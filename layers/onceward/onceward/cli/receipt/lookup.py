@@ -13,10 +13,10 @@ from decimal import Decimal
 from itertools import product
 from typing import Any
 
-from onceward._data import exact_json
-from onceward._data.values import Attributes
-from onceward._decode.keys import is_incomplete
-from onceward._dynamodb.receipts import receipt_id
+from onceward._core.decoding.keys import is_incomplete
+from onceward._core.stored.receipts import receipt_id
+from onceward._json import exact_json
+from onceward._stores.dynamodb.algebra.values import Attributes
 from onceward.cli.common.output import CliError, note
 from onceward.cli.deployed.consumers import consumer_names
 from onceward.cli.deployed.deployment import Deployment

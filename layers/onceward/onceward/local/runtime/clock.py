@@ -12,7 +12,7 @@ from unittest.mock import patch
 
 import time_machine
 
-from onceward._aws import sdk
+from onceward._concurrency import jobs
 
 
 class Clock:
@@ -52,11 +52,11 @@ class Clock:
             self.advance(seconds)
 
         def pause(seconds: float) -> None:
-            sleep(max(min(seconds, sdk.time_left()), 0))
+            sleep(max(min(seconds, jobs.time_left()), 0))
 
         with (
             patch.object(time, "monotonic", lambda: monotonic() + paused),
-            patch.object(sdk, "pause", pause),
+            patch.object(jobs, "pause", pause),
             patch("botocore.endpoint.time", SimpleNamespace(sleep=sleep, time=time.time)),
         ):
             yield

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from onceward._engine.settings import Recent
+from onceward._core.settings import Recent
 from onceward.consumer import Consumer
 from onceward.local.faults import Killed
 from onceward.local.invocation import Invocation

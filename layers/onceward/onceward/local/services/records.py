@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from onceward._data.plans import Change
-from onceward._data.values import Attributes
-from onceward._dynamodb import layout as layouts
-from onceward._dynamodb.layout import Layout
+from onceward._stores.dynamodb.algebra.plans import Change
+from onceward._stores.dynamodb.algebra.values import Attributes
+from onceward._stores.dynamodb.api import layout as layouts
+from onceward._stores.dynamodb.api.layout import Layout
 from onceward.errors import SetupError
 from onceward.local.names import StackError
 from onceward.local.services import tables

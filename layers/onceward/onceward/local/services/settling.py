@@ -6,8 +6,8 @@ import json
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
-from onceward._data.values import Attributes
-from onceward._dynamodb import registry
+from onceward._core.stored import registry
+from onceward._stores.dynamodb.algebra.values import Attributes
 from onceward.local import made_calls
 from onceward.local.made_calls import EVERY_CALL, Items, MadeCall, Unsettled
 from onceward.local.names import StackError

@@ -10,9 +10,9 @@ from typing import Any
 from moto.dynamodb.exceptions import DynamodbException
 from moto.dynamodb.responses import validate_put_has_empty_keys
 
-from onceward._data import values
-from onceward._data.values import Attributes
-from onceward._dynamodb import wire
+from onceward._stores.dynamodb.algebra import values
+from onceward._stores.dynamodb.algebra.values import Attributes
+from onceward._stores.dynamodb.api import wire
 from onceward.errors import InvalidEffect
 from onceward.local.names import StackError
 from onceward.local.protocol import Request

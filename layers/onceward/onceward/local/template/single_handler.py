@@ -8,9 +8,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from onceward._aws import responses
-from onceward._data.items import Table
-from onceward._dynamodb import layout as layouts
 from onceward._outbox import delays
+from onceward._stores.dynamodb.algebra.items import Table
+from onceward._stores.dynamodb.api import layout as layouts
 from onceward.destinations import Bus, Queue, Topic
 from onceward.local.names import StackError
 from onceward.local.template import blueprint as types

@@ -20,7 +20,7 @@ from moto.dynamodb.models.dynamo_type import DynamoType, Item
 from moto.dynamodb.models.table import Table
 from moto.dynamodb.models.utilities import dynamo_to_dict
 
-from onceward._data.values import Attributes
+from onceward._stores.dynamodb.algebra.values import Attributes
 from onceward.local import faults
 from onceward.local.names import ACCOUNT, REGION
 from onceward.local.protocol import Request, Response

@@ -1,0 +1,53 @@
+"""Lets threads that need the same kind of request at about the same time share one."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Sequence
+from typing import Generic, TypeVar
+
+from onceward._concurrency import threads
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+# The first thread waits for others until none has come for this many seconds, a few times at most.
+QUIET_SECONDS = 0.002
+MAX_WAITS = 5
+
+
+class Shared(Generic[T, R]):
+    """`send` takes the entries of all the waiting threads, and returns a result for each."""
+
+    def __init__(self, send: Callable[[list[T]], Sequence[R]]) -> None:
+        self._send = send
+        self._lock = threading.Lock()
+        self._waiting: list[tuple[T, threads.Mailbox[R | BaseException]]] = []
+
+    def submit(self, entry: T) -> R:
+        reply: threads.Mailbox[R | BaseException] = threads.Mailbox()
+        with self._lock:
+            self._waiting.append((entry, reply))
+            first = len(self._waiting) == 1
+        if first:
+            self._send_for_all(reply)
+        result = reply.get()
+        if isinstance(result, BaseException):
+            raise result
+        return result
+
+    def _send_for_all(self, own: threads.Mailbox[R | BaseException]) -> None:
+        for _ in range(MAX_WAITS):
+            count = len(self._waiting)
+            own.poll(QUIET_SECONDS)
+            if len(self._waiting) == count:
+                break
+        with self._lock:
+            waiting, self._waiting = self._waiting, []
+        results: Sequence[R | BaseException]
+        try:
+            results = self._send([entry for entry, _ in waiting])
+        except BaseException as error:
+            results = [error] * len(waiting)
+        for index, (_, reply) in enumerate(waiting):
+            reply.put(results[index])

@@ -1,0 +1,1 @@
+"""`tx.call`: effects outside the store, which cannot be rolled back."""

@@ -1,0 +1,321 @@
+"""`tx.call`: effects outside DynamoDB, which cannot be rolled back.
+
+A call that was made, or may have been, must belong to the run that commits. If that run leaves it
+out, changes its arguments or does not wait for it, then its undo runs, or else the message fails
+and says which call was made. No run commits while a call is in doubt.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import inspect
+import json
+import threading
+from collections.abc import Coroutine
+from dataclasses import dataclass
+from decimal import Decimal
+from functools import partial
+from typing import Any
+
+from onceward._concurrency import jobs
+from onceward._core.calls import call_checks, call_results
+from onceward._core.calls.call_checks import Function
+from onceward._core.calls.closures import Carried, closed_over, short_hash
+from onceward._core.calls.ledger import Call, Claim, Host, Ledger, Memory, Tools
+from onceward._core.calls.making import KEEP, REVERSE, Maker, Problem, Unwanted
+from onceward._core.endings import Gate, Scope, calling
+from onceward._core.stored import call_records
+from onceward._core.stored.call_records import CallState
+from onceward._json import exact_json
+from onceward._stores.dynamodb.algebra.values import Attributes
+from onceward._stores.dynamodb.staging.savepoints import Savepoints
+from onceward.errors import CallInDoubt, InvalidEffect, UsageError
+
+
+@dataclass(eq=False)
+class _Try:
+    """One use of `tx.call`. It does not hold the function, which may hold `tx`."""
+
+    name: str
+    arguments: Any  # as they are compared
+    about: Attributes
+    scope: Scope
+    as_undo: Function | None  # the function, if it is also registered as an undo
+    digest: str = ""
+    given_up: bool = False  # it raised, or its `await` was cancelled
+
+    @property
+    def counts(self) -> bool:
+        """Whether the handler has its result or will get it, and goes on from that."""
+        return not (self.given_up or self.scope.dropped)
+
+
+class Calls:
+    """One run's calls. The handler's threads and tasks may make several at once."""
+
+    def __init__(
+        self,
+        memory: Memory,
+        gate: Gate,
+        savepoints: Savepoints,
+        host: Host,
+        tools: Tools,
+        handler: Function,
+    ) -> None:
+        self._memory, self._gate, self._savepoints = memory, gate, savepoints
+        self._host, self._tools, self._handler = host, tools, handler
+        self.receipt_id: str = memory.receipt.key["id"]
+        self.time = memory.time
+        self._ledger = Ledger(memory, gate, host, tools)
+        self._maker = Maker(memory, gate, self._ledger, tools)
+        self._lock = threading.Lock()
+        self._tries: dict[str, _Try] = {}  # the latest under each name
+        self._remade_at = Decimal(0)  # the latest claim of a call that replaced an undone one
+
+    @property
+    def doubts(self) -> list[str]:
+        """What became of each call that this run has tried, and left in doubt."""
+        states, doubts = self._memory.states, self._maker.doubts.copy()
+        return [text for digest, text in doubts.items() if states.get(digest) != CallState.KEPT]
+
+    def make(self, name: str, function: Function, args: Any, kwargs: Any) -> Any:
+        label = call_checks.label_of(name, function)
+        use, _ = self._admit(name, label, function, args, kwargs)
+        try:
+            with jobs.deadline(self._tools.deadline):  # the handler's own threads have none
+                if claim := self._claim(use, function):
+                    bound = partial(function, *args, **kwargs)
+                    result = self._maker.perform(claim, bound, partial(self._is_wanted, use))
+                    self._maker.returned(claim, result, function)
+            return self._result(use, function)
+        except BaseException:
+            use.given_up = True
+            raise
+        finally:
+            del self._gate.calls_under_way[use]
+
+    def make_async(
+        self, name: str, function: Function, args: Any, kwargs: Any
+    ) -> Coroutine[Any, Any, Any]:
+        label = call_checks.label_of(name, function)
+        coroutine = self._await(name, label, function, args, kwargs)
+        return self._gate.to_await(f"tx.call({label})", coroutine)
+
+    async def _await(self, name: str, label: str, function: Function, args: Any, kw: Any) -> Any:
+        """The call has a task of its own, so that cancelling this one does not cancel it."""
+        import asyncio
+
+        under_way = self._gate.calls_under_way
+        try:
+            use, earlier = self._admit(name, label, function, args, kw)
+            work = self._carry_out(use, under_way.get(earlier), function, args, kw)
+            task = under_way[use] = asyncio.create_task(work)
+            task.add_done_callback(lambda _: under_way.pop(use))
+            task.add_done_callback(lambda done: done.cancelled() or done.exception())
+            try:
+                await asyncio.wait([task])
+                task.result()
+                return self._result(use, function)
+            except BaseException:
+                use.given_up = True
+                raise
+        except Unwanted:  # its savepoint is rolled back, which a TaskGroup must take calmly
+            raise asyncio.CancelledError from None
+
+    async def _carry_out(
+        self, use: _Try, earlier: Any, function: Function, args: Any, kwargs: Any
+    ) -> None:
+        """As in `make`. No thread waits for an async function, so a fan-out cannot use them up."""
+        import asyncio
+
+        from onceward._concurrency.event_loop import OUR_THREADS, STORING_THREADS, in_thread
+
+        if earlier is not None:  # a try under this name that the handler stopped waiting for
+            await asyncio.wait([earlier])
+        with jobs.deadline(self._tools.deadline):
+            if not (claim := await in_thread(partial(self._claim, use, function), OUR_THREADS)):
+                return
+            bound, is_wanted = partial(function, *args, **kwargs), partial(self._is_wanted, use)
+            start = partial(self._maker.start, claim, bound, is_wanted)
+            calling.set(self._gate)
+            try:
+                result = (
+                    start() if inspect.iscoroutinefunction(function) else await in_thread(start)
+                )
+                result = await result if inspect.isawaitable(result) else result
+            except BaseException as error:
+                await in_thread(partial(self._maker.raised, claim, error), STORING_THREADS)
+                raise
+            await in_thread(partial(self._maker.returned, claim, result, function), STORING_THREADS)
+
+    def _admit(
+        self, name: str, label: str, function: Function, args: Any, kwargs: Any
+    ) -> tuple[_Try, _Try | None]:
+        """Returns this try and the one before it. Fails the run if the call is malformed."""
+        gate = self._gate
+        gate.check()
+        if (scope := self._savepoints.here()).dropped:
+            raise Unwanted
+        if not isinstance(name, str) or not name:
+            gate.misuse("tx.call takes a name first, such as 'charge'")
+        about: Attributes = {"name": name, "label": label}
+        try:
+            call_checks.require_fit(function, args, kwargs)
+            arguments = call_checks.comparable(args, kwargs)
+            if (undo := call_checks.undo_for(self._tools.undos, name)) and undo.call:
+                call_checks.require_same(function, undo.call)
+                about["arguments"] = call_results.dump_arguments(args, kwargs, function)
+            else:
+                about |= self._carried_by(function)
+        except UsageError as error:
+            gate.misuse(f"tx.call({label}): {error}")
+        undos = (undo.function for undo in self._tools.undos.values())
+        use = _Try(name, arguments, about, scope, next((f for f in undos if f == function), None))
+        with self._lock:
+            earlier = self._tries.get(name)
+            # A try that is still running can be waited for only if it has a task.
+            on_a_thread = earlier in gate.calls_under_way and not gate.calls_under_way.get(earlier)
+            if earlier and (earlier.counts or on_a_thread):
+                gate.misuse(f"tx.call({label}) was used twice: give each call its own name")
+            if earlier and _given(earlier) != _given(use):
+                # Both would go out under one key, and a later run could not tell them apart.
+                gate.misuse(
+                    f"tx.call({label}) was tried again with other arguments: "
+                    "give each call its own name"
+                )
+            self._tries[name], gate.calls_under_way[use] = use, None
+        return use, earlier
+
+    def _carried_by(self, function: Function) -> Attributes:
+        carried = Carried(function, self._handler)
+        about: Attributes = {"carried": short_hash(carried.data)} if carried.data else {}
+        if carried.hides_data:
+            failed = (use.name for use in list(self._tries.values()) if use.given_up)
+            about["seen"] = self._host.seen() | dict.fromkeys(map(short_hash, failed), "raised")
+        return about
+
+    def _is_wanted(self, use: _Try) -> bool:
+        return use.counts and not self._gate.returned
+
+    def _claim(self, use: _Try, function: Function) -> Claim | None:
+        """None if the call has its result. One that has other arguments is undone first."""
+        memory, ledger, undone = self._memory, self._ledger, 0
+        ledger.read_list()
+        while True:
+            if not self._is_wanted(use):
+                raise Unwanted
+            key = [use.name, undone] if undone else use.name
+            call = ledger.identify(key, use.arguments, use.about)
+            if (state := memory.states.get(call.digest)) != CallState.UNDONE:
+                record = ledger.look_up(call)
+                change = self._change(call, function, record) if record else None
+                if state == CallState.KEPT or not (change or state == CallState.UNDOING):
+                    break
+                # Kept without a result, it would be repeated with other arguments under its key.
+                problem = Problem(change or "and its undo has begun", in_doubt=REVERSE)
+                self._maker.undo([call.digest], problem)
+            undone += 1
+        use.digest = call.digest
+        claim = None if call_records.has_result(record) else ledger.claim(call)
+        if undone and (record := memory.record(call.digest)):
+            self._remade_at = max(self._remade_at, record["claimed_at"])
+        return claim
+
+    def _change(self, call: Call, function: Function, record: Attributes) -> str | None:
+        """How this run's call differs from the stored one, if it does."""
+        if "since" not in record or "bound" in record:  # format version 2 compared less
+            rebound = record.get("bound") not in (None, _bound_numbers(function))
+        else:
+            rebound = record.get("carried") != call.about.get("carried")
+        if rebound or record["validation"] != call.identity.fingerprint:
+            return "but this run has other arguments for it"
+        if "seen" not in record or "seen" not in call.about:
+            return None
+        # The function may hold anything that the run has learnt, from a read or from another call.
+        # Tasks learn in no fixed order, so only what both runs had learnt by now is compared.
+        returned = (use.name for use in list(self._tries.values()) if self._has_result(use))
+        before = record["seen"]
+        now = dict.fromkeys(map(short_hash, returned if "raised" in before.values() else ()))
+        now |= call.about["seen"]
+        changed = any(before[each] != now[each] for each in before.keys() & now.keys())
+        if changed or record["claimed_at"] < self._remade_at:
+            return (
+                "but this run may have other arguments for it: what it has read has changed, and "
+                "the function holds an object that could depend on that. A function at module "
+                "level, which gets its data as arguments, is compared by those alone"
+            )
+        return None
+
+    def _has_result(self, use: _Try) -> bool:
+        return call_records.has_result(self._memory.records.get(use.digest))
+
+    def _result(self, use: _Try, function: Function, load: Function = call_results.load) -> Any:
+        record = self._memory.records[use.digest]
+        assert record is not None
+        try:
+            return load(json.loads(record["data"]), function)
+        except ValueError as error:
+            problem = f"tx.call({use.about['label']}) was made, but its result {error}"
+            self._gate.fail(InvalidEffect(problem))
+
+    def finish(self, *, discarding: bool) -> None:
+        """The handler has returned. Deal with each call that its outcome does not rest on."""
+        gate, memory = self._gate, self._memory
+        if not (self._tries or memory.states):
+            return
+        running = (use for use in self._tries.values() if use in gate.calls_under_way)
+        if not discarding and any(use.counts for use in running):
+            gate.misuse("the handler returned while a tx.call was still running")
+        gate.close()
+        if gate.ending is not None:
+            gate.stop(gate.ending)
+        for doubt in self.doubts:
+            raise CallInDoubt(
+                f"{doubt}, and may have taken effect all the same, so the message "
+                "cannot commit. Catch the error inside the function, and return the provider's "
+                "final answer as a value. Raise NotMade only for a try that never took effect"
+            )
+        self._ledger.read_list()
+        tries = self._tries.values()
+        kept = {
+            use.digest
+            for use in tries
+            if use.counts and self._has_result(use)
+            if not (discarding and call_checks.undo_for(self._tools.undos, use.name))
+        }
+        by_hand = [use for use in tries if use.as_undo and use.digest in kept]
+        kept |= {use.digest for use in tries if by_hand and self._is_undone_by(use, by_hand)}
+        if left_out := [digest for digest in memory.standing() if digest not in kept]:
+            problem = Problem("but this run does not make it")
+            if any(use.digest in left_out for use in tries):
+                # Declared undone, it would be made and dropped again by the next run.
+                text = "but its savepoint was rolled back, or its `await` was cancelled"
+                problem = Problem(text, with_result=KEEP)
+            self._maker.undo(left_out, problem)
+
+    def _is_undone_by(self, use: _Try, others: list[_Try]) -> bool:
+        """Whether the handler has called its undo on its result. Ours would refund it twice."""
+        undo = call_checks.undo_for(self._tools.undos, use.name)
+        given = [other.arguments for other in others if undo and other.as_undo == undo.function]
+        if not (undo and given and self._has_result(use)):
+            return False
+        result = self._result(use, undo.function, call_results.load_for)
+        (wanted,), _ = call_checks.comparable([result], {})
+        return any(wanted in (*args, *kwargs.values()) for args, kwargs in given)
+
+    def take_back(self) -> None:
+        """The message is refused for good. Undo each of its calls that can be undone."""
+        self._ledger.read_list()
+        self._maker.undo(self._memory.standing(), None)
+
+
+def _given(use: _Try) -> object:
+    return use.arguments, use.about.get("carried")
+
+
+def _bound_numbers(function: Any) -> str:
+    """What format version 2 stored as `bound`."""
+    is_partial = isinstance(function, partial)
+    found = (*function.args, *function.keywords.values()) if is_partial else closed_over(function)
+    numbers = [exact_json.canonical(each) for each in found if type(each) in (int, Decimal)]
+    return hashlib.sha256(repr(numbers).encode()).hexdigest()[:16]

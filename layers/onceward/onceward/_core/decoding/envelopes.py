@@ -1,0 +1,200 @@
+"""Finds the messages inside what SNS, EventBridge and S3 put on a queue."""
+
+from __future__ import annotations
+
+import base64
+from collections.abc import Collection, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+from aws_lambda_powertools.utilities.data_classes import EventBridgeEvent
+from aws_lambda_powertools.utilities.data_classes.sns_event import SNSMessage
+
+from onceward._core.decoding import pointers
+from onceward._json import exact_json
+from onceward._outbox import outgoing
+from onceward._outbox.publishing import is_binary
+from onceward.errors import InvalidMessage
+
+MAX_BODY_CHARACTERS = 1024 * 1024  # SQS allows as many bytes
+MAX_RECORDS = 1000
+MAX_ENVELOPES = 4
+_SNS_FIELDS = {"Type", "TopicArn", "MessageId", "Message"}
+_EVENTBRIDGE_FIELDS = {"id", "source", "detail-type", "detail"}
+_MALFORMED = (AttributeError, LookupError, TypeError, ValueError)
+_IS_MALFORMED = "its envelope or attributes are malformed"
+
+
+@dataclass(slots=True)
+class Payload:
+    """One message for a handler, and what its envelopes said about it."""
+
+    message_id: str
+    attributes: dict[str, str | bytes] = field(default_factory=dict)
+    value: Any = None
+    text: str | None = None  # None where it was part of its envelope's JSON
+    not_json: InvalidMessage | None = None
+    event_id: str | None = None
+    detail_type: str | None = None
+    source: str | None = None  # an EventBridge event's
+    size: int = 0  # roughly, in characters
+    # Outermost first, each with the name of its field that holds the rest.
+    envelopes: tuple[tuple[str, Mapping[str, Any]], ...] = ()
+    stated: Any = None  # of a message that was given as a model: the value without its defaults
+    original: Any = None  # of such a message: what `value` was written from
+
+    def read(self, text: str) -> None:
+        self.text, self.value, self.size, self.not_json = text, None, len(text), None
+        try:
+            self.value = exact_json.decode(text)
+        except InvalidMessage as error:
+            # It is no fault if the handler takes text. A new error does not keep the text alive.
+            self.not_json = InvalidMessage(str(error))
+
+    def as_text(self) -> str:
+        return exact_json.encode(self.value) if self.text is None else self.text
+
+    def pointer(self, buckets: Collection[str]) -> pointers.Pointer | None:
+        return pointers.find(self.value, self.attributes, buckets)
+
+    def part(self, index: int) -> Payload:
+        """One of its records, which needs ids of its own to get a receipt of its own."""
+        suffix = f"#{index}" if index else ""
+        return Payload(
+            self.message_id + suffix,
+            self.attributes,
+            event_id=f"{self.event_id}{suffix}" if self.event_id and index else self.event_id,
+            detail_type=self.detail_type,
+            source=self.source,
+            envelopes=self.envelopes,
+        )
+
+    def inside(self, wanted: str | None) -> Any:
+        """The envelope with this field, holding this payload and no other. None if it had none."""
+        inner = Payload("", value=self.value, text=self.text)
+        for name, envelope in reversed(self.envelopes):
+            if name == "Records":
+                content: Any = [inner.value]
+            else:
+                content = inner.value if name == "detail" else inner.as_text()
+            inner = Payload("", value={**envelope, name: content})
+            if name == wanted:
+                return inner.value
+        return None
+
+
+def opened(record: Mapping[str, Any]) -> Payload:
+    """What is inside the envelopes of SNS and EventBridge. It may be a pointer."""
+    if len(record["body"]) > MAX_BODY_CHARACTERS:
+        raise InvalidMessage("the body is larger than 1 MiB")
+    payload = Payload(record["messageId"], envelopes=(("body", record),))
+    try:
+        for name, value in (record.get("messageAttributes") or {}).items():
+            payload.attributes[name] = (
+                _decoded(value.get("binaryValue")) if is_binary(value) else value.get("stringValue")
+            )
+    except _MALFORMED:
+        raise InvalidMessage(_IS_MALFORMED) from None
+    _open(payload, record["body"])
+    return payload
+
+
+def fetched(payload: Payload, data: bytes) -> None:
+    """Put the object that a pointer names in the pointer's place."""
+    for name in pointers.SIZE_ATTRIBUTES:
+        payload.attributes.pop(name, None)
+    _open(payload, text_of(data, "its payload in S3"))
+    try:
+        payload.pointer(())
+    except InvalidMessage:
+        raise InvalidMessage("its payload in S3 is another pointer") from None
+
+
+def text_of(data: bytes | bytearray, what: str) -> str:
+    with suppress(UnicodeDecodeError):  # that error would keep all the data alive
+        return data.decode()
+    raise InvalidMessage(f"{what} is not UTF-8 text")
+
+
+def unwrap(record: Mapping[str, Any]) -> list[Payload]:
+    """For a body that needs neither S3 nor `decode`."""
+    payload = opened(record)
+    payload.pointer(())
+    return split(payload)
+
+
+def _open(payload: Payload, text: str) -> None:
+    payload.read(text)
+    try:
+        for _ in range(MAX_ENVELOPES):
+            if not (_open_sns(payload) or _open_eventbridge(payload)):
+                break
+    except _MALFORMED:
+        raise InvalidMessage(_IS_MALFORMED) from None
+    if isinstance(published := payload.attributes.get(outgoing.ID_ATTRIBUTE), str):
+        payload.event_id = published
+
+
+def _decoded(text: Any) -> bytes:
+    try:
+        return base64.b64decode(text)
+    except (TypeError, ValueError):
+        raise InvalidMessage("a binary attribute is not Base64") from None
+
+
+def _has(payload: Payload, names: set[str]) -> bool:
+    return isinstance(payload.value, dict) and names <= payload.value.keys()
+
+
+def _open_sns(payload: Payload) -> bool:
+    if not _has(payload, _SNS_FIELDS):
+        return False
+    notification = SNSMessage(payload.value)
+    if notification.get_type != "Notification" or not isinstance(notification.message, str):
+        return False
+    for name, value in (notification.get("MessageAttributes") or {}).items():
+        binary = value["Type"] == "Binary"
+        payload.attributes[name] = _decoded(value["Value"]) if binary else value["Value"]
+    payload.event_id = notification.message_id
+    payload.envelopes += (("Message", payload.value),)
+    payload.read(notification.message)
+    return True
+
+
+def _open_eventbridge(payload: Payload) -> bool:
+    if not _has(payload, _EVENTBRIDGE_FIELDS):
+        return False
+    event = EventBridgeEvent(payload.value)
+    payload.event_id, payload.detail_type = event.get_id, event.detail_type
+    for resource in event.get("resources") or ():
+        if str(resource).startswith(outgoing.ID_RESOURCE):
+            payload.event_id = resource.removeprefix(outgoing.ID_RESOURCE)
+    payload.source = event.source
+    payload.envelopes += (("detail", payload.value),)
+    payload.value, payload.text = event.detail, None
+    return True
+
+
+def split(payload: Payload) -> list[Payload]:
+    """Usually the payload itself. S3 can send several records, and its test event has none."""
+    body = payload.value
+    if not isinstance(body, dict):
+        return [payload]
+    if body.get("Event") == "s3:TestEvent" and body.get("Service") == "Amazon S3":
+        return []
+    records = body.get("Records")
+    if not (isinstance(records, list) and records and all(map(_is_from_s3, records))):
+        return [payload]
+    if len(records) > MAX_RECORDS:
+        raise InvalidMessage(f"the notification has more than {MAX_RECORDS} records")
+    payloads = [payload.part(index) for index in range(len(records))]
+    for part, record in zip(payloads, records, strict=True):
+        part.value, part.size = record, payload.size // len(records)
+        part.detail_type = part.source = None  # a record is judged alike by whichever road it came
+        part.envelopes += (("Records", body),)
+    return payloads
+
+
+def _is_from_s3(record: Any) -> bool:
+    return isinstance(record, dict) and record.get("eventSource") == "aws:s3"

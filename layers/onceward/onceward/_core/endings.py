@@ -1,0 +1,207 @@
+"""The four ways in which a run of a handler can end, and the gate that ends it early."""
+
+from __future__ import annotations
+
+import math
+import threading
+import time
+from collections.abc import Awaitable, Callable, Coroutine
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
+from weakref import WeakSet
+
+from onceward._concurrency import threads
+from onceward._stores.dynamodb.algebra.items import Item
+from onceward._stores.dynamodb.algebra.plans import Plan
+from onceward._stores.dynamodb.algebra.queries import Query
+from onceward.errors import Discard, Interrupt, Pause, UsageError
+
+if TYPE_CHECKING:
+    from asyncio import Task
+
+    from onceward._concurrency.event_loop import Job
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True, slots=True)
+class Planned:
+    """The handler returned, or raised Discard. The plan is ready to commit."""
+
+    plan: Plan
+    discarded: Discard | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Failed:
+    """The handler raised, misused `tx` or ran too long.
+
+    The error may be due to an item that has changed since it was read, and the message may be a
+    duplicate. So unless it is `certain`, the failure stands only after those have been read again.
+    """
+
+    error: BaseException
+    relied_on: Plan | None = None
+    certain: bool = False
+    in_doubt: bool = False  # the run tried a call, and does not know whether it took effect
+
+
+@dataclass(frozen=True, slots=True)
+class Paused:
+    """The handler raised Pause."""
+
+    error: Pause
+
+
+@dataclass(frozen=True, slots=True)
+class Again:
+    """The run was stopped through no fault of its own, and should start again if there is time."""
+
+    read_first: Item | Query | None = None
+
+
+Ending = Planned | Failed | Paused | Again
+
+
+# While the function of a `tx.call` or an undo is running, the gate of the run that called it.
+calling: ContextVar[Gate | None] = ContextVar("calling", default=None)
+
+
+outliving: WeakSet[Task[Any]] = WeakSet()  # tasks whose runs have ended
+
+
+class Scope:
+    """A run, or a savepoint in it. Every use of `tx` belongs to one."""
+
+    def __init__(self, gate: Gate, outer: Scope | None) -> None:
+        self.gate, self._outer = gate, outer
+        self.rolled_back = False
+
+    @property
+    def dropped(self) -> bool:
+        return self.rolled_back or (self._outer is not None and self._outer.dropped)
+
+
+scope_here: ContextVar[Scope | None] = ContextVar("scope", default=None)
+
+
+def is_dropped(scope: Scope | None) -> bool:
+    return scope is not None and scope.dropped
+
+
+class Gate:
+    """Stands between a handler and its effects. Once it is shut, nothing gets through.
+
+    A handler can catch any exception, and a thread cannot be stopped at all. So the first reason
+    to end a run is kept here, and counts whatever the handler does afterwards.
+    """
+
+    def __init__(self) -> None:
+        self.ending: Ending | None = None
+        self.shut_at = math.inf
+        self.any_rollback = False
+        self.returned = False  # the handler has returned or raised
+        self.used_late = False  # and something has tried to use `tx` since
+        self.cut_off = False  # its time is up, so not even its calls are waited for
+        self.jobs: list[Job[Any]] = []  # its coroutines that are running on the event loop
+        self.tasks: dict[Task[Any], Scope | None] = {}  # the unfinished ones that it has begun
+        self.awaitables: list[tuple[str, Scope | None, Coroutine[Any, Any, Any]]] = []  # from `tx`
+        self.calls_under_way: dict[object, Task[Any] | None] = {}  # with its task, if it has one
+        self.on_use: Callable[[], None] | None = None  # a further check of each use of `tx`
+        self._handler: Job[Any] | None = None
+        self._lock = threading.RLock()
+
+    def shut(self, ending: Ending) -> None:
+        """Any thread may call this. Calls that have started go on to their end."""
+        with self._lock:
+            first, self.ending = self.ending is None, self.ending or ending
+        if first:
+            self.shut_at = time.monotonic()
+            if handler := self._handler:
+                handler.cancel()
+
+    def cut(self, ending: Ending) -> None:
+        """Shut the gate, and cancel the run's calls too.
+
+        Nothing is cancelled twice, as the second time would break into a `finally` block.
+        """
+        with self._lock:
+            first, self.cut_off, self.ending = not self.cut_off, True, self.ending or ending
+        if first:
+            if self.tasks:
+                outliving.update(list(self.tasks))
+            for job in list(self.jobs):
+                job.cancel()
+            for task in filter(None, list(self.calls_under_way.values())):
+                task.get_loop().call_soon_threadsafe(task.cancel)
+
+    def stop(self, ending: Ending) -> NoReturn:
+        """Shut the gate, and unwind the handler that is calling."""
+        self.shut(ending)
+        raise Interrupt
+
+    def fail(self, error: BaseException) -> NoReturn:
+        """End the run with this error, which the handler must not take for its call's own."""
+        self.stop(Paused(error) if isinstance(error, Pause) else Failed(error))
+
+    def misuse(self, problem: str) -> NoReturn:
+        """Raise a UsageError that fails the message even if the handler catches it."""
+        error = UsageError(problem)
+        self.shut(Failed(error))
+        raise error
+
+    def check(self) -> None:
+        if self.returned:
+            self.used_late |= not is_dropped(scope_here.get())
+            raise UsageError("tx was used after its handler returned")
+        if self.ending is not None:
+            raise Interrupt
+        if calling.get() is self:
+            self.misuse(
+                "tx was used inside the function of a tx.call. A later run gets the stored result "
+                "and skips that function, so return what it found, and use tx in the handler"
+            )
+        if self.on_use is not None:
+            self.on_use()
+
+    def close(self) -> None:
+        """The handler is done. Let any call that it left running finish.
+
+        Stopping one would leave us not knowing whether it was made.
+        """
+        self.returned, self.on_use = True, None
+        while self.calls_under_way and not self.cut_off:
+            threads.rest()
+
+    def wait_for(self, awaitable: Awaitable[T], *, is_handler: bool = False) -> T:
+        """From an ordinary thread, run a coroutine on the event loop."""
+        from onceward._concurrency import (
+            event_loop,  # importing asyncio would slow every cold start
+        )
+
+        event_loop.on_task.set(self._note_task)
+        job = event_loop.Job(awaitable)
+        self.jobs.append(job)
+        self._handler = job if is_handler else self._handler
+        if self.cut_off or (is_handler and self.ending):
+            job.cancel()
+        try:
+            return job.run()
+        finally:
+            self.jobs.remove(job)
+            self._handler = None if is_handler else self._handler
+
+    def _note_task(self, task: Task[Any]) -> None:
+        self.tasks[task] = scope_here.get()
+        task.add_done_callback(self.tasks.pop)
+
+    def off_the_loop(self, what: str, function: Callable[[], T]) -> Coroutine[Any, Any, T]:
+        """From the event loop, run blocking code of ours on a thread."""
+        from onceward._concurrency import event_loop
+
+        return self.to_await(what, event_loop.in_thread(function, event_loop.OUR_THREADS))
+
+    def to_await(self, what: str, coroutine: Coroutine[Any, Any, T]) -> Coroutine[Any, Any, T]:
+        self.awaitables.append((what, scope_here.get(), coroutine))
+        return coroutine

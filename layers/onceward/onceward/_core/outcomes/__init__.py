@@ -1,0 +1,1 @@
+"""How a task ends: acknowledging, failing, failure records and the report."""

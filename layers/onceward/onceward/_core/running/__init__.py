@@ -1,0 +1,1 @@
+"""Runs handlers: which start, on which thread, and for how long. It never commits."""

@@ -1,0 +1,71 @@
+"""Refuses a run whose handler has returned while some of its work is still to come.
+
+The message would otherwise commit without some of its effects.
+"""
+
+from __future__ import annotations
+
+import gc
+import inspect
+import itertools
+import threading
+import time
+from collections.abc import Callable, Set
+
+from onceward._concurrency import threads
+from onceward._core.endings import Gate, is_dropped, outliving
+
+# How many seconds to wait for `tx` to be let go. A pool holds a job's arguments for a moment after
+# its result is out. A task that the handler has cancelled or rolled back needs time to unwind.
+_MOMENT, _TO_UNWIND = 0.05, 1.0
+
+
+def require_awaited(gate: Gate) -> None:
+    until = time.monotonic() + _TO_UNWIND if gate.tasks else 0
+    while any(task.cancelling() for task in list(gate.tasks)) and time.monotonic() < until:
+        threads.rest()
+    for what, scope, coroutine in gate.awaitables:
+        if inspect.getcoroutinestate(coroutine) != inspect.CORO_CLOSED and not is_dropped(scope):
+            gate.misuse(f"the handler returned without awaiting {what}")
+
+
+def require_let_go(gate: Gate, tx: Callable[[], object], older: Set[threading.Thread]) -> None:
+    """`tx` is a weak reference. `older` has threads that are taken to do no work for handlers.
+
+    Libraries leave background tasks of their own, so an unfinished task alone is no fault.
+    """
+    if (tx() is not None and _stays_held(gate, tx, older)) or gate.used_late:
+        gate.misuse(
+            "the handler returned while a task or thread was unfinished and "
+            "something still held tx: wait for each one that uses tx, and store no reference "
+            "to tx in anything that outlives the handler"
+        )
+
+
+def _stays_held(gate: Gate, tx: Callable[[], object], older: Set[threading.Thread]) -> bool:
+    until = time.monotonic() + (_TO_UNWIND if gate.any_rollback else _MOMENT)
+    for look in itertools.count(1):
+        if tx() is None or not _may_be_at_work(gate, older):
+            return False
+        # A task of a rolled-back savepoint lets go when it next uses `tx`, however late that is.
+        unwinding = any(map(is_dropped, list(gate.tasks.values())))
+        if gate.cut_off or (time.monotonic() > until and not unwinding):
+            break
+        # A caught exception often holds `tx` in a reference cycle, through its traceback. Looking
+        # through the oldest objects is slow, so that is done ever less often.
+        if look.bit_count() == 1:
+            gc.collect(1 if look < 16 else 2)
+        threads.rest()
+    gc.collect()
+    return tx() is not None
+
+
+def _may_be_at_work(gate: Gate, older: Set[threading.Thread]) -> bool:
+    """A worker that looks idle may be about to take a job, also if an earlier run began it."""
+    own = [task for task, scope in list(gate.tasks.items()) if not is_dropped(scope)]
+    if not all(task.done() for task in (*own, *outliving.copy())):
+        return True
+    others = (
+        set(threading.enumerate()) - older - {threading.current_thread(), threading.main_thread()}
+    )
+    return any(thread not in threads.ours for thread in others)

@@ -1,0 +1,180 @@
+"""Limits how long the user's code may run, and turns whatever it raises into an ending.
+
+On the main thread, SIGALRM interrupts it. Code on another thread cannot be interrupted: the engine
+shuts its gate and carries on without it.
+"""
+
+from __future__ import annotations
+
+import signal
+import threading
+import time
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from types import FrameType, TracebackType
+from typing import TypeVar
+
+from onceward._core.deadlines import Deadlines
+from onceward._core.endings import Again, Ending, Failed, Gate, Paused, calling
+from onceward._core.tasks import RUNNING, Task
+from onceward.errors import HandlerTimeout, Interrupt, Pause, ProcessEnding
+
+T = TypeVar("T")
+
+_AGAIN = 0.1  # the alarm repeats, because a bare `except:` in a retry loop swallows the first one
+_CLEAN_UP = 2.0  # but first the handler gets up to this many seconds for its `finally` blocks
+
+
+def stack_of(innermost: FrameType | None) -> list[FrameType]:
+    return [frame for frame, _ in traceback.walk_stack(innermost)][::-1] if innermost else []
+
+
+class Timer:
+    def __init__(self, deadlines: Deadlines) -> None:
+        self.deadlines = deadlines
+        # The longest that was not stopped, of handlers' runs (True) and of decoding and parsing
+        # (False). A slow download in `decode` says nothing about how long a handler needs.
+        self.longest = {True: 0.0, False: 0.0}
+        self.patient = False  # nothing else needs the time, so a run may take all that is left
+        self._main: int | None = None  # the thread that the alarm can interrupt, if any
+        self._watched: Watch | None = None
+
+    @contextmanager
+    def installed(self) -> Iterator[None]:
+        on_main = threading.current_thread() is threading.main_thread()
+        if not (on_main and hasattr(signal, "setitimer")):
+            yield
+            return
+        timer = signal.setitimer(signal.ITIMER_REAL, 0)
+        previous = signal.signal(signal.SIGALRM, self._ring)
+        self._main = threading.get_ident()
+        try:
+            yield
+        finally:
+            signal.setitimer(signal.ITIMER_REAL, 0)
+            signal.signal(signal.SIGALRM, previous or signal.SIG_DFL)
+            signal.setitimer(signal.ITIMER_REAL, *timer)
+
+    def watch(self, task: Task, *, alone: bool = True) -> Watch:
+        """Without `alone`, its followers or other records of its message need some of the time."""
+        message, now = task.message, time.monotonic()
+        # A FIFO message that keeps hanging gets less, as its followers have to run after it.
+        keeps_hanging = message.overruns > 1 and message.group is not None
+        part = 1 if self.patient and alone else 1 / 4 if keeps_hanging else 2 / 3
+        longest = self.longest[task.state is RUNNING]
+        return Watch(self, task, now, self.deadlines.limit(now, part, longest))
+
+    @property
+    def fair_time(self) -> float:
+        return self.deadlines.fair_time(self.longest[True])
+
+    @property
+    def clean_up(self) -> float:
+        """How long a handler may take to unwind. Other messages may need time to commit."""
+        left = self.deadlines.commit_by - time.monotonic()
+        return min(_CLEAN_UP, left * (0.9 if self.patient else 0.5))
+
+    def interruptible(self, watch: Watch, function: Callable[[], T]) -> T:
+        if threading.get_ident() != self._main:
+            return function()
+        try:
+            self._watched = watch
+            self.set_alarm(watch)
+            return function()
+        finally:
+            self.clear_alarm(watch)
+
+    def clear_alarm(self, watch: Watch) -> None:
+        if watch is self._watched:
+            self._watched = None
+            signal.setitimer(signal.ITIMER_REAL, 0)
+
+    def set_alarm(self, watch: Watch, instant: float | None = None) -> None:
+        if watch is self._watched:
+            seconds = (instant or watch.limit) - time.monotonic()
+            signal.setitimer(signal.ITIMER_REAL, max(seconds, 1e-6), _AGAIN)
+
+    def _ring(self, _: int, frame: FrameType | None) -> None:
+        watch, now = self._watched, time.monotonic()
+        # While a run waits for the engine, the code that would be interrupted is the engine's.
+        if watch is None or watch.parked:
+            return
+        # Before its time is up, only a run that has already ended is unwound, and not in a call.
+        if now < watch.limit - _AGAIN and (calling.get() or not watch.gate.ending):
+            return
+        if not watch.gate.cut_off:
+            self.set_alarm(watch, now + max(self.clean_up, _AGAIN))
+        watch.gate.cut(watch.time_up(stack_of(frame)))
+        raise Interrupt
+
+
+class Watch:
+    """Times one piece of the user's code. Waiting for the engine does not count."""
+
+    def __init__(self, timer: Timer, task: Task, started: float, limit: float) -> None:
+        self._timer = timer
+        self._started = started
+        self._is_run = task.state is RUNNING
+        self.task = task
+        self.limit = limit
+        self.gate = Gate()
+        self.inline = False  # it runs on the engine's own thread
+        self.needs_a_thread = False
+        self.parked: set[object] = set()  # its questions that the engine has not answered yet
+
+    @property
+    def seconds(self) -> float:
+        return time.monotonic() - self._started
+
+    def give_back(self, seconds: float) -> None:
+        self._started += seconds
+        self.limit = min(self.limit + seconds, self._timer.deadlines.run_by)
+        self._timer.set_alarm(self)
+
+    def move_to_a_thread(self) -> None:
+        """The alarm unwinds a handler that goes on waiting for a thread which has been stopped."""
+        self.needs_a_thread = True
+        self.gate.shut(Again())
+        self._timer.set_alarm(self, min(self.limit, time.monotonic() + self._timer.clean_up / 4))
+
+    def time_up(self, stack: list[FrameType]) -> Ending:
+        """`stack` is where the code is stuck, outermost frame first."""
+        if self.gate.ending is not None:
+            return self.gate.ending
+        fair_time = self._timer.deadlines.fair_time(self._timer.longest[self._is_run])
+        if self.parked or self.seconds < fair_time:
+            return Again()
+        self.task.message.overran = True
+        trace = None
+        for frame in reversed(stack):
+            trace = TracebackType(trace, frame, frame.f_lasti, frame.f_lineno or 0)
+        error = HandlerTimeout(f"the handler was interrupted after {self.seconds:.1f} s")
+        return Failed(error.with_traceback(trace))
+
+    def call(self, function: Callable[[], Ending | None]) -> Ending | None:
+        """No exception gets past this, or it would take the rest of the batch down."""
+        gate = self.gate
+
+        def run() -> Ending | None:
+            try:
+                return function()
+            finally:
+                gate.close()
+
+        try:
+            ending = self._timer.interruptible(self, run)
+        except ProcessEnding:
+            raise
+        except BaseException as error:
+            self._timer.clear_alarm(self)  # it may have rung just as it was being cleared
+            if (ending := gate.ending) is None:
+                may_pause = self.task.state is RUNNING  # a validator may not
+                ending = Paused(error) if may_pause and isinstance(error, Pause) else Failed(error)
+            elif isinstance(ending, Failed) and isinstance(error, Interrupt):
+                # The interrupt passed through the handler, so it knows the line to blame.
+                ending.error.__traceback__ = ending.error.__traceback__ or error.__traceback__
+        if gate.ending is None:
+            longest = self._timer.longest
+            longest[self._is_run] = max(longest[self._is_run], self.seconds)
+        return gate.ending or ending

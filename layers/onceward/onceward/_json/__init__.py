@@ -1,0 +1,1 @@
+"""Turns what users hold into plain data and exact JSON. It makes no request."""

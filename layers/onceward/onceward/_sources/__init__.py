@@ -1,0 +1,1 @@
+"""Where messages come from. `_core/source.py` says what each must do."""

@@ -1,0 +1,1 @@
+"""A batch from an SQS queue: its receives, their budget, and when each message comes back."""

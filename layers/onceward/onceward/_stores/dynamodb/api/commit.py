@@ -1,0 +1,149 @@
+"""Sends packs to DynamoDB and reads its answers."""
+
+from __future__ import annotations
+
+import random
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from enum import Enum, auto
+from functools import partial
+from typing import Any, Generic, TypeVar
+
+from botocore.exceptions import ClientError
+
+from onceward._aws import sdk
+from onceward._aws.error_codes import error_code
+from onceward._concurrency import jobs, pauses
+from onceward._stores.dynamodb.algebra import values
+from onceward._stores.dynamodb.algebra.items import Item
+from onceward._stores.dynamodb.api import wire
+from onceward._stores.dynamodb.api.faults import error_of, request_error
+from onceward._stores.dynamodb.api.packing import MAX_SCOUT_ACTIONS, Lane, Pack
+from onceward.errors import InvalidEffect, OncewardError, StoreError
+
+T = TypeVar("T")
+
+
+class Trouble(Enum):
+    CONFLICT = auto()
+    THROTTLE = auto()
+    REFUSAL = auto()  # asking again would get the same answer
+    UNKNOWN = auto()  # it may have committed, or may yet
+
+
+@dataclass(frozen=True)
+class Setback:
+    trouble: Trouble
+    error: OncewardError
+    item: Item | None = None  # None where DynamoDB does not say which
+
+
+@dataclass(frozen=True)
+class Answer:
+    committed: bool = False
+    # Items whose guards failed, as they stood.
+    found: dict[Item, values.Attributes | None] = field(default_factory=dict)
+    setbacks: list[Setback] = field(default_factory=list)
+    conflicts: int = 0  # how many tries met a conflict before this answer
+
+
+SCOUT_RETRIES = 8
+_CANCELLED = {
+    "TransactionConflict": Trouble.CONFLICT,
+    "ThrottlingError": Trouble.THROTTLE,
+    "ProvisionedThroughputExceeded": Trouble.THROTTLE,
+}
+
+
+class Flight(Generic[T]):
+    """A lane on its way. It stops at the first pack that is not known to have committed."""
+
+    def __init__(self, lane: Lane[T], *, see_off: bool = False) -> None:
+        self.lane = lane
+        self._answers: list[Answer] = []
+        start = sdk.start_and_see_off if see_off else jobs.start
+        self.job = start(partial(_send_lane, lane, self._answers))
+
+    def answers(self) -> list[tuple[Pack[T], Answer]]:
+        """The packs that were sent. Ask once the job is done, or once the deadline has passed."""
+        end, heard = jobs.end_of(self.job), list(self._answers)
+        if isinstance(end, Exception) and all(answer.committed for answer in heard):
+            heard.append(_whole(Trouble.UNKNOWN, request_error(end)))
+        return list(zip(self.lane, heard, strict=False))
+
+
+def commit(lanes: Sequence[Lane[T]]) -> list[tuple[Pack[T], Answer]]:
+    """Send the lanes in parallel, and wait for them."""
+    flights = [Flight(lane) for lane in lanes]
+    jobs.await_all([flight.job for flight in flights])
+    return [answered for flight in flights for answered in flight.answers()]
+
+
+def _send_lane(lane: Lane[T], answers: list[Answer]) -> None:
+    # Another invocation can take a busy item between two packs, so leave little to do in that gap.
+    with suppress(InvalidEffect):  # `_send` meets it again, and reports it
+        for pack in lane[1:]:
+            pack.request()
+    for pack in lane:
+        is_scout = pack is lane[0] and len(lane) > 1 and len(pack.changes) <= MAX_SCOUT_ACTIONS
+        answers.append(_scout(pack) if is_scout else _send(pack))
+        if not answers[-1].committed:
+            return
+
+
+def _scout(pack: Pack[T]) -> Answer:
+    """Send a lane's small first pack until its items are free.
+
+    Reporting each conflict instead would have the engine check and pack the whole lane again.
+    """
+    conflicts = 0
+    while True:
+        answer = _send(pack)
+        troubles = {setback.trouble for setback in answer.setbacks}
+        pause = pauses.conflict_pause(1, random.random())
+        spent = conflicts == SCOUT_RETRIES or pause >= jobs.time_left()
+        if answer.found or troubles != {Trouble.CONFLICT} or spent:
+            return replace(answer, conflicts=conflicts)
+        conflicts += 1
+        jobs.pause(pause)
+
+
+def _whole(trouble: Trouble, error: OncewardError) -> Answer:
+    return Answer(setbacks=[Setback(trouble, error)])
+
+
+def _send(pack: Pack[T]) -> Answer:
+    try:
+        sdk.client("dynamodb").transact_write_items(TransactItems=pack.request())
+    except InvalidEffect as error:  # it was not sent
+        return _whole(Trouble.REFUSAL, error)
+    except ClientError as error:
+        code = error_code(error)
+        if code == "TransactionCanceledException":
+            return _cancelled(pack, error.response.get("CancellationReasons", []))
+        if sdk.is_throttle(error):
+            return _whole(Trouble.THROTTLE, request_error(error))
+        if sdk.is_refusal(error) and code != "TransactionInProgressException":
+            return _whole(Trouble.REFUSAL, request_error(error))
+        raise
+    return Answer(committed=True)
+
+
+def _cancelled(pack: Pack[T], reasons: list[dict[str, Any]]) -> Answer:
+    answer = Answer()
+    if len(reasons) == len(pack.changes):
+        for (item, change), reason in zip(pack.changes.items(), reasons, strict=True):
+            code = reason.get("Code", "None")
+            if code == "ConditionalCheckFailed":
+                found = wire.found(item, reason.get("Item"))
+                answer.found[item] = found
+                if change.guard.holds(found):  # running the handler again would change nothing
+                    problem = f"DynamoDB fails a condition in {item.table.name} that seems to hold"
+                    answer.setbacks.append(Setback(Trouble.REFUSAL, StoreError(problem), item))
+            elif code != "None":
+                error = error_of(code, reason.get("Message", ""))
+                answer.setbacks.append(Setback(_CANCELLED.get(code, Trouble.REFUSAL), error, item))
+    if answer.found or answer.setbacks:
+        return answer
+    return _whole(Trouble.CONFLICT, StoreError("DynamoDB cancelled it and gave no reason"))

@@ -1,0 +1,263 @@
+"""Sends the plans that are in line, and acts on DynamoDB's answers."""
+
+from __future__ import annotations
+
+import random
+import time
+from collections import Counter
+from collections.abc import Callable
+from concurrent.futures import Future
+
+from onceward._aws import sdk
+from onceward._concurrency import jobs, pauses
+from onceward._core.endings import Failed
+from onceward._core.outcomes.settling import Settler
+from onceward._core.running.workers import Workers
+from onceward._core.tasks import COMMITTING, FAILING, STAGED, Task
+from onceward._stores.dynamodb.algebra.items import Item
+from onceward._stores.dynamodb.api import packing
+from onceward._stores.dynamodb.api.cache import ItemCache
+from onceward._stores.dynamodb.api.commit import Answer, Flight, Trouble
+from onceward._stores.dynamodb.api.packing import Member, Pack
+from onceward._stores.dynamodb.batching.window import Window
+
+# Slow handlers' plans are committed this often, in seconds, so that little is at stake at a time.
+LONGEST_SLICE = 1.0
+# The longer a plan waits, the likelier it is that what it read has changed. When that happens,
+# plans wait only about as long as a commit takes, and then longer again with each success.
+SHORTEST_SLICE = 0.025
+# After this many setbacks a task lets unaffected ones go first, and after this many it may fail.
+YIELDING_SETBACKS, STUCK_SETBACKS = 3, 8
+
+Answers = list[tuple[Pack[Task], Answer]]
+Sets = list[list[Member[Task]]]  # each holds plans that must commit in order
+
+
+class Committer:
+    """Lanes that share no item and no FIFO group can be on their way at the same time.
+
+    A lane that commits is settled at once. When one does not, nothing more is sent until all have
+    answered, and then the failures are dealt with together.
+    """
+
+    def __init__(
+        self,
+        cache: ItemCache,
+        window: Window,
+        workers: Workers,
+        settler: Settler,
+        is_hurried: Callable[[], bool],
+    ) -> None:
+        self._cache = cache
+        self._window = window
+        self._workers = workers
+        self._settler = settler
+        self._is_hurried = is_hurried  # whether other tasks need the time that retries would take
+        self._flights: dict[Future[None], Flight[Task]] = {}  # by their jobs
+        self._failed: list[tuple[Flight[Task], Answers]] = []  # they have yet to be dealt with
+        self._groups: set[str] = set()  # the FIFO groups that have a task in either of those
+        self._volatile: set[Item] = set()  # other writers have changed these under us
+        self._slice = LONGEST_SLICE
+        self._last_answered = time.monotonic()
+        self.retry_at = 0.0
+        self.troubles: Counter[Trouble] = Counter()
+
+    @property
+    def sending(self) -> bool:
+        return bool(self._flights)
+
+    def is_due(self) -> bool:
+        """Whether plans have waited long enough that more handlers should not run first."""
+        now = time.monotonic()
+        return bool(self._window.line) and now > max(
+            self._last_answered + self._slice, self.retry_at
+        )
+
+    def send(self, more: int, *, see_off: bool) -> bool:
+        """Send the plans that are ready. `more` is how many others are about to be staged.
+
+        The answers come through the workers. True if it made any request.
+        """
+        if self._failed or time.monotonic() < self.retry_at or jobs.time_left() <= 0:
+            return False
+        if self._window.is_stale:
+            self._window.update()
+        checked: set[Item] = set()
+        while items := self._to_recheck(sets := self._unblocked()) - checked:
+            checked |= items
+            self._recheck(items)
+        # Waiting for a fuller pack is worth it only while DynamoDB is at work anyway, and only if
+        # the wait would not make us read its items once more.
+        more = more if self._flights and not (checked or self.is_due()) else 0
+        return self._launch(sets, more, see_off=see_off) or bool(checked)
+
+    def _members(self) -> list[Member[Task]]:
+        return [
+            Member(
+                task,
+                task.plan,
+                task.message.group,
+                task.tries.pack_limit,
+                task.tries.setbacks > 0,
+                task.tries.leads,
+            )
+            for task in self._window.ready()
+        ]
+
+    def _unblocked(self) -> Sets:
+        return packing.unblocked(self._members(), self._cache.in_flight | self._groups)
+
+    def _to_recheck(self, sets: Sets) -> set[Item]:
+        """What these plans rely on but DynamoDB cannot check. It must be read again first."""
+        items = (item for related in sets for member in related for item in member.plan.rechecks)
+        return {item for item in items if not self._cache.vouches_for(item)}
+
+    def _recheck(self, items: set[Item]) -> None:
+        errors = self._cache.refresh(items)
+        for task in self._window.ready():
+            if unread := errors.keys() & task.plan.rechecks:
+                task.move(FAILING, Failed(errors[unread.pop()]))
+        self._window.update()
+
+    def _launch(self, sets: Sets, more: int, *, see_off: bool) -> bool:
+        if not sets:
+            return False
+        # A busy item is normally polled with one message, which is cheapest. While other messages
+        # are waiting, retry the whole transaction instead, or each would time out in turn.
+        actions = more * len(sets[0][0].plan.changes)
+        lanes = packing.lanes(sets, more_actions=actions, polling=not self._is_hurried())
+        for lane in lanes:
+            for pack in lane:
+                self._cache.sending(pack.changes)
+                for task, _, group, *_ in pack.members:
+                    task.move(COMMITTING, task.planned)
+                    if group is not None:
+                        self._groups.add(group)
+            flight = Flight(lane, see_off=see_off)
+            self._flights[flight.job] = flight
+            self._workers.when_done(flight.job, self._land)
+        return bool(lanes)
+
+    def give_up_if_late(self) -> None:
+        """At the deadline, a pack that has had no answer has an unknown outcome."""
+        if self._flights and jobs.time_left() <= 0:
+            for job in list(self._flights):
+                self._land(job)
+
+    def await_requests(self) -> None:
+        """For an invocation that ends with an error, so that no request outlives it."""
+        jobs.await_all(list(self._flights))
+
+    def _land(self, job: Future[None]) -> None:
+        if (flight := self._flights.pop(job, None)) is None:  # it was given up on
+            return
+        answers = flight.answers()
+        self.troubles[Trouble.CONFLICT] += sum(answer.conflicts for _, answer in answers)
+        if all(answer.committed for _, answer in answers):
+            self._release(flight, answers)
+            for pack in flight.lane:
+                self._window.remove([member.owner for member in pack.members], pack.changes)
+        else:
+            self._failed.append((flight, answers))
+        self._last_answered = time.monotonic()
+        if not self._flights:
+            self._slice = min(2 * self._slice, LONGEST_SLICE)
+            if self._failed:
+                self._take_in_failures()
+
+    def _release(self, flight: Flight[Task], answers: Answers) -> list[Task]:
+        """Settle what has committed. Returns the lane's other tasks, which are staged again."""
+        for pack in flight.lane:
+            self._cache.in_flight.difference_update(pack.changes)
+            self._groups.difference_update(member.group for member in pack.members)
+        for pack, answer in answers:
+            if answer.committed:
+                self._committed(pack)
+        tasks = (member.owner for pack in flight.lane for member in pack.members)
+        left = [task for task in tasks if task.state is COMMITTING]
+        for task in left:
+            task.move(STAGED, task.planned)
+        return left
+
+    def _take_in_failures(self) -> None:
+        failed, self._failed = self._failed, []
+        left = [task for flight, answers in failed for task in self._release(flight, answers)]
+        troubles: set[Trouble] = set()
+        for _, answers in failed:
+            pack, answer = answers[-1]
+            self._learn(pack, answer)
+            troubles |= self._set_back(pack, answer)
+        self.retry_at = time.monotonic()
+        if troubles:
+            self._retry_later([task for task in left if task.state is STAGED], troubles)
+        self._window.disturb()
+
+    def _committed(self, pack: Pack[Task]) -> None:
+        self._cache.committed(pack.changes)
+        for member in pack.members:
+            task = member.owner
+            assert task.subject is not None
+            self._settler.acknowledge(task, self._cache.known[task.subject.receipt])
+        if self._volatile:
+            self._cache.forget(self._volatile & pack.changes.keys())
+
+    def _learn(self, pack: Pack[Task], answer: Answer) -> None:
+        """A failed guard comes back with the item as it stood."""
+        receipts = {member.owner.subject.receipt for member in pack.members if member.owner.subject}
+        # One of these messages may have been committed: by a request of ours that got no answer,
+        # or by another invocation. What we knew of its items is then out of date.
+        unanswered = any(setback.trouble is Trouble.UNKNOWN for setback in answer.setbacks)
+        if unanswered:
+            self._cache.may_have_committed(pack.changes)
+        for task, plan, *_ in pack.members:
+            if unanswered or (task.subject and task.subject.receipt in answer.found):
+                self._cache.forget(plan.changes.keys() - answer.found.keys())
+        for item, found in answer.found.items():
+            if item in self._cache.known and item not in receipts:
+                self._volatile.add(item)
+                self._slice = SHORTEST_SLICE
+                next(m.owner for m in pack.members if item in m.plan.changes).tries.leads = True
+            self._cache.learn(item, found)
+
+    def _set_back(self, pack: Pack[Task], answer: Answer) -> set[Trouble]:
+        troubled: set[Task] = set()
+        for setback in answer.setbacks:
+            named = setback.item
+            suspects = [m for m in pack.members if named is None or named in m.plan.changes]
+            if named is not None and suspects[0].owner.tries.setbacks >= YIELDING_SETBACKS:
+                suspects[0].owner.tries.leads = True
+                self._window.send_to_back(named)
+            for task, plan, *_ in suspects:
+                tries = task.tries
+                if setback.trouble is not Trouble.REFUSAL:
+                    troubled.add(task)
+                    tries.error = setback.error
+                    tries.unanswered += setback.trouble is Trouble.UNKNOWN
+                    # One plan may be why the whole pack gets no answer, so the last tries go alone.
+                    if tries.unanswered >= sdk.TRIES // 2:
+                        tries.pack_limit = 1
+                    if tries.unanswered >= sdk.TRIES:
+                        task.move(FAILING, Failed(setback.error))
+                elif len(suspects) > 1:
+                    tries.pack_limit = min(tries.pack_limit, len(suspects) // 2)
+                else:
+                    task.move(FAILING, Failed(setback.error, plan))
+        for task in troubled:
+            task.tries.setbacks += 1
+        troubles = {setback.trouble for setback in answer.setbacks}
+        self.troubles.update(troubles)
+        return troubles
+
+    def _retry_later(self, tasks: list[Task], troubles: set[Trouble]) -> None:
+        # A task on an item that stays busy must not use up the time of those that wait for it.
+        stuck = [task for task in tasks if task.tries.setbacks >= STUCK_SETBACKS]
+        if stuck and self._is_hurried():
+            # A FIFO follower does not fail with its head. It is held, or it gets its own turn.
+            for task in self._window.heads().intersection(stuck):
+                assert task.tries.error is not None
+                task.move(FAILING, Failed(task.tries.error))
+        tries = min((task.tries.setbacks for task in tasks if task.state is STAGED), default=None)
+        if tries is not None and troubles & {Trouble.THROTTLE, Trouble.UNKNOWN}:
+            self.retry_at += pauses.retry_pause(tries, random.random())
+        elif tries is not None and Trouble.CONFLICT in troubles:
+            self.retry_at += pauses.conflict_pause(tries, random.random())

@@ -20,18 +20,20 @@ from _pytest.runner import runtestprotocol
 
 import onceward
 
-MODULES = """consumer relay _data/plans _staging/calls _staging/draft _staging/forecast
-    _dynamodb/actions _dynamodb/cache _dynamodb/call_records _dynamodb/commit _dynamodb/packing
-    _dynamodb/receipts _engine/committer _engine/loop _engine/states _engine/window
-    _engine/outcomes/confirming _engine/outcomes/history _engine/outcomes/settling
-    _engine/policy/reservations _engine/running/runner _engine/running/serving"""
+MODULES = """consumer relay _core/loop _core/order _core/tasks _core/history _core/runner
+    _core/outcomes/acknowledging _core/outcomes/settling _core/calls/calls
+    _core/stored/call_records _core/stored/receipts _sources/sqs/batch _sources/sqs/budget"""
+OF_DYNAMODB = """algebra/plans staging/draft staging/forecast api/actions api/cache api/commit
+    api/packing api/records batching/attempt batching/committer batching/confirming
+    batching/reservations batching/serving batching/session batching/window"""
+MODULES += "".join(f" _stores/dynamodb/{name}" for name in OF_DYNAMODB.split())
 SWAPS = {ast.And: ast.Or, ast.Eq: ast.NotEq, ast.Is: ast.IsNot, ast.In: ast.NotIn}
 SWAPS |= {ast.Lt: ast.LtE, ast.Gt: ast.GtE, ast.Add: ast.Sub}
 SWAPS |= {new: old for old, new in SWAPS.items()}
 
 
 def pytest_addoption(parser):
-    parser.addoption("--mutate", default=MODULES, help="modules, or places such as _engine/loop:40")
+    parser.addoption("--mutate", default=MODULES, help="modules, or places such as _core/loop:40")
 
 
 def replacements(node):

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from onceward import Consumer, Outcome, Poison, Retry
-from onceward._core.running.runner import Run
+from onceward._core.runner import Run
 from onceward.cli.init import STARTER
 from onceward.local import LocalStack, faults
 from tests.apps.cloudwatch import CloudWatch, key_of
@@ -34,7 +34,7 @@ def incident(name, monkeypatch):
     numbers, handle = count(), Run._handle
 
     def failing(run, claim):
-        if '"bad' in run.task.message.record["body"]:
+        if '"bad' in run.watch.task.message.body:
             raise watch.error
         handle(run, claim)
 

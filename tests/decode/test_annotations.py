@@ -10,8 +10,8 @@ from aws_lambda_powertools.utilities.parser import models
 from pydantic import BaseModel, Json, model_validator
 
 from onceward import SetupError
-from onceward._core.decoding import envelopes
 from onceward._core.decoding.handlers import Handler
+from onceward._sources.sqs import bodies
 from onceward.errors import InvalidMessage
 from tests.support import count, value
 
@@ -23,7 +23,7 @@ def parsed(model, key, record):
 
     if isinstance(record, str):
         record = json.loads((EVENTS / f"{record}.json").read_text())["Records"][0]
-    return [Handler(handler, "c", key, None).parse(each) for each in envelopes.unwrap(record)]
+    return [Handler(handler, "c", key, None).parse(each) for each in bodies.unwrap(record)]
 
 
 class Transfer(BaseModel):

@@ -1,12 +1,13 @@
 """Messages as they really arrive."""
 
 import json
+from datetime import timedelta
 from decimal import Decimal
 
 import pytest
 
 from onceward import Consumer, Retry
-from tests.support import count, items, receipts, requests, value
+from tests.support import count, items, receipts, value
 
 BODY = '{"id": "a", "n": 0.10000000000000000001}'
 TEST_EVENT = {"Service": "Amazon S3", "Event": "s3:TestEvent", "Bucket": "b"}
@@ -79,11 +80,13 @@ def test_each_s3_record_has_a_receipt_and_the_message_waits_for_all(consume, wra
     assert len(receipts(stack)) == 3
 
 
-def test_the_s3_test_event_is_acknowledged_without_a_receipt(consume):
-    stack = consume(count)
+def test_the_s3_test_event_reaches_no_handler_however_old(consume):
+    stack = consume(count, options={"max_age": timedelta(seconds=1)})
     stack.send(TEST_EVENT, sns(json.dumps(TEST_EVENT)))
+    stack.clock.advance(60)
     (invocation,) = stack.drain()
-    assert (invocation.outcomes, requests(invocation)) == (["ignored"] * 2, [])
+    assert (invocation.outcomes, stack.items(items)) == (["ignored"] * 2, [])
+    assert [receipt["discarded"] for receipt in receipts(stack)] == [True, True]
 
 
 @pytest.mark.parametrize(

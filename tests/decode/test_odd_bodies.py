@@ -7,9 +7,9 @@ import pytest
 from pydantic import BaseModel
 
 from onceward import Message
-from onceward._core.decoding import envelopes
 from onceward._core.decoding.handlers import Handler
 from onceward._outbox import publishing
+from onceward._sources.sqs import bodies
 from onceward.errors import InvalidMessage
 
 PLACE = {"s3BucketName": "bucket", "s3Key": "key"}
@@ -18,7 +18,7 @@ SIZE = {"dataType": "Number", "stringValue": "300000", "binaryValue": "Base64Str
 
 def unwrap(body, **attributes):
     text = body if isinstance(body, str) else json.dumps(body)
-    return envelopes.unwrap({"messageId": "m", "body": text, "messageAttributes": attributes})[0]
+    return bodies.unwrap({"messageId": "m", "body": text, "messageAttributes": attributes})[0]
 
 
 def in_sns(body, **attributes):
@@ -57,7 +57,9 @@ def test_a_message_about_an_object_is_no_pointer():
 def test_an_attributes_type_decides_which_value_counts():
     raw = {"dataType": "Binary.gzip", "stringValue": "unused", "binaryValue": "YQ=="}
     assert unwrap("text", n=SIZE, raw=raw).attributes == {"n": "300000", "raw": b"a"}
-    message = Message("m", 1, None, {"messageAttributes": {"n": SIZE, "raw": raw}}, {}, bool)
+    message = Message(
+        "m", 1, None, None, "", {"messageAttributes": {"n": SIZE, "raw": raw}}, {}, bool
+    )
     assert publishing._forwarded(message) == {
         "n": {"DataType": "Number", "StringValue": "300000"},
         "raw": {"DataType": "Binary.gzip", "BinaryValue": "YQ=="},

@@ -7,8 +7,9 @@ from uuid import UUID
 import pytest
 from pydantic import UUID4, BaseModel, Field, create_model
 
-from onceward._core.decoding import envelopes, key_types
+from onceward._core.decoding import key_types
 from onceward._core.decoding.routing import Handlers
+from onceward._sources.sqs import bodies
 from onceward.errors import SetupError
 
 
@@ -21,7 +22,7 @@ def parse(handlers, body, **attributes):
         "body": json.dumps(body),
         "messageAttributes": {name: {"stringValue": text} for name, text in attributes.items()},
     }
-    return handlers.parse(*envelopes.unwrap(record))
+    return handlers.parse(*bodies.unwrap(record))
 
 
 def handlers_of(*kinds, type_field="type", fingerprint=None, **declared):

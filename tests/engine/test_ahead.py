@@ -8,7 +8,7 @@ import pytest
 from onceward import Table
 from onceward._aws import connections, sdk
 from onceward._core import loop
-from onceward._core.running.scheduler import Scheduler
+from onceward._core.scheduler import Scheduler
 from onceward._stores.dynamodb.algebra.plans import Change
 from onceward._stores.dynamodb.api import cache as cache_module
 from onceward._stores.dynamodb.api import packing
@@ -71,13 +71,13 @@ def test_nothing_overtakes_a_pack_that_it_must_follow(consume, overlap, shared):
 
 
 def test_a_follower_does_not_leave_after_its_head_has_failed(consume, overlap, monkeypatch):
-    advance, follower_ran = Scheduler.advance, threading.Event()
+    advance, follower_ran = Scheduler.start_runs, threading.Event()
 
     def then_take_in_answers(scheduler, *arguments):
         """As a handler's question does, if it is the last thing that the handler does."""
         started = advance(scheduler, *arguments)
-        while follower_ran.is_set() and scheduler._cache.in_flight:
-            scheduler._workers.wait(0.01, in_background=True)
+        while follower_ran.is_set() and scheduler._session._cache.in_flight:
+            scheduler._workers.wait(idle=True, wake_at=0, in_background=True)
         return started
 
     def handler(message: dict, tx):
@@ -92,7 +92,7 @@ def test_a_follower_does_not_leave_after_its_head_has_failed(consume, overlap, m
         assert follower_ran.wait(10)
         return faults.error(request, "AccessDenied")
 
-    monkeypatch.setattr(Scheduler, "advance", then_take_in_answers)
+    monkeypatch.setattr(Scheduler, "start_runs", then_take_in_answers)
     stack = consume(handler, fifo=True)
     stack.inject(commit, "TransactWriteItems", times=4)
     for name, group in ("head", "g"), ("second", "h"), ("third", "i"), ("follower", "g"):

@@ -15,7 +15,7 @@ from aws_lambda_powertools.utilities.idempotency import (
 from aws_lambda_powertools.utilities.idempotency.exceptions import IdempotencyValidationError
 
 from onceward import Discard, Poison
-from onceward._core.intake import opening
+from onceward._core.outcomes import settling
 from onceward._core.stored.receipts import always_enabled, receipt_id
 from onceward.local import faults
 from tests.support import (
@@ -300,7 +300,7 @@ def test_a_record_that_lapses_while_it_is_judged_is_no_receipt(consume, monkeypa
     stack.seed(
         "idempotency", {"id": receipt_id("test", "a"), "status": "COMPLETED", "expiration": 1}
     )
-    monkeypatch.setattr(opening, "receipts", SimpleNamespace(is_live=bool))
+    monkeypatch.setattr(settling, "receipts", SimpleNamespace(is_live=bool))
     stack.send(*ids("a"))
     assert (stack.deliver().outcomes, value(stack)) == (["committed"], 1)
 

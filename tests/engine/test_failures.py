@@ -8,7 +8,7 @@ import pytest
 from pydantic import BaseModel, ConfigDict, Field, field_validator
 
 from onceward import Discard, Poison, Retry
-from onceward._sources.sqs import backoff
+from onceward._sources.sqs import budget
 from tests.support import count, delays, ids, items, receipts, value
 
 SECRET = "4111111111111111"
@@ -49,8 +49,8 @@ def test_so_does_one_of_dynamodb(consume):
 
 
 def test_backoff_grows_and_has_a_floor():
-    assert [backoff.usual(n, 0) for n in range(1, 7)] == [15, 60, 240, 900, 900, 900]
-    assert [backoff.usual(n, 1) for n in (1, 1000)] == [22, 1350]
+    assert [budget.usual(n, 0) for n in range(1, 7)] == [15, 60, 240, 900, 900, 900]
+    assert [budget.usual(n, 1) for n in (1, 1000)] == [22, 1350]
 
 
 def test_delays_have_jitter(consume):

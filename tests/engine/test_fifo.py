@@ -172,11 +172,11 @@ def test_the_records_of_one_message_keep_their_order_too(consume):
     assert log(stack) == "ac"
 
 
-def test_a_follower_says_whom_it_waits_for_and_a_test_event_does_not_wait(consume):
+def test_a_follower_says_whom_it_waits_for(consume):
     stack = consume(failing({"a": lambda _: Retry()}), fifo=True)
     sent = stack.send(*ids("a", "b"), {"Service": "Amazon S3", "Event": "s3:TestEvent"})
     results = stack.deliver().results
-    assert [result.outcome for result in results] == ["failed", "held", "ignored"]
+    assert [result.outcome for result in results] == ["failed", "held", "held"]
     assert sent[0] in results[1].reason
 
 

@@ -2,19 +2,14 @@
 
 import gc
 import weakref
-from types import SimpleNamespace
 
 import pytest
 from botocore.exceptions import ClientError
 
 from onceward import ConditionFailed, Poison, Table
 from onceward._concurrency import jobs, pauses
-from onceward._core import loop, tasks
-from onceward._core.deliveries import Delivery
-from onceward._core.endings import Failed
+from onceward._core import loop
 from onceward._core.invocation import _fewer_collections
-from onceward._core.outcomes.settling import Settler
-from onceward._core.tasks import Task
 from onceward._stores.dynamodb.algebra.plans import Change, Guard, Plan, Write
 from onceward._stores.dynamodb.api.cache import ItemCache
 from onceward._stores.dynamodb.batching.window import Window
@@ -27,7 +22,6 @@ from tests.support import (
     inject,
     items,
     operations,
-    record,
     requests,
     transactions,
     value,
@@ -166,27 +160,6 @@ def test_a_receipt_found_at_the_end_still_makes_a_duplicate(consume):
     assert stack.deliver().outcomes == ["duplicate"]
 
 
-def test_a_task_with_no_outcome_is_never_acknowledged():
-    message = Delivery({}, "m", "queue", 1, None, 0)
-    message.tasks = [Task(message)]
-    assert message.result.outcome == "unknown"
-
-
-@pytest.mark.parametrize("receipt", [None, {"status": "INPROGRESS", "calls": {}}])
-def test_nothing_is_acknowledged_without_a_completed_receipt(receipt):
-    task = Task(Delivery({}, "m", "queue", 1, None, 0), subject=object())
-    with pytest.raises(AssertionError, match="without its receipt"):
-        Settler(None, [], None, None).acknowledge(task, receipt)
-
-
-def test_a_task_makes_only_the_moves_of_the_diagram():
-    task = Task(Delivery({}, "m", "queue", 1, None, 0))
-    with pytest.raises(AssertionError, match="WAITING to COMMITTING"):
-        task.move(tasks.COMMITTING)
-    with pytest.raises(AssertionError, match="WAITING to DONE"):
-        task.move(tasks.DONE)  # with no result
-
-
 def test_no_message_is_opened_after_handlers_must_stop(consume, monkeypatch):
     monkeypatch.setattr(loop, "WINDOW", 1)
     stack = consume(count)
@@ -205,16 +178,6 @@ def test_no_commit_is_tried_after_its_deadline(consume, monkeypatch, fault, outc
     stack.send(*ids("a"))
     (result,) = stack.deliver().results
     assert (result.outcome, result.error_type) == (outcome, "StoreError")
-
-
-def test_a_halted_group_does_not_take_back_an_outcome(consume):
-    stack = consume(count, fifo=True)
-    stack.inject("server error", "TransactWriteItems", times=None)
-    test_event = record(stack, "t", 1) | {
-        "body": '{"Service": "Amazon S3", "Event": "s3:TestEvent"}'
-    }
-    event = {"Records": [record(stack, "a", 5), test_event]}
-    assert stack.invoke("test", event).outcomes == ["unknown", "ignored"]
 
 
 def test_a_failure_on_an_item_that_cannot_be_read_again_is_not_poison(consume):
@@ -245,15 +208,6 @@ def test_a_refused_read_is_narrowed_to_the_bad_key(monkeypatch):
     monkeypatch.setattr("onceward._stores.dynamodb.api.cache.batch_get", batch_get)
     cache = ItemCache()
     assert (set(cache.load(wanted)), set(cache.known)) == ({wanted[0]}, set(wanted[1:]))
-
-
-def test_a_failure_that_is_unconfirmed_at_the_deadline_keeps_its_error():
-    task = Task(Delivery({}, "m", "queue", 1, None, 0))
-    task.move(tasks.FAILING, Failed(Poison("no")))
-    Settler(SimpleNamespace(log_content=False, decode=None), [task.message], None, None).abandon(
-        task
-    )
-    assert (task.result.outcome, task.result.reason) == ("failed", "no")
 
 
 def test_garbage_that_outlives_a_batch_is_freed_within_a_few_more():

@@ -8,7 +8,7 @@ import pytest
 from pydantic import BaseModel, Field
 
 from onceward import Discard, Pause, Poison
-from onceward._core import loop, progress
+from onceward._core import deliveries, loop
 from onceward._core.decoding import records
 from onceward._core.pace import Pace
 from onceward._core.stored.failure_records import FailureRecord
@@ -23,7 +23,7 @@ ARRAY = {"decode": json_array}
 @pytest.fixture(autouse=True)
 def small_window(monkeypatch):
     monkeypatch.setattr(loop, "WINDOW", 8)
-    monkeypatch.setattr(progress, "KEPT", 2)
+    monkeypatch.setattr(deliveries, "KEPT", 2)
 
 
 def many(count, prefix=""):

@@ -12,7 +12,7 @@ from pydantic import BaseModel, field_validator
 
 from onceward import Pause, Retry
 from onceward._concurrency import jobs
-from onceward._sources.sqs import backoff
+from onceward._sources.sqs import budget
 from onceward.local import faults
 from tests.support import append, count, delays, ids, inject, items, record, remember, value
 
@@ -50,9 +50,9 @@ def test_the_first_half_of_the_waits_are_as_short_as_asked(consume, after):
 
 @pytest.mark.parametrize("limit", [1, 2, 3, 5, 10, 100, 1000])
 def test_the_shortest_waits_still_add_up_to_the_promise(limit):
-    elapsed, promise = 0, backoff.promised(limit)
+    elapsed, promise = 0, budget.promised(limit)
     for receive in range(1, limit):
-        elapsed += backoff.paced(0, backoff.Chances(1, receive, limit, elapsed, promise), 0)
+        elapsed += budget.paced(0, budget.Chances(1, receive, limit, elapsed, promise), 0)
     assert promise <= elapsed <= promise + limit
 
 

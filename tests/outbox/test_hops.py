@@ -92,7 +92,7 @@ def event(*resources, **more):
 )
 def test_the_count_is_read_from_the_id_that_came(body, attribute, expected):
     attributes = {"onceward-id": attribute} if attribute else {}
-    received = Message("m", 1, None, {"body": body}, attributes, bool)
+    received = Message("m", 1, None, None, body, {}, attributes, bool)
     assert hops.next_id(NEXT, received) == NEXT + expected
 
 

@@ -353,7 +353,7 @@ def test_an_event_of_the_wrong_shape_raises(stack, wrong):
 
 
 def test_the_relay_does_not_import_pydantic():
-    code = "import sys, functions.relay.app; sys.exit('pydantic_core' in sys.modules)"
+    code = "import sys, onceward; onceward.Relay(); sys.exit('pydantic_core' in sys.modules)"
     variables = os.environ | {"IDEMPOTENCY_TABLE": "idempotency"}
     subprocess.run([sys.executable, "-c", code], env=variables, cwd=ROOT, check=True)
 

@@ -11,7 +11,9 @@ from boto3.dynamodb.conditions import Attr
 from pydantic import BaseModel
 
 from onceward import ConditionFailed, InvalidEffect, Transaction, UsageError
-from onceward._core.endings import Again, Gate
+from onceward._core.boundary.endings import Again
+from onceward._core.boundary.gate import Gate
+from onceward._core.transaction import Makings
 from onceward._stores.dynamodb.algebra.plans import NO_GUARD, Change, Guard, Plan, Range, Write
 from onceward._stores.dynamodb.algebra.values import ABSENT
 from onceward._stores.dynamodb.api.cache import ItemCache
@@ -157,7 +159,7 @@ def draft_of(view, steps):
 def transaction(draft, gate):
     savepoints = Savepoints(draft, gate)
     savepoints.begin()
-    return Transaction(draft, gate, savepoints, None, None)
+    return Transaction(Makings(gate, savepoints, None, None), draft, savepoints)
 
 
 def test_a_plan_is_right_on_every_item_that_it_admits():
@@ -268,7 +270,7 @@ def test_a_stopped_run_stays_stopped(again):
     draft = Draft(
         Viewing(None, known=False),
         gate,
-        SimpleNamespace(records=A.table, read=lambda item: gate.stop(Again(item))),
+        SimpleNamespace(records=A.table, read=lambda item: gate.stop(Again())),
     )
     tx = transaction(draft, gate)
     for steps in (lambda tx: tx.get(A), again):

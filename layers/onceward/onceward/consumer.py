@@ -13,17 +13,19 @@ from types import EllipsisType
 from typing import Any, TypeVar
 
 from onceward import outcomes
-from onceward._aws import responses, telemetry
+from onceward._aws import telemetry
 from onceward._core import invocation
 from onceward._core.calls import call_checks
-from onceward._core.decoding import envelopes, keys, records
+from onceward._core.decoding import keys, records
 from onceward._core.decoding.routing import Handlers, Types
 from onceward._core.deploys.check import DeployCheck
 from onceward._core.deploys.identity import Declared
 from onceward._core.settings import Settings
 from onceward._core.stored import receipts
 from onceward._sources import direct
-from onceward._stores.dynamodb.api import layout, wire
+from onceward._sources.sqs import bodies
+from onceward._sources.sqs.batch import QueueBatch
+from onceward._stores.dynamodb.store import DynamoDB
 from onceward.errors import Discard, SetupError
 from onceward.outcomes import Outcome
 
@@ -67,12 +69,7 @@ class Consumer:
             keys.Expression("previous_type_field", previous_type_field)
         if not isinstance(share_receipts, bool):
             raise SetupError(f"share_receipts= takes True or False, not {share_receipts!r}")
-        table = os.environ.get("IDEMPOTENCY_TABLE")
-        if not table:
-            raise SetupError(
-                "set the environment variable IDEMPOTENCY_TABLE to the name of a DynamoDB table "
-                "with partition key 'id' and TTL on 'expiration'. For others, see docs/migrating.md"
-            )
+        self._store = DynamoDB(os.environ)
         if concurrency is not None and not (
             type(concurrency) is int and 1 <= concurrency <= MAX_CONCURRENCY
         ):
@@ -91,12 +88,10 @@ class Consumer:
         if type(max_payload_bytes) is not int or max_payload_bytes < 1:
             raise SetupError(f"max_payload_bytes= takes an int above 0, not {max_payload_bytes!r}")
         self.name = name
-        self.table = table
-        self._layout = layout.of(os.environ)
+        self.table = self._store.table.name
         self._declared = Declared(original_name == name, share_receipts, previous_type_field)
         self._settings = Settings(
             name=name,
-            table=wire.records(layout.RecordTable(table, self._layout)),
             handlers=Handlers(
                 original_name or name, type_field, decodes=decode is not None, fetches=bool(buckets)
             ),
@@ -160,7 +155,7 @@ class Consumer:
     def receipt_ids(self, body: str) -> list[str]:
         """The ids of this body's receipts. It runs `decode`, but follows no pointer to S3."""
         settings, handlers = self._settings, self._settings.handlers
-        payload = envelopes.opened({"messageId": "", "body": body})
+        payload = bodies.opened({"messageId": "", "body": body})
         payload.pointer(())
         if settings.decode is None:
             found = records.undecoded(payload)
@@ -188,9 +183,9 @@ class Consumer:
         """
         context = direct.Allowance() if context is None else context
         settings, check = self._checked(context)
-        received = direct.received(message, attributes or {}, settings.max_payload_bytes)
+        source = direct.Direct(message, attributes or {}, settings.max_payload_bytes)
         check.require_direct()
-        return direct.process(settings, received, context)
+        return source.process(settings, self._store, context)
 
     async def process_async(
         self,
@@ -211,16 +206,17 @@ class Consumer:
         handlers = self._settings.handlers
         if not handlers:
             raise SetupError(f"consumer {self.name} has no handler: add @consumer.handler(key=...)")
-        check = DeployCheck(self._settings.table, handlers, self._declared, context)
+        check = DeployCheck(self._store.deploys, handlers, self._declared, context)
         return replace(self._settings, handlers=handlers.checked_by(check.admit)), check
 
     def __call__(self, event: Any, context: Any) -> dict[str, Any]:
         settings, check = self._checked(context)
-        batch = _records(event)
-        results = invocation.process(settings, batch, context, refusal=check.refusal(batch))
+        source = QueueBatch(event)
+        refusal = check.refusal(source.messages)
+        results, left = invocation.process(settings, self._store, source, context, refusal)
         if watcher := outcomes.watcher.get():
             watcher(results)
-        return responses.failing(r.message_id for r in results if not r.outcome.acknowledged)
+        return source.response(left)
 
 
 def _check_name(name: Any) -> None:
@@ -259,16 +255,3 @@ def _buckets(given: Any) -> frozenset[str]:
 def _check_duration(setting: str, value: Any) -> None:
     if not isinstance(value, timedelta) or not timedelta(seconds=1) <= value <= timedelta(36500):
         raise SetupError(f"{setting}= takes a timedelta of 1 second to 100 years, not {value!r}")
-
-
-def _records(event: Any) -> list[dict[str, Any]]:
-    """Raising fails the whole batch. Any answer to an event that we misread might delete it."""
-    records = event.get("Records") if isinstance(event, dict) else None
-    if not isinstance(records, list) or not records:
-        raise ValueError("this is not an SQS event: it has no Records")
-    for index, record in enumerate(records):
-        for name in ("messageId", "eventSourceARN", "body"):
-            value = record.get(name) if isinstance(record, dict) else None
-            if not isinstance(value, str) or not (value or name == "body"):
-                raise ValueError(f"this is not an SQS event: Records[{index}] has no {name}")
-    return records

@@ -110,6 +110,10 @@ class InvalidMessage(Poison):
         self.unrecognised = unrecognised
 
 
+def is_unrecognised(error: BaseException | None) -> bool:
+    return isinstance(error, InvalidMessage) and error.unrecognised
+
+
 class KeyReused(Poison):
     """Another message has committed under the same key."""
 

@@ -6,14 +6,13 @@ import random
 from collections.abc import Callable, Iterable
 from typing import TypeVar
 
-from onceward._aws import sdk
 from onceward._concurrency import jobs, pauses
 
 T = TypeVar("T")
 
 
 def until_done(
-    send: Callable[[list[T]], Iterable[T]], entries: Iterable[T], tries: int = sdk.TRIES
+    send: Callable[[list[T]], Iterable[T]], entries: Iterable[T], tries: int = 4
 ) -> list[T]:
     """Call `send`, which returns the entries still unprocessed, until it returns none.
 

@@ -1,24 +1,22 @@
-"""One message of the event, with what its earlier receives have left behind."""
+"""One message as it was delivered, what earlier receives left behind, and how far it has got."""
 
 from __future__ import annotations
 
+import base64
+import zlib
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from itertools import islice
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from onceward._core.decoding.envelopes import Payload
-from onceward._core.progress import Progress
+from onceward._core.calls.ledger import Memory
+from onceward._core.decoding.records import Unpacked
 from onceward._core.stored.failure_records import FailureRecord
 from onceward.errors import OncewardError
-from onceward.message import system_attribute
 from onceward.outcomes import Outcome, Result
 
-if TYPE_CHECKING:
-    from onceward._core.tasks import Task
-
-# A message with several tasks takes the outcome that comes first here. So it is acknowledged only
-# if every task is.
+# A message with several tasks is reported with the outcome that comes first here.
 _PRECEDENCE = (
     Outcome.UNKNOWN,
     Outcome.FAILED,
@@ -36,50 +34,57 @@ NOT_ITS_FAULT = (Outcome.HELD, Outcome.DEFERRED)
 # only payloads from S3 and decoded bodies can reach it.
 ROOM = 8 * 1024 * 1024
 MAX_RECEIPTS = 100  # in a failure record, besides those that have calls
+KEPT = 20  # finished tasks of each outcome, which stand for the rest in the failure record
+
+
+@dataclass(slots=True, eq=False, kw_only=True)
+class Part:
+    """What a message needs to know about each of its tasks."""
+
+    identity: tuple[str, str] | None = None  # the receipt's id and the fingerprint, once parsed
+    result: Result | None = None
+    has_receipt: bool = False  # the store has answered `Committed` or `Duplicate`
+    calls: Memory | None = None  # if it is done, and has calls but no receipt
 
 
 @dataclass(slots=True, eq=False)
 class Delivery:
-    record: Mapping[str, Any]
+    # The source gives these.
     id: str
-    queue: str
-    receive_count: int
-    group: str | None  # only on a FIFO queue, where it orders messages
+    body: str
+    raw: Mapping[str, Any]  # its record in Lambda's event
+    origin: str  # the ARN of its queue
     at: float  # when this invocation began, as `time.time()`
-    tasks: list[Task] = field(default_factory=list)
-    progress: Progress | None = None  # if it has many records; `tasks` then holds only some
-    size: int = 0  # in characters, of what was fetched or decoded for it
-    given: Payload | None = None  # if it came by no queue
+    first_received: float
+    sent: int | None = None  # in milliseconds. An event that was written by hand may lack it.
+    receive_count: int = 1
+    group: str | None = None  # messages that share one must take effect in their order
+    group_name: str | None = None  # as its sender gave it, which may only name a tenant
+    first_origin: str | None = None  # if it is a dead letter, the queue that it was sent to
+    bare: bool = False  # its body is the message itself, never a pointer or something to decode
 
     history: FailureRecord | None = None
     history_lost: bool = False  # it may have a failure record, which could not be read
     verdict: bool = False  # it is stored that this message will never run again
+    has_followers: bool = False  # in this batch
+    behind: Delivery | None = None  # the message of its group that it is held behind
     unrecognised: bool = False  # the model or the table of types has rejected it this time
     overran: bool = False  # its handler was interrupted in this invocation
-    behind: Delivery | None = None  # the message of its group that it is held behind
 
-    @classmethod
-    def of(cls, record: Mapping[str, Any], now: float) -> Delivery:
-        queue = record["eventSourceARN"]
-        count = int(system_attribute(record, "ApproximateReceiveCount") or 1)
-        name = system_attribute(record, "MessageGroupId")
-        group = f"{queue} {name}" if queue.endswith(".fifo") else None
-        return cls(record, record["messageId"], queue, count, group, now)
-
-    def milliseconds(self, attribute: str) -> int:
-        """One of SQS's timestamps. An event that was written by hand may lack it."""
-        text = system_attribute(self.record, attribute) or ""
-        return int(text) if text.isdecimal() else int(self.at * 1000)
+    tasks: list[Part] = field(default_factory=list)
+    progress: Progress | None = None  # if it has many records; `tasks` then holds only some
+    size: int = 0  # in characters, of what was fetched or decoded for it
 
     @property
-    def first_received(self) -> float:
-        return self.milliseconds("ApproximateFirstReceiveTimestamp") / 1000
+    def time(self) -> int:
+        """When it was sent, or else now, in milliseconds."""
+        return int(self.at * 1000) if self.sent is None else self.sent
 
     @property
     def first_failure(self) -> tuple[int, float]:
         """On which receive and at what time it first failed by itself, if it fails now."""
         past = self.history
-        waited = past and self.group and past.outcome in NOT_ITS_FAULT
+        waited = past and past.outcome in NOT_ITS_FAULT
         # A follower's wait for a deploy runs while it is held. No other wait does.
         if past and past.first_failure and (self.unrecognised or not waited):
             return past.first_failure, past.failing_since
@@ -102,6 +107,11 @@ class Delivery:
         if self.history is None:
             return 0 if self.history_lost else self.receive_count - 1
         return max(self.receive_count - 1 - self.history.attempt, 0)
+
+    @property
+    def is_suspect(self) -> bool:
+        """The process may have died on its last receive."""
+        return bool(self.deaths or self.unreported)
 
     @property
     def receipts(self) -> dict[str, str]:
@@ -127,10 +137,11 @@ class Delivery:
                 for link in ("__traceback__", "__cause__", "__context__"):
                     object.__setattr__(error, link, None)  # the error may be a frozen dataclass
                 if not isinstance(error, OncewardError):
-                    task.held = replace(result, error=OncewardError(result.reason))
+                    task.result = replace(result, error=OncewardError(result.reason))
 
     @property
     def result(self) -> Result:
+        """What is reported. It does not decide whether the message is deleted."""
         if len(self.tasks) == 1 and self.progress is None:
             return self.tasks[0].result or Result(self.id, Outcome.UNKNOWN)
         results = {task: task.result or Result(self.id, Outcome.UNKNOWN) for task in self.tasks}
@@ -140,3 +151,64 @@ class Delivery:
             return result
         place = f"record {progress.places[task] + 1} of {progress.count}"
         return replace(result, reason=f"{place}: {result.reason}")
+
+
+class Progress:
+    """How far a message of many records has got, in this receive and in earlier ones."""
+
+    def __init__(self, records: Unpacked, past: FailureRecord | None) -> None:
+        self._records: Unpacked | None = records
+        self.count, self.size, self._digest = len(records), records.size, records.digest()
+        self._done = bytearray(self.count)  # 1 for each record that is known to have its receipt
+        # A later receive skips those, with no parsing and no read, if its records are the same.
+        digest, _, packed = (past.progress if past else "").partition(" ")
+        if digest == self._digest:
+            self._done[:] = zlib.decompress(base64.b64decode(packed))
+            if 0 not in self._done:  # a message needs one task, to have an outcome
+                self._done[-1] = 0
+        self.left = self._done.count(0)  # records that have yet to become tasks
+        self.advanced = False  # a record got its outcome in this receive, and it was a good one
+        self._next = 0
+        self.places: dict[Part, int] = {}
+        # A dead letter's calls are found by these receipt ids. This receive may not get as far as
+        # an earlier one did, so an id is dropped only once it has its receipt.
+        self.called = dict(past.receipts) if past else {}
+
+    def next(self) -> tuple[Unpacked, int]:
+        """Where to find the next record that is not known to be done."""
+        assert self._records is not None
+        index = self._done.index(0, self._next)
+        records, self._next, self.left = self._records, index + 1, self.left - 1
+        if not self.left:
+            self.close()
+        return records, index
+
+    def close(self) -> None:
+        """No more tasks will be made, so the records need not stay in memory."""
+        self._records, self.left = None, 0
+
+    def fold(self, tasks: list[Part]) -> list[Part]:
+        """Note the tasks that are done, and return those that are worth keeping."""
+        seen: Counter[Outcome] = Counter()
+        kept = []
+        for task in tasks:
+            if result := task.result:
+                seen[result.outcome] += 1
+                if task.has_receipt:
+                    self._done[self.places[task]] = self.advanced = True
+                    self.called.pop(result.key or "", None)
+                elif task.calls and task.identity:
+                    self.called.update([task.identity])
+            if result and seen[result.outcome] > KEPT:
+                self.places.pop(task, None)
+            else:
+                kept.append(task)
+        return kept
+
+    @property
+    def done(self) -> int:
+        return self._done.count(1)
+
+    def stored(self) -> str:
+        """At most 22 KB, for 100,000 records of which a random half have failed."""
+        return f"{self._digest} {base64.b64encode(zlib.compress(self._done)).decode()}"

@@ -6,11 +6,13 @@ hang or kill the process cannot cost the messages of earlier rounds anything.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Sequence
 from itertools import groupby
 from typing import NamedTuple
 
+from onceward._core import order
 from onceward._core.deliveries import Delivery
+from onceward._core.source import Budget
 
 ORDINARY, SLOW, DEADLY = range(3)
 
@@ -24,15 +26,12 @@ class Round(NamedTuple):
     suspect: int = 0  # each suspect has a round of its own
 
 
-def rounds(
-    messages: list[Delivery], is_last_receive: Callable[[str, int], bool]
-) -> list[tuple[Round, list[Delivery]]]:
-    """Within a round the most received go first, but none passes one of its own FIFO group."""
+def rounds(messages: Sequence[Delivery], budget: Budget) -> list[tuple[Round, list[Delivery]]]:
+    """Within a round the most received go first, as far as the order of their groups allows."""
     places: dict[Delivery, tuple[Round, int]] = {}
-    ahead: dict[str, tuple[Round, int]] = {}
     for index, message in enumerate(messages):
         count = message.receive_count
-        spare = count == 1 or not is_last_receive(message.queue, count)
+        spare = count == 1 or not budget.is_last(message)
         if message.deaths and not message.verdict:
             place = Round(spare, DEADLY, message.deaths, index), 0
         elif message.overruns:
@@ -42,8 +41,7 @@ def rounds(
             place = Round(spare, ORDINARY), 0
         else:
             place = Round(spare, ORDINARY), -count
-        if message.group is not None:
-            place = ahead[message.group] = max(place, ahead.get(message.group, place))
         places[message] = place
+    places = order.without_passing(places)
     ordered = sorted(messages, key=places.__getitem__)
     return [(key, list(members)) for key, members in groupby(ordered, lambda m: places[m][0])]

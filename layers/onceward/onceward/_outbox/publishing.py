@@ -17,7 +17,7 @@ from onceward._outbox import hops, offloading, outgoing
 from onceward._outbox.outgoing import Outgoing
 from onceward.destinations import Bus, Destination, Queue, Topic
 from onceward.errors import InvalidEffect, InvalidMessage, UsageError
-from onceward.message import Message, system_attribute
+from onceward.message import Message
 
 MAX_MESSAGES = 1000
 MAX_DELAY = timedelta(days=366)
@@ -184,7 +184,7 @@ def _trace(message: Message) -> str | None:
     """Only a well-formed one: the destination would refuse the whole message for it."""
     for trace in (
         message.attributes.get(outgoing.TRACE_ATTRIBUTE),
-        system_attribute(message.raw, "AWSTraceHeader"),
+        (message.raw.get("attributes") or {}).get("AWSTraceHeader"),
         os.environ.get("_X_AMZN_TRACE_ID"),
     ):
         if isinstance(trace, str) and _TRACE.fullmatch(trace):

@@ -10,18 +10,15 @@ from dataclasses import replace
 from typing import Any
 
 from onceward._aws import telemetry
-from onceward._concurrency import jobs
-from onceward._core.deadlines import Deadlines
 from onceward._core.decoding import records
 from onceward._core.decoding.envelopes import Payload
-from onceward._core.deliveries import Delivery
+from onceward._core.deliveries import Delivery, Part
 from onceward._core.loop import Loop
-from onceward._core.outcomes.history import History
-from onceward._core.outcomes.settling import Settler
+from onceward._core.outcomes import acknowledging
 from onceward._core.settings import Settings
-from onceward._core.stored import receipts
+from onceward._core.source import Budget
+from onceward._core.store import Store
 from onceward._core.tasks import Task
-from onceward._sources.sqs.queue import Policies
 from onceward.errors import InvalidMessage, OutcomeUnknown, Retry, UsageError
 from onceward.outcomes import Outcome
 
@@ -38,68 +35,68 @@ class Allowance:
         return max(int((self._end - time.monotonic()) * 1000), 0)
 
 
-class _NoPolicy(Policies):
-    def max_receives(self, arn: str) -> None:
-        return None
-
-
-def received(message: Any, offered: Mapping[str, str | None], limit: int) -> Delivery:
+class Direct:
     """The message often comes from a client, so no envelope is opened and no pointer followed."""
-    # A client that leaves out a header or the body has sent a bad message. The caller is not wrong.
-    attributes = {name: text for name, text in offered.items() if text is not None}
-    if message is None:
-        raise InvalidMessage("the message is missing")
-    if not all(isinstance(part, str) for pair in attributes.items() for part in pair):
-        raise UsageError("attributes= takes a mapping of strings to strings")
-    written = records.written(message, "the caller")
-    if len(written.text) > limit:
-        raise InvalidMessage(f"the message is larger than max_payload_bytes ({limit})")
-    # Its id is new on each retry. So message_id() finds nothing, and cannot serve as a key.
-    payload = Payload("", dict(attributes))
-    records.fill(payload, written)
-    now = time.time()
-    record = {
-        "messageId": str(uuid.uuid4()),
-        "eventSourceARN": "",
-        "body": written.text,
-        "attributes": {"SentTimestamp": str(int(now * 1000))},
-        "messageAttributes": {
-            name: {"dataType": "String", "stringValue": text} for name, text in attributes.items()
-        },
-    }
-    return replace(Delivery.of(record, now), given=payload)
+
+    budget = Budget()
+    redelivers = False
+
+    def __init__(self, message: Any, offered: Mapping[str, str | None], limit: int) -> None:
+        # A client that leaves out a header or the body has sent a bad message. The caller has not.
+        attributes = {name: text for name, text in offered.items() if text is not None}
+        if message is None:
+            raise InvalidMessage("the message is missing")
+        if not all(isinstance(part, str) for pair in attributes.items() for part in pair):
+            raise UsageError("attributes= takes a mapping of strings to strings")
+        written = records.written(message, "the caller")
+        if len(written.text) > limit:
+            raise InvalidMessage(f"the message is larger than max_payload_bytes ({limit})")
+        # Its id is new on each retry. So message_id() finds nothing, and cannot serve as a key.
+        self._payload = Payload("", dict(attributes))
+        records.fill(self._payload, written)
+        id, now = str(uuid.uuid4()), time.time()
+        # `tx.message.raw` looks as it would from a queue, so that one handler can serve both.
+        raw = {
+            "messageId": id,
+            "eventSourceARN": "",
+            "body": written.text,
+            "attributes": {"SentTimestamp": str(int(now * 1000))},
+            "messageAttributes": {
+                name: {"dataType": "String", "stringValue": v} for name, v in attributes.items()
+            },
+        }
+        self.messages = [Delivery(id, written.text, raw, "", now, now, int(now * 1000), bare=True)]
+
+    def open(self, message: Delivery) -> Payload:
+        return self._payload
+
+    def process(self, settings: Settings, store: Store, context: Any) -> Outcome:
+        # Only the main thread can be interrupted. From any other, the handler gets a thread of its
+        # own, so that the caller has an answer by the deadline even if the handler hangs.
+        if threading.current_thread() is not threading.main_thread():
+            settings = replace(settings, threaded=True)
+        loop = Loop(settings, store, self, context)
+        with loop.running():
+            loop.process(self.messages, last=True, patient=True)
+        (message,) = self.messages
+        result = message.result
+        if acknowledging.divide(self.messages).done:
+            return result.outcome
+        _report_calls(settings.name, message.tasks[0])
+        if result.outcome is Outcome.UNKNOWN:
+            raise OutcomeUnknown from result.error
+        raise result.error or Retry("time ran out before the message was committed")
 
 
-def process(settings: Settings, message: Delivery, context: Any) -> Outcome:
-    # Only the main thread can be interrupted. From any other, the handler gets a thread of its
-    # own, so that the caller has an answer by the deadline even if the handler hangs.
-    if threading.current_thread() is not threading.main_thread():
-        settings = replace(settings, threaded=True)
-    remaining = context.get_remaining_time_in_millis() / 1000
-    deadlines, history = Deadlines.of(time.monotonic(), remaining, 1), History(settings)
-    settler = Settler(settings, [message], history, _NoPolicy())
-    loop = Loop(settings, context, deadlines, history, settler)
-    with jobs.deadline(deadlines.commit_by), receipts.always_enabled(), loop.running():
-        loop.process([message], last=True, patient=True)
-    settings.recent.fade()
-    result = message.result
-    if result.outcome.acknowledged:
-        return result.outcome
-    _report_calls(settings, message.tasks[0])
-    if result.outcome is Outcome.UNKNOWN:
-        raise OutcomeUnknown from result.error
-    raise result.error or Retry("time ran out before the message was committed")
-
-
-def _report_calls(settings: Settings, task: Task) -> None:
+def _report_calls(consumer: str, task: Part) -> None:
     """There is no dead letter to show a call that stands, so an operator has to be told.
 
     A caller who only ran into another caller's call leaves that to the other one.
     """
-    calls = task.calls
-    if calls and (calls.claims or task.tries.refusal) and (left := len(calls.standing())):
-        details = {"consumer": settings.name, "receipt_id": calls.receipt.key["id"], "count": left}
-        telemetry.logger(settings.name).error(
+    calls, refused = task.calls, isinstance(task, Task) and task.refusal
+    if calls and (calls.claims or refused) and (left := len(calls.standing())):
+        details = {"consumer": consumer, "receipt_id": calls.receipt_id, "count": left}
+        telemetry.logger(consumer).error(
             "Calls left unsettled: see `onceward calls list`", extra=details
         )
-        telemetry.emit(settings.name, {"UnsettledCalls": left})
+        telemetry.emit(consumer, {"UnsettledCalls": left})

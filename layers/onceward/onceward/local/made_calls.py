@@ -13,23 +13,19 @@ from decimal import Decimal
 from functools import partial
 from typing import Any
 
-from onceward._concurrency import jobs
 from onceward._core.stored import call_records, receipts
 from onceward._core.stored.call_records import CallState
-from onceward._stores.dynamodb.algebra.plans import Change
+from onceward._core.stored.records import Swap
 from onceward._stores.dynamodb.algebra.values import Attributes
-from onceward._stores.dynamodb.api import wire, writes
-from onceward._stores.dynamodb.api.faults import request_error
+from onceward._stores.dynamodb.api import wire
 from onceward._stores.dynamodb.api.layout import RecordTable
+from onceward._stores.dynamodb.api.records import TableRecords
 
 REPEAT = "repeat"  # not a state: it restarts the 23 hours in which a doubt may be cleared up
 DECISIONS = (CallState.KEPT, CallState.UNDONE, REPEAT)
 EVERY_CALL = ""  # stands for a name in a decision about all the calls that are not named
 
 Items = Mapping[str, Attributes]  # by id
-_IDS = wire.records(
-    RecordTable("idempotency")
-)  # only for working out ids, which are the same anywhere
 
 
 class Unsettled(Exception):
@@ -77,7 +73,7 @@ def is_listing(stored: Attributes | None) -> bool:
 def read(stored: Items, get: Callable[[list[str]], Items]) -> dict[str, list[MadeCall]]:
     """The calls listed under each of these receipt ids, oldest first. `get` reads items by id."""
     listings = {key: item for key, item in stored.items() if is_listing(item)}
-    page_ids = {key: _page_ids(key, item) for key, item in listings.items()}
+    page_ids = {key: _page_ids(item) for key, item in listings.items()}
     pages = get([one for ids in page_ids.values() for one in ids])
     states = {
         key: call_records.merged(map(pages.get, page_ids[key]), item["calls"])
@@ -93,10 +89,10 @@ def read(stored: Items, get: Callable[[list[str]], Items]) -> dict[str, list[Mad
     return {key: sorted(each, key=lambda call: call.first_tried) for key, each in calls.items()}
 
 
-def _page_ids(receipt: str, listing: Attributes) -> list[str]:
+def _page_ids(listing: Attributes) -> list[str]:
     # A consumer ignores a list that has expired. An operator must still see what it names.
     lasting = listing | {"expiration": None}
-    return [page.key["id"] for page in call_records.pages_of(_IDS[receipt], lasting)]
+    return call_records.pages_of(lasting)
 
 
 def _ids(receipt: str, digest: str) -> tuple[str, str]:
@@ -215,12 +211,12 @@ def check_redrive(
             )
 
 
-def changes_to(stored: Items, decided: Mapping[MadeCall, str]) -> dict[str, Change]:
+def changes_to(stored: Items, decided: Mapping[MadeCall, str]) -> dict[str, Swap]:
     """By item id, the writes that store these decisions if each item is still as it was read.
 
     Each gets a new revision, so a run that read the old item can neither call nor commit on it.
     """
-    changes: dict[str, Change] = {}
+    changes: dict[str, Swap] = {}
     lists: dict[str, dict[str, str]] = {}
     for call, decision in decided.items():
         if decision == REPEAT:
@@ -230,22 +226,22 @@ def changes_to(stored: Items, decided: Mapping[MadeCall, str]) -> dict[str, Chan
     for key, states in lists.items():
         listing = stored[key]
         changes[key] = call_records.replacing(
-            listing, listing | {"calls": listing["calls"] | states}
+            key, listing, listing | {"calls": listing["calls"] | states}
         )
     return changes
 
 
-def _restarted(record: Attributes) -> Change:
+def _restarted(record: Attributes) -> Swap:
     # A record of format version 1 or 2 has no `since`. With `bound`, it is still known for one.
     old = {} if "since" in record else {"bound": None}
-    return call_records.replacing(record, old | record | {"since": Decimal(int(time.time()))})
+    return call_records.replacing(
+        record["id"], record, old | record | {"since": Decimal(int(time.time()))}
+    )
 
 
-def store(table: RecordTable, changes: Mapping[str, Change]) -> None:
-    records = wire.records(table)
-    puts = [partial(writes.conditional_job, records[key], one) for key, one in changes.items()]
-    for end in jobs.parallel(puts):
+def store(table: RecordTable, changes: Mapping[str, Swap]) -> None:
+    for end in TableRecords(wire.records(table)).swap([[swap] for swap in changes.values()]):
         if isinstance(end, Exception):
-            raise request_error(end) from end
+            raise end
         if not end:
             raise Unsettled("its calls changed while this command ran; look at them again")

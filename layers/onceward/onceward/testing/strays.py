@@ -29,7 +29,7 @@ from typing import Any
 from unittest.mock import patch
 from weakref import WeakKeyDictionary
 
-from onceward._core.endings import calling
+from onceward._core.boundary.gate import calling
 from onceward._core.running.timer import Watch
 from onceward.local.isolation import require_loopback
 from onceward.local.names import StackError

@@ -1,4 +1,4 @@
-"""`tx.call`: effects outside DynamoDB, which cannot be rolled back.
+"""`tx.call`: effects outside the store, which cannot be rolled back.
 
 A call that was made, or may have been, must belong to the run that commits. If that run leaves it
 out, changes its arguments or does not wait for it, then its undo runs, or else the message fails
@@ -18,17 +18,17 @@ from functools import partial
 from typing import Any
 
 from onceward._concurrency import jobs
+from onceward._core.boundary.gate import Gate, Scope, calling
+from onceward._core.boundary.scopes import Scopes
 from onceward._core.calls import call_checks, call_results
 from onceward._core.calls.call_checks import Function
 from onceward._core.calls.closures import Carried, closed_over, short_hash
 from onceward._core.calls.ledger import Call, Claim, Host, Ledger, Memory, Tools
 from onceward._core.calls.making import KEEP, REVERSE, Maker, Problem, Unwanted
-from onceward._core.endings import Gate, Scope, calling
 from onceward._core.stored import call_records
 from onceward._core.stored.call_records import CallState
+from onceward._core.stored.records import Record
 from onceward._json import exact_json
-from onceward._stores.dynamodb.algebra.values import Attributes
-from onceward._stores.dynamodb.staging.savepoints import Savepoints
 from onceward.errors import CallInDoubt, InvalidEffect, UsageError
 
 
@@ -38,7 +38,7 @@ class _Try:
 
     name: str
     arguments: Any  # as they are compared
-    about: Attributes
+    about: Record
     scope: Scope
     as_undo: Function | None  # the function, if it is also registered as an undo
     digest: str = ""
@@ -57,14 +57,14 @@ class Calls:
         self,
         memory: Memory,
         gate: Gate,
-        savepoints: Savepoints,
+        scopes: Scopes,
         host: Host,
         tools: Tools,
         handler: Function,
     ) -> None:
-        self._memory, self._gate, self._savepoints = memory, gate, savepoints
+        self._memory, self._gate, self._scopes = memory, gate, scopes
         self._host, self._tools, self._handler = host, tools, handler
-        self.receipt_id: str = memory.receipt.key["id"]
+        self.receipt_id = memory.receipt_id
         self.time = memory.time
         self._ledger = Ledger(memory, gate, host, tools)
         self._maker = Maker(memory, gate, self._ledger, tools)
@@ -154,11 +154,11 @@ class Calls:
         """Returns this try and the one before it. Fails the run if the call is malformed."""
         gate = self._gate
         gate.check()
-        if (scope := self._savepoints.here()).dropped:
+        if (scope := self._scopes.here()).dropped:
             raise Unwanted
         if not isinstance(name, str) or not name:
             gate.misuse("tx.call takes a name first, such as 'charge'")
-        about: Attributes = {"name": name, "label": label}
+        about: Record = {"name": name, "label": label}
         try:
             call_checks.require_fit(function, args, kwargs)
             arguments = call_checks.comparable(args, kwargs)
@@ -186,9 +186,9 @@ class Calls:
             self._tries[name], gate.calls_under_way[use] = use, None
         return use, earlier
 
-    def _carried_by(self, function: Function) -> Attributes:
+    def _carried_by(self, function: Function) -> Record:
         carried = Carried(function, self._handler)
-        about: Attributes = {"carried": short_hash(carried.data)} if carried.data else {}
+        about: Record = {"carried": short_hash(carried.data)} if carried.data else {}
         if carried.hides_data:
             failed = (use.name for use in list(self._tries.values()) if use.given_up)
             about["seen"] = self._host.seen() | dict.fromkeys(map(short_hash, failed), "raised")
@@ -221,7 +221,7 @@ class Calls:
             self._remade_at = max(self._remade_at, record["claimed_at"])
         return claim
 
-    def _change(self, call: Call, function: Function, record: Attributes) -> str | None:
+    def _change(self, call: Call, function: Function, record: Record) -> str | None:
         """How this run's call differs from the stored one, if it does."""
         if "since" not in record or "bound" in record:  # format version 2 compared less
             rebound = record.get("bound") not in (None, _bound_numbers(function))

@@ -1,4 +1,4 @@
-"""The life of one call in the table. `_dynamodb/call_records.py` has the stored form.
+"""The life of one call in the store. `stored/call_records.py` has the stored form.
 
     no record --claim--> claimed --its function returns--> completed, with the result
         ^                   |
@@ -17,28 +17,28 @@ from dataclasses import dataclass, field
 from decimal import Decimal
 from typing import Any, NamedTuple, Protocol
 
+from onceward._core.boundary.endings import Again, Failed
+from onceward._core.boundary.gate import Gate
 from onceward._core.calls.call_checks import Undo
-from onceward._core.endings import Again, Failed, Gate
+from onceward._core.pace import Pace
 from onceward._core.stored import call_records, receipts
 from onceward._core.stored.call_records import CallRecords, CallState
 from onceward._core.stored.receipts import Idempotency, Identity
-from onceward._stores.dynamodb.algebra.items import Item
-from onceward._stores.dynamodb.algebra.plans import Change, Plan
-from onceward._stores.dynamodb.algebra.values import Attributes
-from onceward.errors import CallInDoubt, OncewardError, Retry
+from onceward._core.stored.records import Record, version_of
+from onceward.errors import CallInDoubt, Retry
 
 
 class Host(Protocol):
-    """What a run needs from the engine in order to call."""
+    """What a run needs from the store in order to call."""
 
-    def permit(self, items: Sequence[Item], *, paced: bool) -> Mapping[Item, Attributes | None]:
-        """Wait until what the run has staged is known to hold, and reserve it. Read `items` too.
+    def permit(self, ids: Sequence[str], *, paced: bool) -> Mapping[str, Record | None]:
+        """Wait until what the run has staged is known to hold, reserve it, and read records.
 
         `paced` says that a new call follows, which counts against `calls_per_second`.
         """
 
-    def await_turn(self) -> None:
-        """Wait until the call may really start."""
+    def make_way(self) -> None:
+        """A call is about to start, and may take long. No other commit should wait for it."""
 
     def seen(self) -> dict[str, str]:
         """A hash of each thing that the run has learnt from the tables so far."""
@@ -49,38 +49,39 @@ class Tools(NamedTuple):
 
     idempotency: Idempotency
     records: CallRecords
+    pace: Pace
     undos: Mapping[str, Undo]
     not_made: tuple[type[Exception], ...]
-    deadline: float  # for requests to DynamoDB
+    deadline: float  # for requests to the store
 
 
 @dataclass(slots=True)
 class Memory:
     """What this invocation knows of one task's calls. It lasts from one run to the next."""
 
-    receipt: Item
+    receipt_id: str
     fingerprint: str
     time: Decimal  # `tx.time`, in milliseconds
     # On a first receive there are almost never any earlier calls, so their records are not read.
     # If that is wrong, the claim's conditions fail and this is turned off.
     presumed_new: bool = False
     claims: set[str] = field(default_factory=set)  # the revisions of those that it has written
-    stored: Attributes | None = None  # the item under the receipt's id
-    unread_pages: Sequence[Item] = ()  # of the list of calls
+    stored: Record | None = None  # the item under the receipt's id
+    unread_pages: Sequence[str] = ()  # of the list of calls
     states: dict[str, str] = field(default_factory=dict)  # by digest
-    records: dict[str, Attributes | None] = field(default_factory=dict)
+    records: dict[str, Record | None] = field(default_factory=dict)
 
-    def learn(self, stored: Attributes | None) -> bool:
+    def learn(self, stored: Record | None) -> bool:
         """Take in the item under the receipt's id. Returns whether it was news."""
-        news = receipts.unchanged(stored) != receipts.unchanged(self.stored)
+        news = version_of(stored) != version_of(self.stored)
         if news:
             self.presumed_new = False
             self.stored, self.states, self.records = stored, call_records.calls_in(stored), {}
-            self.unread_pages = call_records.pages_of(self.receipt, stored)
+            self.unread_pages = call_records.pages_of(stored)
             self.time = call_records.time_in(stored, self.fingerprint) or self.time
         return news
 
-    def record(self, digest: str) -> Attributes | None:
+    def record(self, digest: str) -> Record | None:
         found = self.records.get(digest)
         return None if found is None or receipts.is_expired(found) else found
 
@@ -98,7 +99,7 @@ class Call(NamedTuple):
 
     identity: Identity
     digest: str
-    about: Attributes
+    about: Record
 
     @property
     def label(self) -> str:
@@ -107,7 +108,7 @@ class Call(NamedTuple):
 
 class Claim(NamedTuple):
     call: Call
-    record: Attributes
+    record: Record
     was_in_doubt: bool  # before this try
 
 
@@ -118,8 +119,8 @@ class Ledger:
         self._memory, self._gate, self._host, self._tools = memory, gate, host, tools
         self._lock = threading.RLock()  # held while the list of calls is read or written
 
-    def identify(self, key: str | list[Any], arguments: Any, about: Attributes) -> Call:
-        receipt_id = self._memory.receipt.key["id"]
+    def identify(self, key: str | list[Any], arguments: Any, about: Record) -> Call:
+        receipt_id = self._memory.receipt_id
         prefix = call_records.prefix_of(receipt_id)
         identity = self._tools.idempotency.identify(prefix, key, arguments)
         source = f"{receipt_id}\n{key}" if isinstance(key, str) else identity.id
@@ -137,17 +138,17 @@ class Ledger:
     def read(self, digests: Sequence[str]) -> None:
         """Have the engine check this run's guards, and read these calls' records."""
         memory = self._memory
-        items = {digest: call_records.record_item(memory.receipt, digest) for digest in digests}
+        ids = {digest: call_records.record_id(memory.receipt_id, digest) for digest in digests}
         with self._lock:
             paced = any(digest not in memory.states for digest in digests)
-            found = self._host.permit([memory.receipt, *items.values()], paced=paced)
-            if memory.learn(found[memory.receipt]):
+            found = self._host.permit([memory.receipt_id, *ids.values()], paced=paced)
+            if memory.learn(found[memory.receipt_id]):
                 self._gate.stop(Again())  # this run began without knowing of earlier calls
-            for digest, item in items.items():
+            for digest, id in ids.items():
                 if not call_records.has_result(memory.record(digest)):
-                    memory.records[digest] = found[item]
+                    memory.records[digest] = found[id]
 
-    def look_up(self, call: Call) -> Attributes | None:
+    def look_up(self, call: Call) -> Record | None:
         """Unless the call has a result, this also gets the engine's leave to make it."""
         memory = self._memory
         listed = call.digest in memory.states
@@ -168,7 +169,7 @@ class Ledger:
             return self._write(call.digest, record, {call.digest: CallState.MADE})
         return record
 
-    def require_idle(self, record: Attributes | None, label: str) -> None:
+    def require_idle(self, record: Record | None, label: str) -> None:
         """A claim of our own is from a run that was cut off, as when the event loop was blocked."""
         ours = self._memory.claims
         if record and call_records.is_running(record) and record.get("revision") not in ours:
@@ -199,20 +200,23 @@ class Ledger:
         attributes = call.about | receipts.attributes_of(claims[0]) | ours
         claim = Claim(call, self._write(call.digest, attributes, listed), earlier is not None)
         try:
-            self._host.await_turn()
+            self._host.make_way()
+            self._tools.pace.await_call()
+            if self._gate.ending or time.monotonic() >= self._tools.pace.run_by:
+                self._gate.stop(Again())
         except BaseException:
             self.release(claim, not_made=True)
             raise
         return claim
 
-    def complete(self, claim: Claim, result: Any) -> Attributes:
+    def complete(self, claim: Claim, result: Any) -> Record:
         call, memory = claim.call, self._memory
         completed = self._tools.idempotency.run(call.identity, None, lambda _: result)
         assert completed is not None
         gone = ("in_progress_expiration", "revision", "arguments")
         record = {name: value for name, value in claim.record.items() if name not in gone}
         memory.records[call.digest] = record = record | receipts.attributes_of(completed)
-        self._tools.records.store(call_records.record_item(memory.receipt, call.digest), record)
+        self._tools.records.store(record)
         return record
 
     def release(self, claim: Claim, *, not_made: bool) -> bool:
@@ -222,52 +226,41 @@ class Ledger:
         that did nothing says nothing about an earlier one.
         """
         in_doubt, digest = claim.was_in_doubt or not not_made, claim.call.digest
-        item = call_records.record_item(self._memory.receipt, digest)
-        left = call_records.release(item, claim.record, in_doubt=in_doubt)
+        left = self._tools.records.release(claim.record, in_doubt=in_doubt)
         if not self._gate.cut_off:  # or else a later run may have taken the call over
             self._memory.records[digest] = left
         return in_doubt
 
-    def spoil(self, digest: str, record: Attributes) -> None:
-        item = call_records.record_item(self._memory.receipt, digest)
-        self._tools.records.store(item, call_records.spoilt(record))
+    def spoil(self, record: Record) -> None:
+        self._tools.records.store(call_records.spoilt(record))
 
     def note_undone(self, digest: str) -> None:
         """The stored list goes on saying UNDOING. The undo's completed record tells the rest."""
         with self._lock:
             self._memory.states[digest] = CallState.UNDONE
 
-    def _write(self, digest: str, attributes: Attributes, listed: Mapping[str, str]) -> Attributes:
+    def _write(self, digest: str, attributes: Record, listed: Mapping[str, str]) -> Record:
         memory = self._memory
-        item = call_records.record_item(memory.receipt, digest)
+        id = call_records.record_id(memory.receipt_id, digest)
         with self._lock:
             if len(memory.states) >= call_records.MAX_CALLS and listed.keys() - memory.states:
                 self._gate.misuse(f"a message can make at most {call_records.MAX_CALLS} calls")
-            claim = call_records.replacing(memory.records[digest], attributes)
-            changes = {item: claim} | call_records.adding(
-                memory.receipt, memory.stored, listed, memory.time, attributes
+            claim = call_records.replacing(id, memory.records[digest], attributes)
+            listing = call_records.adding(
+                memory.receipt_id, memory.stored, listed, memory.time, attributes
             )
-            record = _written(item, claim)
-            stop: Again | Failed = Again()
+            record = claim.after
+            assert record is not None
             memory.claims.add(record["revision"])
-            try:
-                if self._tools.records.claim(Plan(changes)):
-                    memory.stored = _written(memory.receipt, changes[memory.receipt])
-                    memory.states.update(listed)
-                    memory.records[digest] = record
-                    return record
-            except OncewardError as error:
-                stop = Failed(error)
+            if (end := self._tools.records.claim([claim, *listing])) is True:
+                memory.stored, memory.records[digest] = listing[-1].after, record
+                memory.states.update(listed)
+                return record
         memory.presumed_new = False
         # The claim may have stored the record and then failed on the list. Take the record back.
         if not receipts.is_completed(record):
-            call_records.release(item, record, in_doubt=bool(memory.record(digest)))
-        return self._gate.stop(stop)
-
-
-def _written(item: Item, change: Change) -> Attributes:
-    assert change.write is not None
-    return change.write.apply(None, item.key) or {}
+            self._tools.records.release(record, in_doubt=bool(memory.record(digest)))
+        return self._gate.stop(Again() if isinstance(end, bool) else Failed(end))
 
 
 def _microseconds() -> Decimal:

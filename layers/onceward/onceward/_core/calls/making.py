@@ -9,12 +9,12 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from onceward._aws.error_codes import error_code
+from onceward._core.boundary.gate import Gate, calling
 from onceward._core.calls import call_checks, call_results
 from onceward._core.calls.call_checks import Function
 from onceward._core.calls.ledger import Call, Claim, Ledger, Memory, Tools
-from onceward._core.endings import Gate, calling
 from onceward._core.stored import call_records, receipts
-from onceward._stores.dynamodb.algebra.values import Attributes
+from onceward._core.stored.records import Record
 from onceward.errors import CallMismatch, Interrupt, InvalidEffect, ProcessEnding
 
 KEEP = "settle it as `kept`"
@@ -68,7 +68,7 @@ class Maker:
                 f"tx.call({claim.call.label}) raised {error_code(error)}"
             )
 
-    def returned(self, claim: Claim, result: Any, function: Function) -> Attributes:
+    def returned(self, claim: Claim, result: Any, function: Function) -> Record:
         """Returns the completed record."""
         try:
             stored = call_results.dump(result, function)
@@ -113,7 +113,7 @@ class Maker:
         except Exception as error:
             self._gate.fail(error)
 
-    def _why_no_undo(self, record: Attributes, problem: Problem) -> str | None:
+    def _why_no_undo(self, record: Record, problem: Problem) -> str | None:
         undo = call_checks.undo_for(self._tools.undos, record["name"])
         settle = problem.with_result
         if not call_records.has_result(record):
@@ -134,7 +134,7 @@ class Maker:
             return f"Its undo cannot take its result, which {error}. Correct the undo, or {settle}"
         return None
 
-    def _undo(self, digest: str, record: Attributes, undo: Call) -> None:
+    def _undo(self, digest: str, record: Record, undo: Call) -> None:
         declared = call_checks.undo_for(self._tools.undos, record["name"])
         assert declared is not None
         ledger, (function, again) = self._ledger, declared
@@ -147,7 +147,7 @@ class Maker:
             result = self.perform(claim, partial(again, *args, **kwargs))
             record = self.returned(claim, result, again)
         result = call_results.load_for(json.loads(record["data"]), function)
-        ledger.spoil(digest, record)
+        ledger.spoil(record)
         claim = ledger.claim(undo, undoes=digest)
         self.perform(claim, partial(function, result))
         self.returned(claim, None, function)

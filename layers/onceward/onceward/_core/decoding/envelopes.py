@@ -14,16 +14,14 @@ from aws_lambda_powertools.utilities.data_classes.sns_event import SNSMessage
 from onceward._core.decoding import pointers
 from onceward._json import exact_json
 from onceward._outbox import outgoing
-from onceward._outbox.publishing import is_binary
 from onceward.errors import InvalidMessage
 
-MAX_BODY_CHARACTERS = 1024 * 1024  # SQS allows as many bytes
 MAX_RECORDS = 1000
 MAX_ENVELOPES = 4
 _SNS_FIELDS = {"Type", "TopicArn", "MessageId", "Message"}
 _EVENTBRIDGE_FIELDS = {"id", "source", "detail-type", "detail"}
-_MALFORMED = (AttributeError, LookupError, TypeError, ValueError)
-_IS_MALFORMED = "its envelope or attributes are malformed"
+MALFORMED = (AttributeError, LookupError, TypeError, ValueError)
+IS_MALFORMED = "its envelope or attributes are malformed"
 
 
 @dataclass(slots=True)
@@ -84,27 +82,11 @@ class Payload:
         return None
 
 
-def opened(record: Mapping[str, Any]) -> Payload:
-    """What is inside the envelopes of SNS and EventBridge. It may be a pointer."""
-    if len(record["body"]) > MAX_BODY_CHARACTERS:
-        raise InvalidMessage("the body is larger than 1 MiB")
-    payload = Payload(record["messageId"], envelopes=(("body", record),))
-    try:
-        for name, value in (record.get("messageAttributes") or {}).items():
-            payload.attributes[name] = (
-                _decoded(value.get("binaryValue")) if is_binary(value) else value.get("stringValue")
-            )
-    except _MALFORMED:
-        raise InvalidMessage(_IS_MALFORMED) from None
-    _open(payload, record["body"])
-    return payload
-
-
 def fetched(payload: Payload, data: bytes) -> None:
     """Put the object that a pointer names in the pointer's place."""
     for name in pointers.SIZE_ATTRIBUTES:
         payload.attributes.pop(name, None)
-    _open(payload, text_of(data, "its payload in S3"))
+    open_into(payload, text_of(data, "its payload in S3"))
     try:
         payload.pointer(())
     except InvalidMessage:
@@ -117,26 +99,20 @@ def text_of(data: bytes | bytearray, what: str) -> str:
     raise InvalidMessage(f"{what} is not UTF-8 text")
 
 
-def unwrap(record: Mapping[str, Any]) -> list[Payload]:
-    """For a body that needs neither S3 nor `decode`."""
-    payload = opened(record)
-    payload.pointer(())
-    return split(payload)
-
-
-def _open(payload: Payload, text: str) -> None:
+def open_into(payload: Payload, text: str) -> None:
+    """Give the payload what is inside the text's envelopes. It may be a pointer."""
     payload.read(text)
     try:
         for _ in range(MAX_ENVELOPES):
             if not (_open_sns(payload) or _open_eventbridge(payload)):
                 break
-    except _MALFORMED:
-        raise InvalidMessage(_IS_MALFORMED) from None
+    except MALFORMED:
+        raise InvalidMessage(IS_MALFORMED) from None
     if isinstance(published := payload.attributes.get(outgoing.ID_ATTRIBUTE), str):
         payload.event_id = published
 
 
-def _decoded(text: Any) -> bytes:
+def binary(text: Any) -> bytes:
     try:
         return base64.b64decode(text)
     except (TypeError, ValueError):
@@ -155,7 +131,7 @@ def _open_sns(payload: Payload) -> bool:
         return False
     for name, value in (notification.get("MessageAttributes") or {}).items():
         binary = value["Type"] == "Binary"
-        payload.attributes[name] = _decoded(value["Value"]) if binary else value["Value"]
+        payload.attributes[name] = binary(value["Value"]) if binary else value["Value"]
     payload.event_id = notification.message_id
     payload.envelopes += (("Message", payload.value),)
     payload.read(notification.message)

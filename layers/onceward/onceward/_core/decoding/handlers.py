@@ -31,6 +31,8 @@ def annotation_of(function: Callable[..., Any], annotation: Any) -> Any:
 
 
 class Handler:
+    is_users = True  # unlike the one that discards a body with no record
+
     def __init__(
         self, function: Callable[..., Any], prefix: str, key: str, fingerprint: str | None
     ) -> None:

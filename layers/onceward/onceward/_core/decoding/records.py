@@ -26,7 +26,7 @@ class Written(NamedTuple):
     original: Any = None  # a copy of the message, if it is or holds a model or a dataclass
 
 
-class Records:
+class Unpacked:
     """Decoded records are kept as text, which takes a tenth of the memory, and read one by one."""
 
     def __init__(self, parts: Sequence[tuple[Payload, Written | None]], size: int) -> None:
@@ -57,24 +57,28 @@ class Records:
         return hashed.hexdigest()[:32]
 
 
-def undecoded(payload: Payload) -> Records:
-    return Records([(part, None) for part in envelopes.split(payload)], payload.size)
+def whole(payload: Payload) -> Unpacked:
+    return Unpacked([(payload, None)], payload.size)
 
 
-def decoded(payload: Payload, decode: Decode, limit: int, lists_are_whole: bool) -> Records:
+def undecoded(payload: Payload) -> Unpacked:
+    return Unpacked([(part, None) for part in envelopes.split(payload)], payload.size)
+
+
+def decoded(payload: Payload, decode: Decode, limit: int, lists_are_whole: bool) -> Unpacked:
     """Runs `decode` to its end before any handler runs.
 
     A damaged archive shows only at its end, and by then its records must not have committed.
     """
     sources = envelopes.split(payload)
-    whole = replace(payload, value=None, text=None, not_json=None)
+    frame = replace(payload, value=None, text=None, not_json=None)
     parts: list[tuple[Payload, Written | None]] = []
     size, discard = 0, None
     for source in sources:
         before = len(parts)
         try:
             for message in _messages(decode(source.as_text()), lists_are_whole):
-                parts.append((whole, record := written(message, "decode")))
+                parts.append((frame, record := written(message, "decode")))
                 size += len(record.text)
                 if len(parts) > MAX_DECODED:
                     raise InvalidMessage(f"decode gave more than {MAX_DECODED} records")
@@ -85,7 +89,7 @@ def decoded(payload: Payload, decode: Decode, limit: int, lists_are_whole: bool)
             del parts[before:]
     if sources and not parts:
         raise discard or Discard("decode gave no record")
-    return Records(parts, size)
+    return Unpacked(parts, size)
 
 
 def _messages(result: Any, lists_are_whole: bool) -> Iterator[Any]:

@@ -17,6 +17,13 @@ from onceward._core.decoding.handlers import Handler, Parsed, annotation_of
 from onceward.errors import Discard, InvalidMessage, SetupError
 
 
+class ServiceTest(Discard):
+    """The message is a service's own test event, which is reported as ignored."""
+
+    def __init__(self, reason: str = "it is a test event") -> None:
+        super().__init__(reason)
+
+
 @dataclass(frozen=True)
 class Route:
     """A handler, with all that decides the ids of its receipts."""
@@ -131,10 +138,11 @@ class Handlers:
             types += AFTER_FETCH
         return types + AFTER_DECODE if self._decodes else types
 
-    def nothing(self, payload: Payload, discard: Discard) -> Parsed:
+    def nothing(self, message_id: str, discard: Discard) -> Parsed:
         """A body with no record is discarded like any message, and so gets a receipt too."""
-        handler = _discarding(f"{self.original_name}#onceward:empty")
-        return handler.parse(Payload(payload.message_id, text=str(discard)))
+        kind = ServiceTest if isinstance(discard, ServiceTest) else Discard
+        handler = _discarding(f"{self.original_name}#onceward:empty", kind)
+        return handler.parse(Payload(message_id, text=str(discard)))
 
     def checked_by(self, admit: Callable[[Payload], None]) -> Handlers:
         """A copy that calls `admit`, which may raise, for each message of the untyped handler."""
@@ -168,11 +176,13 @@ class Handlers:
 
 
 @cache
-def _discarding(prefix: str) -> Handler:
+def _discarding(prefix: str, kind: type[Discard]) -> Handler:
     def no_record(reason: str, tx: object) -> None:
-        raise Discard(reason)
+        raise kind(reason)
 
-    return Handler(no_record, prefix, "message_id()", "message_id()")
+    handler = Handler(no_record, prefix, "message_id()", "message_id()")
+    handler.is_users = False
+    return handler
 
 
 def _listed(setting: str, given: Any) -> list[str | None]:

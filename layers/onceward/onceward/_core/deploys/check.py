@@ -6,6 +6,7 @@ A process compares its code with the stored records once for each queue, and kee
 from __future__ import annotations
 
 import time
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from onceward._aws import sdk
@@ -13,12 +14,12 @@ from onceward._concurrency import jobs
 from onceward._core.decoding import keys
 from onceward._core.decoding.envelopes import Payload
 from onceward._core.decoding.routing import Handlers, type_of
+from onceward._core.deliveries import Delivery
 from onceward._core.deploys import identity
 from onceward._core.deploys.identity import Declared, Deployed
 from onceward._core.stored import registry
-from onceward._stores.dynamodb.algebra.items import Table
+from onceward._core.stored.records import Records
 from onceward.errors import OncewardError, SetupError, StoreError
-from onceward.message import system_attribute
 
 
 class _Accepted(NamedTuple):
@@ -32,8 +33,10 @@ class _Accepted(NamedTuple):
 class DeployCheck:
     """For one invocation."""
 
-    def __init__(self, table: Table, handlers: Handlers, declared: Declared, context: Any) -> None:
-        self._table, self._handlers, self._declared = table, handlers, declared
+    def __init__(
+        self, records: Records, handlers: Handlers, declared: Declared, context: Any
+    ) -> None:
+        self._records, self._handlers, self._declared = records, handlers, declared
         self._context = context
         # By the object, since a test may put several versions of a consumer in one process.
         self._accepted: dict[str, _Accepted] = sdk.cache.setdefault("deploys", {}).setdefault(
@@ -43,14 +46,14 @@ class DeployCheck:
         self._has_read = False
         self._failure: OncewardError | None = None
 
-    def refusal(self, records: list[dict[str, Any]]) -> OncewardError | None:
+    def refusal(self, messages: Sequence[Delivery]) -> OncewardError | None:
         """Why no message of the batch may run, if there is a reason."""
         try:
-            for record in records:
-                self._queue = record["eventSourceARN"]
+            for message in messages:
+                self._queue = message.origin
                 if self._queue not in self._accepted:
                     # A dead letter names its first queue, whose receipts it must share.
-                    self._join(system_attribute(record, "DeadLetterQueueSourceArn"))
+                    self._join(message.first_origin)
         except OncewardError as error:
             return error
         return None
@@ -91,14 +94,14 @@ class DeployCheck:
         ids = [registry.CONSUMER_PREFIX + name]
         if self._queue != identity.DIRECT:
             ids.append(registry.QUEUE_PREFIX + self._queue)
-        # After one failure, the batch's other messages fail without waiting for DynamoDB again.
+        # After one failure, the batch's other messages fail without waiting for the store again.
         if self._failure is not None:
             raise self._failure
         # The other half of the time is for reporting the failure.
         seconds = min(self._context.get_remaining_time_in_millis() / 2000, jobs.time_left())
         try:
             with jobs.deadline(time.monotonic() + seconds):
-                field, withheld = registry.update(self._table, ids, change)
+                field, withheld = registry.update(self._records, ids, change)
         except StoreError as error:
             self._failure = error
             raise

@@ -5,12 +5,12 @@ from __future__ import annotations
 import gc
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
+from onceward._core import order
 from onceward._core.deliveries import ROOM, Delivery
 from onceward._core.intake.opening import Intake
-from onceward._core.outcomes.settling import Settler
-from onceward._core.pace import Pace
+from onceward._core.store import Batch
 from onceward._core.tasks import Task
 
 MAX_WAITING_MESSAGES = 32
@@ -19,8 +19,8 @@ LONGEST_SLICE = 1.0  # seconds of decoding and parsing, after which handlers get
 
 
 class Backlog:
-    def __init__(self, intake: Intake, settler: Settler, messages: Iterable[Delivery]) -> None:
-        self._intake, self._settler = intake, settler
+    def __init__(self, intake: Intake, batch: Batch, messages: Iterable[Delivery]) -> None:
+        self._intake, self._batch = intake, batch
         self._unopened = deque(messages)
         self._partial: list[Delivery] = []  # opened, with records that are not tasks yet
         self._large: list[Delivery] = []  # fetched or decoded, and not finished
@@ -35,19 +35,9 @@ class Backlog:
     def partial(self) -> Sequence[Delivery]:
         return self._partial
 
-    def fill(
-        self,
-        tasks: list[Task],
-        size: int,
-        pace: Pace,
-        added: Callable[[Task], None],
-        *,
-        running: bool,
-    ) -> None:
-        """Add to the window's tasks until it is full, or a slice of time is used up.
-
-        `added` is called with each new task. `running` says that a handler is.
-        """
+    def fill(self) -> Iterator[Task]:
+        """Add to the window until it is full, or a slice of time is used up. Yields each task."""
+        tasks, size, pace = self._batch.tasks, self._batch.size, self._batch.pace
         self._release_finished()
         weight = _weight(tasks) if self and self._large else 0
         began = now = time.monotonic()
@@ -60,16 +50,18 @@ class Backlog:
             # others to open, and then the one that is nearest to its end goes on.
             message = self._next_to_open() if may_open else None
             message = message or min(self._partial, key=_left, default=None)
-            if message is None or (message.deaths and running):  # its parsing is marked, as a run
+            # A suspect is parsed alone, so that it can be blamed if the process dies meanwhile.
+            if message is None or (message.deaths and self._batch.workers.running):
                 return
             if opening := message.progress is None:
                 self._unopened.remove(message)
-                new = message.tasks = self._intake.open(message)
+                new = self._intake.open(message)
+                message.tasks += new
                 if message.size:
                     self._large.append(message)
                 if message.progress is not None:
                     self._partial.append(message)
-            elif self._settler.is_held(Task(message)):
+            elif self._batch.groups.is_held(message):
                 self._give_up(message)
                 continue
             else:
@@ -77,8 +69,7 @@ class Backlog:
                 if not _left(message):
                     self._partial.remove(message)
             tasks += new
-            for task in new:
-                added(task)
+            yield from new
             weight += _weight(new) if self._large else 0
             now = time.monotonic()
             # Opening a batch of slow messages could take the whole invocation, with nothing
@@ -115,23 +106,20 @@ class Backlog:
             or sum(each.size for each in waiting) >= ROOM
         ):
             return None
-        # In a FIFO group, all the records of one message go before any of the next.
-        groups = {each.group for each in self._partial} - {None}
-        return next((each for each in self._unopened if each.group not in groups), None)
+        return order.next_to_open(self._unopened, self._partial)
 
     def abandon(self) -> None:
         """Time is up. The window's tasks must have been abandoned first."""
         for message in list(self._partial):
             self._give_up(message)
-        self._settler.abandon_unopened(self._unopened)
+        self._batch.settler.abandon_unopened(self._unopened)
 
     def _give_up(self, message: Delivery) -> None:
         """One task stands for all the records that are left, so the message is not acknowledged."""
         assert message.progress is not None
         self._partial.remove(message)
         message.progress.close()
-        message.tasks.append(rest := Task(message))
-        self._settler.abandon(rest)
+        self._batch.settler.abandon_unopened([message])
 
 
 def _left(message: Delivery) -> int:

@@ -10,10 +10,11 @@ from functools import partial
 from onceward._aws import sdk
 from onceward._aws.error_codes import error_code
 from onceward._concurrency import jobs
-from onceward._core.decoding import envelopes, pointers
+from onceward._core.decoding import pointers
 from onceward._core.decoding.pointers import Pointer
 from onceward._core.deliveries import Delivery
 from onceward._core.settings import Settings
+from onceward._core.source import Source
 from onceward.errors import InvalidMessage, OncewardError, StoreError
 
 AT_ONCE = jobs.THREADS
@@ -24,9 +25,9 @@ _CHUNK = 256 * 1024
 class Fetcher:
     """It runs outside the timer for the user's code, so a slow S3 is never a message's hang."""
 
-    def __init__(self, settings: Settings, run_by: float) -> None:
+    def __init__(self, settings: Settings, source: Source, run_by: float) -> None:
         self._buckets, self._limit = settings.payload_buckets, settings.max_payload_bytes
-        self._run_by = run_by
+        self._source, self._run_by = source, run_by
         self._ahead: dict[Delivery, Pointer] = {}
         self._ready: dict[Delivery, bytes | OncewardError] = {}
 
@@ -34,9 +35,9 @@ class Fetcher:
         """These will be opened next, in about this order."""
         self._ahead, self._ready = {}, {}
         for message in messages if self._buckets else ():
-            if pointers.BUCKET_FIELD in message.record["body"]:
+            if pointers.BUCKET_FIELD in message.body:
                 with suppress(InvalidMessage):  # it is raised again when the message is opened
-                    if pointer := envelopes.opened(message.record).pointer(self._buckets):
+                    if pointer := self._source.open(message).pointer(self._buckets):
                         self._ahead[message] = pointer
 
     def take(self, message: Delivery, pointer: Pointer) -> bytes:

@@ -1,1 +1,1 @@
-"""Runs handlers: which start, on which thread, and for how long. It never commits."""
+"""Where the user's code runs, for how long, and how it asks the store for something."""

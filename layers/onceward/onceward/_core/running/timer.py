@@ -15,8 +15,10 @@ from contextlib import contextmanager
 from types import FrameType, TracebackType
 from typing import TypeVar
 
+from onceward._core import order
+from onceward._core.boundary.endings import Again, Ending, Failed, Paused
+from onceward._core.boundary.gate import Gate, calling
 from onceward._core.deadlines import Deadlines
-from onceward._core.endings import Again, Ending, Failed, Gate, Paused, calling
 from onceward._core.tasks import RUNNING, Task
 from onceward.errors import HandlerTimeout, Interrupt, Pause, ProcessEnding
 
@@ -59,8 +61,7 @@ class Timer:
     def watch(self, task: Task, *, alone: bool = True) -> Watch:
         """Without `alone`, its followers or other records of its message need some of the time."""
         message, now = task.message, time.monotonic()
-        # A FIFO message that keeps hanging gets less, as its followers have to run after it.
-        keeps_hanging = message.overruns > 1 and message.group is not None
+        keeps_hanging = order.keeps_followers_waiting(message)
         part = 1 if self.patient and alone else 1 / 4 if keeps_hanging else 2 / 3
         longest = self.longest[task.state is RUNNING]
         return Watch(self, task, now, self.deadlines.limit(now, part, longest))
@@ -152,26 +153,27 @@ class Watch:
         error = HandlerTimeout(f"the handler was interrupted after {self.seconds:.1f} s")
         return Failed(error.with_traceback(trace))
 
-    def call(self, function: Callable[[], Ending | None]) -> Ending | None:
+    def call(self, function: Callable[[], T]) -> T | Ending:
         """No exception gets past this, or it would take the rest of the batch down."""
         gate = self.gate
 
-        def run() -> Ending | None:
+        def run() -> T:
             try:
                 return function()
             finally:
                 gate.close()
 
+        ending: T | Ending
         try:
             ending = self._timer.interruptible(self, run)
         except ProcessEnding:
             raise
         except BaseException as error:
             self._timer.clear_alarm(self)  # it may have rung just as it was being cleared
-            if (ending := gate.ending) is None:
+            if gate.ending is None:
                 may_pause = self.task.state is RUNNING  # a validator may not
                 ending = Paused(error) if may_pause and isinstance(error, Pause) else Failed(error)
-            elif isinstance(ending, Failed) and isinstance(error, Interrupt):
+            elif isinstance(ending := gate.ending, Failed) and isinstance(error, Interrupt):
                 # The interrupt passed through the handler, so it knows the line to blame.
                 ending.error.__traceback__ = ending.error.__traceback__ or error.__traceback__
         if gate.ending is None:

@@ -10,13 +10,14 @@ from concurrent.futures import Future
 from contextvars import copy_context
 from functools import partial
 from types import FrameType
-from typing import Any
+from typing import Any, Protocol
 
 from onceward._concurrency import jobs, threads
-from onceward._core.endings import Again, Ending
+from onceward._core.boundary.endings import Again, Ending
+from onceward._core.deadlines import Deadlines
+from onceward._core.pace import Pace
 from onceward._core.running.asks import Ask
-from onceward._core.running.runner import Run
-from onceward._core.running.timer import stack_of
+from onceward._core.running.timer import Watch, stack_of
 from onceward._core.tasks import Task
 
 # After one piece of news, wait this long for the next, so that more work shares each request.
@@ -25,24 +26,28 @@ MAX_LINGER_SECONDS = 0.025
 UNWINDING_SECONDS = 2
 
 
+class Run(Protocol):
+    watch: Watch
+    is_async: bool
+    thread: int | None
+
+    def execute(self) -> Ending: ...
+    def conclude(self, ending: Ending) -> None: ...
+
+
 class Workers:
-    def __init__(
-        self,
-        finish: Callable[[Run, Ending], None],
-        work_until: Callable[[Ask], None],
-        *,
-        inline: bool,
-    ) -> None:
-        self._finish = finish
-        self._work_until = work_until  # runs the engine until that question is answered
+    def __init__(self, deadlines: Deadlines, pace: Pace, *, inline: bool) -> None:
+        self._deadlines, self._pace = deadlines, pace
         self.inline = inline  # whether runs execute on the engine's own thread
         self._engines_thread = threading.get_ident()
         self._inbox: threads.Mailbox[Callable[[], object]] = threads.Mailbox()
         self.running: dict[Task, Run] = {}
+        self.plain_runs = 0  # those among them that are not async
         self.asks: list[Ask] = []
 
     def start(self, run: Run) -> None:
-        self.running[run.task], run.watch.inline = run, self.inline
+        self.running[run.watch.task], run.watch.inline = run, self.inline
+        self.plain_runs += not run.is_async
         if not self.inline:
             threads.start(partial(self._execute, run))
             return
@@ -59,8 +64,19 @@ class Workers:
         """Have `wait` call this, on the engine's thread."""
         job.add_done_callback(lambda done: self._inbox.put(partial(then, done)))
 
-    def ask(self, ask: Ask) -> Any:
-        """Called by a handler's thread. Returns the answer, or None if its run has been ended."""
+    def ask(self, ask: Ask, answer_here: Callable[[Ask], None]) -> Any:
+        """Called by a handler's thread. It unwinds the handler if its run has been ended.
+
+        If that is the engine's own thread, nobody else can answer, so `answer_here` has to.
+        """
+        # A thread that the handler started has none of our context, and so no deadline.
+        with jobs.deadline(self._deadlines.commit_by):
+            answer = self._await_answer(ask, answer_here)
+        if ask.watch.gate.ending or isinstance(answer, Ending):
+            ask.watch.gate.stop(answer)
+        return answer
+
+    def _await_answer(self, ask: Ask, answer_here: Callable[[Ask], None]) -> Any:
         if ask.watch.inline and threading.get_ident() != self._engines_thread:
             # The engine's thread is inside the handler, which is probably waiting for this thread.
             # No other may run the engine, so the handler starts again on a thread of its own.
@@ -72,7 +88,7 @@ class Workers:
         try:
             if ask.watch.inline:
                 self.asks.append(ask)
-                self._work_until(ask)
+                answer_here(ask)
                 reply = ask.reply.poll(0)
             else:
                 self._inbox.put(partial(self.asks.append, ask))
@@ -83,9 +99,17 @@ class Workers:
             ask.watch.parked.discard(ask)
         return reply[0] if reply else None
 
-    def wait(self, seconds: float, *, in_background: bool) -> bool:
-        """Wait this long for news from other threads, and act on it. True if there was any."""
-        if not (in_background or (self.running and not self.inline)):
+    def wait(self, *, idle: bool, wake_at: float, in_background: bool) -> bool:
+        """Act on news from other threads. True if there was any.
+
+        If the store is `idle`, wait for news, but not beyond `wake_at` or anything else that the
+        clock will bring. `in_background` says that the store expects news of its own.
+        """
+        expects_news = in_background or bool(self.running and not self.inline)
+        seconds = LINGER_SECONDS if self.busy() else 0
+        if idle:
+            seconds = self._seconds_to_wait(wake_at, expects_news)
+        if not expects_news:
             if seconds > 0:
                 jobs.pause(seconds)
             return False
@@ -97,6 +121,15 @@ class Workers:
             news = self._inbox.poll(LINGER_SECONDS if linger else 0)
         return heard
 
+    def _seconds_to_wait(self, wake_at: float, expects_news: bool) -> float:
+        now, pace, instants = time.monotonic(), self._pace, [wake_at]
+        if not pace.over:
+            instants += [pace.resumes_at, pace.next_permit_at if self.asks else 0]
+        if expects_news:
+            instants += [run.watch.limit for run in self.running.values()]
+            instants += [self._deadlines.run_by, self._deadlines.commit_by, now + 1]
+        return min((instant - now for instant in instants if instant > now), default=0)
+
     def busy(self) -> bool:
         """Whether any handler is at work on another thread, and not waiting for the engine."""
         if self.inline:
@@ -105,11 +138,11 @@ class Workers:
             return True
         return len(self.running) > len({ask.watch for ask in self.asks if ask.open})
 
-    def stop_overdue(self, *, others_wait: Callable[[], bool], run_by: float) -> None:
-        """A run on its own thread may pass its limit for as long as nothing is waiting for it."""
-        now = time.monotonic()
+    def stop_overdue(self, others_wait: Callable[[], bool]) -> bool:
+        """True if it stopped any. A thread may pass its limit while nothing waits for it."""
+        now, run_by, before = time.monotonic(), self._deadlines.run_by, len(self.running)
         if self.inline:
-            return
+            return False
         for run in list(self.running.values()):
             # Ending a run unwinds its threads too, and it may go on waiting for them for ever.
             gate = run.watch.gate
@@ -127,6 +160,7 @@ class Workers:
             for run in overdue:
                 if run not in victims:
                     self._ended(run, run.watch.time_up(_stack(run)))
+        return len(self.running) < before
 
     def stop_all(self) -> None:
         for run in list(self.running.values()):
@@ -147,10 +181,12 @@ class Workers:
         return others
 
     def _ended(self, run: Run, ending: Ending) -> None:
-        if self.running.get(run.task) is run:  # or else it was stopped, and has only now returned
-            del self.running[run.task]
+        task = run.watch.task
+        if self.running.get(task) is run:  # or else it was stopped, and has only now returned
+            del self.running[task]
+            self.plain_runs -= not run.is_async
             run.watch.gate.cut(ending)  # it may have left threads or tasks behind
-            self._finish(run, ending)
+            run.conclude(ending)
 
 
 def _stack(run: Run) -> list[FrameType]:

@@ -7,7 +7,7 @@ from decimal import Decimal
 from itertools import accumulate, compress
 from typing import Any
 
-from onceward._stores.dynamodb.algebra import values
+from onceward._core.stored.records import Record
 
 PREFIX = "onceward:failure#"
 # A verdict has an item of its own. An invocation that runs late may overwrite the ordinary record,
@@ -58,7 +58,7 @@ class FailureRecord:
     done: int = 0
     progress: str = ""
 
-    def to_item(self, prefix: str = PREFIX) -> values.Attributes:
+    def to_item(self, prefix: str = PREFIX) -> Record:
         item = {name: value for name, value in vars(self).items() if value}
         return item | {
             "id": record_id(self.message_id, prefix),
@@ -67,7 +67,7 @@ class FailureRecord:
         }
 
     @classmethod
-    def from_item(cls, item: values.Attributes) -> FailureRecord:
+    def from_item(cls, item: Record) -> FailureRecord:
         """From an item in Python values. Attributes of later releases are passed over."""
         known: dict[str, Any] = {
             name: int(value) if isinstance(value, Decimal) else value

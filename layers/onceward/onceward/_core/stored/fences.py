@@ -1,50 +1,46 @@
 """What a failing message leaves under the id of a receipt that it has not got.
 
-A commit needs that item to be as its run saw it. So once we have written there, no transaction
-that is still on its way can land. The item is a list of calls, most often an empty one. As such it
-also keeps `tx.time`, which a redrive would otherwise change, and the fingerprint it is for.
+A commit needs that record to be as its run saw it. So once we have written there, no transaction
+that is still on its way can land. The record is a list of calls, most often an empty one. As such
+it also keeps `tx.time`, which a redrive would otherwise change, and the fingerprint it is for.
 """
 
 from __future__ import annotations
 
 from collections.abc import Mapping
-from functools import partial
 
 from onceward._concurrency import jobs, resending
 from onceward._core.stored import call_records, receipts
-from onceward._stores.dynamodb.algebra.items import Item
-from onceward._stores.dynamodb.algebra.values import Attributes
-from onceward._stores.dynamodb.api import writes
-from onceward._stores.dynamodb.api.cache import MAX_BATCH_GET, ItemCache
+from onceward._core.stored.records import Record, Records
 
 GIVEN_UP = "given_up"  # names the FIFO message that must not run again, with its queue
+_AT_ONCE = 100  # so that some are written even if there is no time to read them all
 
 
-def put_up(fences: Mapping[Item, Attributes]) -> dict[str, Attributes]:
+def put_up(records: Records, fences: Mapping[str, Record]) -> dict[str, Record]:
     """Returns what then stands under each id, which may be a receipt. Failed ids are left out."""
-    standing: dict[str, Attributes] = {}
+    standing: dict[str, Record] = {}
 
-    def write(items: list[Item]) -> list[Item]:
-        cache, puts = ItemCache(), {}
-        cache.load(items)
-        for item, stored in cache.known.items():
-            standing[item.key["id"]] = wanted = _fenced(stored, fences[item])
+    def write(ids: list[str]) -> list[str]:
+        swaps = []
+        for id, stored in records.get(ids).records.items():
+            standing[id] = wanted = _fenced(stored, fences[id])
             if wanted != stored:
-                change = call_records.replacing(stored, wanted)
-                puts[item] = partial(writes.conditional_job, item, change)
-        ends = dict(zip(puts, jobs.parallel(list(puts.values())), strict=True))
-        for item in (item for item in ends if ends[item] is not True):
-            del standing[item.key["id"]]
-        return [item for item in ends if ends[item] is False]  # another writer was first
+                swaps.append(call_records.replacing(id, stored, wanted))
+        ends = list(zip(swaps, records.swap([[swap] for swap in swaps]), strict=True))
+        for swap, end in ends:
+            if end is not True:
+                del standing[swap.id]
+        return [swap.id for swap, end in ends if end is False]  # another writer was first
 
     left = list(fences)
     while left and jobs.time_left() > 0:
-        resending.until_done(write, left[:MAX_BATCH_GET])
-        del left[:MAX_BATCH_GET]
+        resending.until_done(write, left[:_AT_ONCE])
+        del left[:_AT_ONCE]
     return standing
 
 
-def _fenced(stored: Attributes | None, fence: Attributes) -> Attributes:
+def _fenced(stored: Record | None, fence: Record) -> Record:
     # A receipt, another function's claim and an item that is not ours are all in the way already.
     if stored and (receipts.is_live(stored) or "status" not in stored):
         return stored

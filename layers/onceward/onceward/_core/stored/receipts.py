@@ -7,7 +7,7 @@ import os
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from decimal import Decimal
 from typing import Any, NamedTuple
 
@@ -23,18 +23,12 @@ from aws_lambda_powertools.utilities.idempotency.exceptions import (
 )
 from aws_lambda_powertools.utilities.idempotency.persistence.datarecord import DataRecord
 
-from onceward._stores.dynamodb.algebra.items import Item
-from onceward._stores.dynamodb.algebra.plans import Change, Guard, Write
-from onceward._stores.dynamodb.algebra.values import ABSENT, Attributes
-from onceward._stores.dynamodb.api import layout, writes
-from onceward.errors import KeyReused, OncewardError, Retry, SetupError
+from onceward._core.stored.records import Record, Records, Swap
+from onceward.errors import KeyReused, Retry, SetupError
 
 LONGEST_INVOCATION = 900  # seconds
 KEY_REUSED = "key reused: a different message has the same key"
 _DISABLED = "POWERTOOLS_IDEMPOTENCY_DISABLED"
-_ABSENT = Guard(exists=False)
-# Whoever takes over or changes a record changes one of these.
-_VERSION_OF_A_RECORD = ("status", "expiration", "in_progress_expiration", "revision")
 
 
 class _Switch:
@@ -65,12 +59,12 @@ class _Switch:
 always_enabled = _Switch().hidden
 
 
-def is_expired(stored: Attributes) -> bool:
+def is_expired(stored: Record) -> bool:
     """TTL removes an item up to days late, so an expired record can still be in the table."""
     return _record(stored, "").is_expired
 
 
-def is_live(stored: Attributes | None) -> bool:
+def is_live(stored: Record | None) -> bool:
     """Whether the record is a receipt, or a claim whose owner may still be running."""
     if stored is None:
         return False
@@ -80,11 +74,11 @@ def is_live(stored: Attributes | None) -> bool:
     return not is_expired(stored)
 
 
-def is_completed(stored: Attributes | None) -> bool:
+def is_completed(stored: Record | None) -> bool:
     return stored is not None and stored.get("status") == "COMPLETED"
 
 
-def _record(stored: Attributes, fingerprint: str) -> DataRecord:
+def _record(stored: Record, fingerprint: str) -> DataRecord:
     return DataRecord(
         stored["id"],
         status=stored.get("status", ""),
@@ -95,7 +89,7 @@ def _record(stored: Attributes, fingerprint: str) -> DataRecord:
     )
 
 
-def attributes_of(record: DataRecord) -> Attributes:
+def attributes_of(record: DataRecord) -> Record:
     """The record as Powertools' own DynamoDB layer stores it."""
     item = {
         "status": record.status,
@@ -126,7 +120,7 @@ class Identity(NamedTuple):
 class _StagingLayer(BasePersistenceLayer):
     """Powertools' four hooks, with no I/O. They note the records, and the caller stores them."""
 
-    stored: Attributes | None = None
+    stored: Record | None = None
     claim: Any = None
     prefix: str | None = None
     once: Callable[..., Any]  # Powertools' wrapper for that prefix, on this layer
@@ -162,7 +156,7 @@ class _Layers:
         )
         self.idle: list[_StagingLayer] = []
 
-    def take(self, stored: Attributes | None) -> _StagingLayer:
+    def take(self, stored: Record | None) -> _StagingLayer:
         try:
             layer = self.idle.pop()
         except IndexError:
@@ -190,7 +184,7 @@ class Idempotency:
         return identity
 
     def run(
-        self, identity: Identity, stored: Attributes | None, function: Callable[[DataRecord], Any]
+        self, identity: Identity, stored: Record | None, function: Callable[[DataRecord], Any]
     ) -> DataRecord | None:
         """Run `function(claim)` and return the completed record, which is not stored yet.
 
@@ -199,7 +193,7 @@ class Idempotency:
         if stored and "status" not in stored:
             raise SetupError(
                 "the item under its key has no status, so it is not a record that we can read. "
-                f"If the table's attributes have other names, give them in {layout.VARIABLE}"
+                "If the table's attributes have other names, give them in IDEMPOTENCY_LAYOUT"
             )
         layers = self._plain if stored is None else self._validating
         layer, ran = layers.take(stored), False
@@ -237,48 +231,45 @@ class Idempotency:
             layers.idle.append(layer)
         return completed
 
+    def is_duplicate(self, identity: Identity, stored: Record, event_type: str | None) -> bool:
+        """Powertools judges a live record. Raises if the key is reused, or is in progress."""
+        # It runs the function only if the record has expired between our look and its own.
+        if self.run(identity, stored, lambda _: None) is not None:
+            return False
+        # Two events of different types can have the same body, and so the same fingerprint. Types
+        # are compared only if both have one, because a receipt of format version 1 has none.
+        if event_type is not None and stored.get("event_type") not in (None, _hashed(event_type)):
+            raise KeyReused("key reused: an event of another type has the same key")
+        return True
+
 
 def receipt_id(prefix: str, key: Any) -> str:
     """`prefix` is the consumer's name, with `#type` added if the handler has a type."""
     return Idempotency(1).identify(prefix, key, None).id
 
 
-def unchanged(stored: Attributes | None) -> Guard:
-    """Holds while the record is the one that was read, or is still absent."""
-    if stored is None:
-        return _ABSENT
-    return Guard(True, {name: stored.get(name, ABSENT) for name in _VERSION_OF_A_RECORD})
-
-
-def change(
-    record: DataRecord,
-    stored: Attributes | None,
-    event_type: str | None,
-    extras: Attributes,
-) -> Change:
-    """Stores the receipt, unless someone has written under its id since `stored` was read."""
-    item = attributes_of(record) | extras
-    item["committed_at"] = Decimal(int(time.time()))
+def made_of(record: DataRecord, event_type: str | None, extras: Record) -> Record:
+    """A receipt, without its id."""
+    receipt = attributes_of(record) | extras
+    receipt["committed_at"] = Decimal(int(time.time()))
     if event_type is not None:
-        item["event_type"] = _hashed(event_type)
-    return Change(unchanged(stored), Write(item, replaces=True))
+        receipt["event_type"] = _hashed(event_type)
+    return receipt
 
 
-def check_event_type(stored: Attributes, event_type: str | None) -> None:
-    """Two events of different types can have the same body, and so the same fingerprint.
-
-    The type is compared apart from the fingerprint, and only if both have one, because a receipt
-    of format version 1 has none.
-    """
-    if event_type is not None and stored.get("event_type") not in (None, _hashed(event_type)):
-        raise KeyReused("key reused: an event of another type has the same key")
+def is_for(stored: Record | None, identity: Identity) -> bool:
+    """Whether it is a receipt, and that of this very message."""
+    if stored is None or not is_completed(stored):
+        return False
+    fingerprint = stored.get("validation") or identity.fingerprint  # see `_record`
+    return bool(stored["id"] == identity.id and fingerprint == identity.fingerprint)
 
 
 def _hashed(event_type: str) -> str:
     return hashlib.sha256(ascii(event_type).encode()).hexdigest()[:16]
 
 
-def limit_claim(item: Item, stored: Attributes) -> None:
+def limit_claim(records: Records, stored: Record) -> None:
     """Give an end to a claim that has none, or it would block its key until it expires.
 
     The usual recipe writes such claims when it is not given the Lambda context. Whoever holds one
@@ -287,6 +278,7 @@ def limit_claim(item: Item, stored: Attributes) -> None:
     if stored.get("status") != "INPROGRESS" or stored.get("in_progress_expiration"):
         return
     end = Decimal(int((time.time() + LONGEST_INVOCATION) * 1000))
-    limited = Write(stored | {"in_progress_expiration": end}, replaces=True)
-    with suppress(OncewardError):  # the next receive tries again
-        writes.conditional(item, Change(unchanged(stored), limited))
+    limited = stored | {"in_progress_expiration": end}
+    records.swap(
+        [[Swap(stored["id"], stored, limited)]]
+    )  # if it fails, the next receive tries again

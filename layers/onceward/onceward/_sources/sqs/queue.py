@@ -1,4 +1,4 @@
-"""The consumer's own queue: its redrive policy, and when its messages come back.
+"""Requests to the consumer's own queue: its redrive policy, and when its messages come back.
 
 All of it is best effort. A failure here never changes what is acknowledged.
 """
@@ -7,14 +7,18 @@ from __future__ import annotations
 
 import json
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
 from onceward._aws import sdk
+from onceward._aws.error_codes import error_code
 from onceward._concurrency import jobs, resending
+from onceward._core.deliveries import Delivery
 
 MAX_ENTRIES = 10
+
+Errors = dict[Delivery, str]  # error codes
 
 
 def _request(arn: str, operation: str, **parameters: Any) -> Any:
@@ -23,64 +27,62 @@ def _request(arn: str, operation: str, **parameters: Any) -> Any:
     return sdk.request("sqs", operation, QueueUrl=url, **parameters)
 
 
-class Policies:
-    """Each queue's maxReceiveCount, or None where it has none or it cannot be read.
+def max_receives(arn: str) -> int | None:
+    """The queue's maxReceiveCount, or None if it has none or it cannot be read."""
 
-    It is read again in each invocation that needs it. FIFO followers may pass a message on its
-    last receive, so an outdated limit could break their order.
-    """
+    def read() -> int:
+        found = _request(arn, "get_queue_attributes", AttributeNames=["RedrivePolicy"])
+        return int(json.loads(found["Attributes"]["RedrivePolicy"])["maxReceiveCount"])
 
-    def __init__(self) -> None:
-        self._limits: dict[str, int | None] = {}
-
-    def max_receives(self, arn: str) -> int | None:
-        if arn not in self._limits:
-            # SQS may be unreachable, so most of the time left is kept for the messages.
-            with jobs.deadline(time.monotonic() + jobs.time_left() / 4):
-                (limit,) = jobs.parallel([partial(_max_receives, arn)])
-            self._limits[arn] = None if isinstance(limit, Exception) else limit
-        return self._limits[arn]
-
-    def is_last(self, arn: str, receive_count: int) -> bool:
-        limit = self.max_receives(arn)
-        return limit is not None and receive_count >= limit
+    # SQS may be unreachable, so most of the time left is kept for the messages.
+    with jobs.deadline(time.monotonic() + jobs.time_left() / 4):
+        (limit,) = jobs.parallel([read])
+    return None if isinstance(limit, Exception) else limit
 
 
-def _max_receives(arn: str) -> int:
-    found = _request(arn, "get_queue_attributes", AttributeNames=["RedrivePolicy"])
-    return int(json.loads(found["Attributes"]["RedrivePolicy"])["maxReceiveCount"])
+def update(delays: Mapping[Delivery, int], done: Sequence[Delivery]) -> tuple[Errors, Errors]:
+    """Set when messages come back, and delete those that are done. Returns what failed of each."""
+    timeouts = {message: {"VisibilityTimeout": delay} for message, delay in delays.items()}
+    # A message whose delete fails comes back at worst as a duplicate, so the deletes go last.
+    batches = [
+        *_batches("change_message_visibility_batch", timeouts),
+        *_batches("delete_message_batch", {message: {} for message in done}),
+    ]
+    unset, undeleted = Errors(), Errors()
+    ends = jobs.parallel([partial(resending.until_done, b.send, b.entries) for b in batches])
+    for batch, end in zip(batches, ends, strict=True):
+        why = error_code(end) if isinstance(end, Exception) else "Unprocessed"
+        for message, code in batch.left.items():
+            (unset if message in delays else undeleted)[message] = code or why
+    return unset, undeleted
 
 
-class Batch:
-    """A job that sends one batch request. `left` is what SQS has not accepted, however it ends."""
+class _Batch:
+    """One batch request. `left` is what SQS has not accepted, however the request ends."""
 
-    def __init__(self, arn: str, operation: str, entries: list[dict[str, Any]]) -> None:
-        self._arn, self._operation, self._entries = arn, operation, entries
-        self.left = {entry["Id"]: "" for entry in entries}  # with SQS's error code, if it gave one
+    def __init__(self, operation: str, entries: dict[Delivery, dict[str, Any]]) -> None:
+        self._operation, self.entries = operation, entries
+        self.left = dict.fromkeys(entries, "")  # with SQS's error code, if it gave one
 
-    def __call__(self) -> None:
-        resending.until_done(self._send, self._entries)
+    def send(self, messages: list[Delivery]) -> list[Delivery]:
+        """Returns those that failed through no fault of their own."""
+        entries = [
+            {"Id": str(at), "ReceiptHandle": each.raw.get("receiptHandle"), **self.entries[each]}
+            for at, each in enumerate(messages)
+        ]
+        reply = _request(messages[0].origin, self._operation, Entries=entries)
+        failed = {messages[int(entry["Id"])]: entry for entry in reply.get("Failed") or ()}
+        earlier = {each: code for each, code in self.left.items() if each not in messages}
+        self.left = earlier | {each: entry.get("Code", "") for each, entry in failed.items()}
+        return [each for each, entry in failed.items() if not entry.get("SenderFault")]
 
-    def _send(self, entries: list[dict[str, Any]]) -> list[dict[str, Any]]:
-        """Returns the entries that failed through no fault of their own."""
-        failed = _request(self._arn, self._operation, Entries=entries).get("Failed") or ()
-        sent = {entry["Id"] for entry in entries}
-        earlier = {id: code for id, code in self.left.items() if id not in sent}
-        self.left = earlier | {entry["Id"]: entry.get("Code", "") for entry in failed}
-        again = {entry["Id"] for entry in failed if not entry.get("SenderFault")}
-        return [entry for entry in entries if entry["Id"] in again]
 
-
-def requests(operation: str, entries: Sequence[tuple[str, dict[str, Any]]]) -> list[Batch]:
-    """Jobs that apply a batch operation to entries, each given with its queue's ARN.
-
-    An entry's id is its index in `entries`.
-    """
-    by_queue: dict[str, list[dict[str, Any]]] = {}
-    for index, (arn, entry) in enumerate(entries):
-        by_queue.setdefault(arn, []).append({"Id": str(index), **entry})
+def _batches(operation: str, entries: Mapping[Delivery, dict[str, Any]]) -> list[_Batch]:
+    by_queue: dict[str, list[tuple[Delivery, dict[str, Any]]]] = {}
+    for pair in entries.items():
+        by_queue.setdefault(pair[0].origin, []).append(pair)
     return [
-        Batch(arn, operation, found[at : at + MAX_ENTRIES])
-        for arn, found in by_queue.items()
-        for at in range(0, len(found), MAX_ENTRIES)
+        _Batch(operation, dict(pairs[at : at + MAX_ENTRIES]))
+        for pairs in by_queue.values()
+        for at in range(0, len(pairs), MAX_ENTRIES)
     ]

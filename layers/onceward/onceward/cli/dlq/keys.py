@@ -10,11 +10,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from onceward._core.decoding import envelopes, keys
+from onceward._core.decoding import keys
 from onceward._core.decoding.envelopes import Payload
 from onceward._core.decoding.routing import type_of
 from onceward._core.deploys.identity import UNTYPED, Deployed, Scheme
 from onceward._core.stored import registry
+from onceward._sources.sqs import bodies
 from onceward.cli.deployed.consumers import consumer_names, entries_of
 from onceward.cli.deployed.deployment import Source
 from onceward.cli.dlq.reader import Received
@@ -34,7 +35,7 @@ def payloads_of(message: Received) -> list[Payload]:
     }
     record = {"messageId": message["MessageId"], "body": message["Body"]}
     try:
-        return envelopes.unwrap(record | {"messageAttributes": attributes})
+        return bodies.unwrap(record | {"messageAttributes": attributes})
     except (InvalidMessage, AttributeError, LookupError, TypeError, ValueError):
         return []
 

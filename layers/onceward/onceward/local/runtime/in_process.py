@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from onceward._core.settings import Recent
 from onceward.consumer import Consumer
 from onceward.local.faults import Killed
 from onceward.local.invocation import Invocation
@@ -43,4 +42,4 @@ class InProcess:
         # A consumer that was passed as an object cannot be imported again, so clear what it has
         # learnt from earlier batches, as a new process would.
         if isinstance(consumer := self._spec.handler, Consumer):
-            consumer._settings.recent = Recent()
+            consumer._store.forget()

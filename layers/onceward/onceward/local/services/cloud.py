@@ -18,7 +18,7 @@ from moto.core.base_backend import BackendDict
 from moto.core.botocore_stubber import BotocoreStubber, MockRawResponse
 from moto.core.model_instances import reset_model_data
 
-from onceward._core.endings import calling
+from onceward._core.boundary.gate import calling
 from onceward.local import faults
 from onceward.local.faults import Injection, Killed
 from onceward.local.invocation import Invocation

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from onceward._stores.dynamodb.algebra.plans import Change
+from onceward._core.stored.records import Swap
 from onceward._stores.dynamodb.algebra.values import Attributes
 from onceward._stores.dynamodb.api import layout as layouts
 from onceward._stores.dynamodb.api.layout import Layout
@@ -51,11 +51,11 @@ class Records:
     def replace(self, record: Attributes) -> None:
         tables.put(self.name, self._find(record["id"])[0].stored(record))
 
-    def apply(self, changes: Mapping[str, Change]) -> None:
+    def apply(self, changes: Mapping[str, Swap]) -> None:
         """Each replaces a record. The lock keeps other writers out, so no guard is needed."""
-        for _, write in changes.values():
-            assert write is not None
-            self.replace(dict(write.values))
+        for swap in changes.values():
+            assert swap.after is not None
+            self.replace(swap.after)
 
     def _find(self, record_id: str) -> tuple[Layout, Attributes | None]:
         keys = tuple(backend().get_table(self.name).table_key_attrs)

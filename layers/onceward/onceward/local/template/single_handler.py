@@ -11,6 +11,7 @@ from onceward._aws import responses
 from onceward._outbox import delays
 from onceward._stores.dynamodb.algebra.items import Table
 from onceward._stores.dynamodb.api import layout as layouts
+from onceward.consumer import Consumer
 from onceward.destinations import Bus, Queue, Topic
 from onceward.local.names import StackError
 from onceward.local.template import blueprint as types
@@ -36,8 +37,12 @@ def around(
 ) -> Blueprint:
     if not 1 <= batch_size <= (10 if fifo else 10_000):
         raise StackError("a batch holds 1 to 10,000 messages, and at most 10 from a FIFO queue")
-    receipts = getattr(handler, "table", None) or os.getenv("IDEMPOTENCY_TABLE", IDEMPOTENCY_TABLE)
-    layout = getattr(handler, "_layout", None) or layouts.of({**os.environ, **(env or {})})
+    if isinstance(handler, Consumer):
+        receipts, layout = handler.table, handler._store.layout
+        read = handler._settings.payload_buckets
+    else:
+        receipts = os.getenv("IDEMPOTENCY_TABLE", IDEMPOTENCY_TABLE)
+        layout, read = layouts.of({**os.environ, **(env or {})}), frozenset()
     # If the handler's own table holds the receipts, it has the keys that the handler declared.
     own = [part for part in parts if isinstance(part, Table) and part.name == receipts]
     plain = Table(receipts, key=layout.key_attr, sort_key=layout.sort_key_attr)
@@ -53,7 +58,6 @@ def around(
         layouts.VARIABLE: layout.text,
         delays.ROLE_VARIABLE: role,
     }
-    read = getattr(getattr(handler, "_settings", None), "payload_buckets", ())
     written = (getattr(part, "payload_bucket", None) for part in parts)
     buckets = filter(None, (*sorted(read), *written))
 

@@ -5,21 +5,21 @@ from __future__ import annotations
 import random
 import time
 from collections import Counter
-from collections.abc import Callable
 from concurrent.futures import Future
 
 from onceward._aws import sdk
 from onceward._concurrency import jobs, pauses
-from onceward._core.endings import Failed
-from onceward._core.outcomes.settling import Settler
-from onceward._core.running.workers import Workers
-from onceward._core.tasks import COMMITTING, FAILING, STAGED, Task
+from onceward._core.boundary.endings import Failed
+from onceward._core.outcomes.settling import Unknown
+from onceward._core.store import Batch
+from onceward._core.tasks import COMMITTING, STAGED, Committed, Returned, Sent
 from onceward._stores.dynamodb.algebra.items import Item
 from onceward._stores.dynamodb.api import packing
 from onceward._stores.dynamodb.api.cache import ItemCache
 from onceward._stores.dynamodb.api.commit import Answer, Flight, Trouble
 from onceward._stores.dynamodb.api.packing import Member, Pack
 from onceward._stores.dynamodb.batching.window import Window
+from onceward._stores.dynamodb.batching.work import Work
 
 # Slow handlers' plans are committed this often, in seconds, so that little is at stake at a time.
 LONGEST_SLICE = 1.0
@@ -29,8 +29,8 @@ SHORTEST_SLICE = 0.025
 # After this many setbacks a task lets unaffected ones go first, and after this many it may fail.
 YIELDING_SETBACKS, STUCK_SETBACKS = 3, 8
 
-Answers = list[tuple[Pack[Task], Answer]]
-Sets = list[list[Member[Task]]]  # each holds plans that must commit in order
+Answers = list[tuple[Pack[Work], Answer]]
+Sets = list[list[Member[Work]]]  # each holds plans that must commit in order
 
 
 class Committer:
@@ -40,21 +40,10 @@ class Committer:
     answered, and then the failures are dealt with together.
     """
 
-    def __init__(
-        self,
-        cache: ItemCache,
-        window: Window,
-        workers: Workers,
-        settler: Settler,
-        is_hurried: Callable[[], bool],
-    ) -> None:
-        self._cache = cache
-        self._window = window
-        self._workers = workers
-        self._settler = settler
-        self._is_hurried = is_hurried  # whether other tasks need the time that retries would take
-        self._flights: dict[Future[None], Flight[Task]] = {}  # by their jobs
-        self._failed: list[tuple[Flight[Task], Answers]] = []  # they have yet to be dealt with
+    def __init__(self, batch: Batch, cache: ItemCache, window: Window) -> None:
+        self._batch, self._cache, self._window = batch, cache, window
+        self._flights: dict[Future[None], Flight[Work]] = {}  # by their jobs
+        self._failed: list[tuple[Flight[Work], Answers]] = []  # they have yet to be dealt with
         self._groups: set[str] = set()  # the FIFO groups that have a task in either of those
         self._volatile: set[Item] = set()  # other writers have changed these under us
         self._slice = LONGEST_SLICE
@@ -73,10 +62,10 @@ class Committer:
             self._last_answered + self._slice, self.retry_at
         )
 
-    def send(self, more: int, *, see_off: bool) -> bool:
-        """Send the plans that are ready. `more` is how many others are about to be staged.
+    def send(self) -> bool:
+        """Send the plans that are ready. True if it made any request.
 
-        The answers come through the workers. True if it made any request.
+        The answers come through the workers.
         """
         if self._failed or time.monotonic() < self.retry_at or jobs.time_left() <= 0:
             return False
@@ -88,18 +77,20 @@ class Committer:
             self._recheck(items)
         # Waiting for a fuller pack is worth it only while DynamoDB is at work anyway, and only if
         # the wait would not make us read its items once more.
-        more = more if self._flights and not (checked or self.is_due()) else 0
-        return self._launch(sets, more, see_off=see_off) or bool(checked)
+        more, workers = 0, self._batch.workers
+        if self._flights and not (checked or self.is_due()):
+            more = self._batch.unopened + (len(workers.running) if workers.busy() else 0)
+        return self._launch(sets, more) or bool(checked)
 
-    def _members(self) -> list[Member[Task]]:
+    def _members(self) -> list[Member[Work]]:
         return [
             Member(
                 task,
                 task.plan,
                 task.message.group,
-                task.tries.pack_limit,
-                task.tries.setbacks > 0,
-                task.tries.leads,
+                task.pack_limit,
+                task.setbacks > 0,
+                task.leads,
             )
             for task in self._window.ready()
         ]
@@ -116,26 +107,27 @@ class Committer:
         errors = self._cache.refresh(items)
         for task in self._window.ready():
             if unread := errors.keys() & task.plan.rechecks:
-                task.move(FAILING, Failed(errors[unread.pop()]))
+                task.on(Failed(errors[unread.pop()]))
         self._window.update()
 
-    def _launch(self, sets: Sets, more: int, *, see_off: bool) -> bool:
+    def _launch(self, sets: Sets, more: int) -> bool:
+        """`more` is how many other plans are about to be staged."""
         if not sets:
             return False
         # A busy item is normally polled with one message, which is cheapest. While other messages
         # are waiting, retry the whole transaction instead, or each would time out in turn.
         actions = more * len(sets[0][0].plan.changes)
-        lanes = packing.lanes(sets, more_actions=actions, polling=not self._is_hurried())
+        lanes = packing.lanes(sets, more_actions=actions, polling=not self._batch.is_hurried())
         for lane in lanes:
             for pack in lane:
                 self._cache.sending(pack.changes)
                 for task, _, group, *_ in pack.members:
-                    task.move(COMMITTING, task.planned)
+                    task.on(Sent())
                     if group is not None:
                         self._groups.add(group)
-            flight = Flight(lane, see_off=see_off)
+            flight = Flight(lane, see_off=bool(self._batch.unopened))
             self._flights[flight.job] = flight
-            self._workers.when_done(flight.job, self._land)
+            self._batch.workers.when_done(flight.job, self._land)
         return bool(lanes)
 
     def give_up_if_late(self) -> None:
@@ -165,7 +157,7 @@ class Committer:
             if self._failed:
                 self._take_in_failures()
 
-    def _release(self, flight: Flight[Task], answers: Answers) -> list[Task]:
+    def _release(self, flight: Flight[Work], answers: Answers) -> list[Work]:
         """Settle what has committed. Returns the lane's other tasks, which are staged again."""
         for pack in flight.lane:
             self._cache.in_flight.difference_update(pack.changes)
@@ -176,7 +168,7 @@ class Committer:
         tasks = (member.owner for pack in flight.lane for member in pack.members)
         left = [task for task in tasks if task.state is COMMITTING]
         for task in left:
-            task.move(STAGED, task.planned)
+            task.on(Returned())
         return left
 
     def _take_in_failures(self) -> None:
@@ -192,71 +184,72 @@ class Committer:
             self._retry_later([task for task in left if task.state is STAGED], troubles)
         self._window.disturb()
 
-    def _committed(self, pack: Pack[Task]) -> None:
+    def _committed(self, pack: Pack[Work]) -> None:
         self._cache.committed(pack.changes)
         for member in pack.members:
             task = member.owner
-            assert task.subject is not None
-            self._settler.acknowledge(task, self._cache.known[task.subject.receipt])
+            receipt = task.receipt and self._cache.known[task.receipt]
+            self._batch.settler.settle(task, Committed(receipt or {}))
         if self._volatile:
             self._cache.forget(self._volatile & pack.changes.keys())
 
-    def _learn(self, pack: Pack[Task], answer: Answer) -> None:
+    def _learn(self, pack: Pack[Work], answer: Answer) -> None:
         """A failed guard comes back with the item as it stood."""
-        receipts = {member.owner.subject.receipt for member in pack.members if member.owner.subject}
+        receipts = {member.owner.receipt for member in pack.members}
         # One of these messages may have been committed: by a request of ours that got no answer,
         # or by another invocation. What we knew of its items is then out of date.
         unanswered = any(setback.trouble is Trouble.UNKNOWN for setback in answer.setbacks)
         if unanswered:
             self._cache.may_have_committed(pack.changes)
         for task, plan, *_ in pack.members:
-            if unanswered or (task.subject and task.subject.receipt in answer.found):
+            if unanswered or task.receipt in answer.found:
                 self._cache.forget(plan.changes.keys() - answer.found.keys())
         for item, found in answer.found.items():
             if item in self._cache.known and item not in receipts:
                 self._volatile.add(item)
                 self._slice = SHORTEST_SLICE
-                next(m.owner for m in pack.members if item in m.plan.changes).tries.leads = True
+                next(m.owner for m in pack.members if item in m.plan.changes).leads = True
             self._cache.learn(item, found)
 
-    def _set_back(self, pack: Pack[Task], answer: Answer) -> set[Trouble]:
-        troubled: set[Task] = set()
+    def _set_back(self, pack: Pack[Work], answer: Answer) -> set[Trouble]:
+        troubled: set[Work] = set()
         for setback in answer.setbacks:
             named = setback.item
             suspects = [m for m in pack.members if named is None or named in m.plan.changes]
-            if named is not None and suspects[0].owner.tries.setbacks >= YIELDING_SETBACKS:
-                suspects[0].owner.tries.leads = True
+            if named is not None and suspects[0].owner.setbacks >= YIELDING_SETBACKS:
+                suspects[0].owner.leads = True
                 self._window.send_to_back(named)
             for task, plan, *_ in suspects:
-                tries = task.tries
                 if setback.trouble is not Trouble.REFUSAL:
                     troubled.add(task)
-                    tries.error = setback.error
-                    tries.unanswered += setback.trouble is Trouble.UNKNOWN
+                    task.setback = setback.error
+                    if setback.trouble is Trouble.UNKNOWN:
+                        task.unanswered += 1
+                        self._batch.settler.settle(task, Unknown(setback.error))
                     # One plan may be why the whole pack gets no answer, so the last tries go alone.
-                    if tries.unanswered >= sdk.TRIES // 2:
-                        tries.pack_limit = 1
-                    if tries.unanswered >= sdk.TRIES:
-                        task.move(FAILING, Failed(setback.error))
+                    if task.unanswered >= sdk.TRIES // 2:
+                        task.pack_limit = 1
+                    if task.unanswered >= sdk.TRIES:
+                        task.on(Failed(setback.error))
                 elif len(suspects) > 1:
-                    tries.pack_limit = min(tries.pack_limit, len(suspects) // 2)
+                    task.pack_limit = min(task.pack_limit, len(suspects) // 2)
                 else:
-                    task.move(FAILING, Failed(setback.error, plan))
+                    task.on(Failed(setback.error, plan))
         for task in troubled:
-            task.tries.setbacks += 1
+            task.setbacks += 1
         troubles = {setback.trouble for setback in answer.setbacks}
         self.troubles.update(troubles)
         return troubles
 
-    def _retry_later(self, tasks: list[Task], troubles: set[Trouble]) -> None:
+    def _retry_later(self, tasks: list[Work], troubles: set[Trouble]) -> None:
         # A task on an item that stays busy must not use up the time of those that wait for it.
-        stuck = [task for task in tasks if task.tries.setbacks >= STUCK_SETBACKS]
-        if stuck and self._is_hurried():
+        stuck = [task for task in tasks if task.setbacks >= STUCK_SETBACKS]
+        if stuck and self._batch.is_hurried():
             # A FIFO follower does not fail with its head. It is held, or it gets its own turn.
             for task in self._window.heads().intersection(stuck):
-                assert task.tries.error is not None
-                task.move(FAILING, Failed(task.tries.error))
-        tries = min((task.tries.setbacks for task in tasks if task.state is STAGED), default=None)
+                assert task.setback is not None
+                task.on(Failed(task.setback))
+        tries = min((task.setbacks for task in tasks if task.state is STAGED), default=None)
         if tries is not None and troubles & {Trouble.THROTTLE, Trouble.UNKNOWN}:
             self.retry_at += pauses.retry_pause(tries, random.random())
         elif tries is not None and Trouble.CONFLICT in troubles:

@@ -15,7 +15,7 @@ from boto3.dynamodb.conditions import ConditionBase
 from botocore.history import get_global_history_recorder
 
 from onceward._aws import sdk
-from onceward._core.endings import calling
+from onceward._core.boundary.gate import calling
 from onceward._stores.dynamodb.algebra.outside_reads import OutsideRead
 
 _READS = {"GetItem", "Query", "Scan", "BatchGetItem", "TransactGetItems"}

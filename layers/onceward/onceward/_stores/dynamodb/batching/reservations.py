@@ -11,29 +11,30 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
 from decimal import Decimal
 
-from onceward._core.tasks import DONE, Task
+from onceward._core.tasks import DONE
 from onceward._stores.dynamodb.algebra import paths
 from onceward._stores.dynamodb.algebra.items import Item
 from onceward._stores.dynamodb.algebra.paths import Name
 from onceward._stores.dynamodb.algebra.plans import ANY_NUMBER, Plan, Write
 from onceward._stores.dynamodb.algebra.values import ABSENT, EXACT, ZERO, Attributes
+from onceward._stores.dynamodb.batching.work import Work
 
-Blockers = dict[Task, Item]  # each task that is in the way, and on which item
+Blockers = dict[Work, Item]  # each task that is in the way, and on which item
 
 
 class Reservations:
     def __init__(
-        self, stored: Mapping[Item, Attributes | None], staged: Mapping[Task, Plan]
+        self, stored: Mapping[Item, Attributes | None], staged: Mapping[Work, Plan]
     ) -> None:
         self._stored = stored
         self._staged = staged  # plans that are in line to commit, in order
-        self.plans: dict[Task, Plan] = {}
-        self._by_item: dict[Item, dict[Task, Plan]] = defaultdict(dict)
-        self._exacting: dict[Item, set[Task]] = defaultdict(set)
-        self._outside: dict[Task, None] = {}  # the holders that have read without `tx`, in order
-        self._waits_for: dict[Task, Collection[Task]] = {}
+        self.plans: dict[Work, Plan] = {}
+        self._by_item: dict[Item, dict[Work, Plan]] = defaultdict(dict)
+        self._exacting: dict[Item, set[Work]] = defaultdict(set)
+        self._outside: dict[Work, None] = {}  # the holders that have read without `tx`, in order
+        self._waits_for: dict[Work, Collection[Work]] = {}
 
-    def reserve(self, task: Task, plan: Plan) -> None:
+    def reserve(self, task: Work, plan: Plan) -> None:
         self.release(task)
         self.plans[task] = plan
         if plan.outside:
@@ -43,7 +44,7 @@ class Reservations:
             if _is_exacting(plan, item):
                 self._exacting[item].add(task)
 
-    def release(self, task: Task) -> None:
+    def release(self, task: Work) -> None:
         self.stop_waiting(task)
         if plan := self.plans.pop(task, None):
             self._outside.pop(task, None)
@@ -51,20 +52,20 @@ class Reservations:
                 del self._by_item[item][task]
                 self._exacting[item].discard(task)
 
-    def stop_waiting(self, task: Task) -> None:
+    def stop_waiting(self, task: Work) -> None:
         self._waits_for.pop(task, None)
 
-    def is_blocked(self, task: Task) -> bool:
+    def is_blocked(self, task: Work) -> bool:
         """Whether one that was in its way has yet to finish, or to get in line."""
         return any(map(self._is_holding, self._waits_for.get(task, ())))
 
-    def is_awaited(self, holder: Task) -> bool:
+    def is_awaited(self, holder: Work) -> bool:
         return any(holder in others for others in self._waits_for.values())
 
-    def _is_holding(self, task: Task) -> bool:
+    def _is_holding(self, task: Work) -> bool:
         return task in self.plans and task.state is not DONE and task not in self._staged
 
-    def holders(self, item: Item, but: Task) -> dict[Task, Plan]:
+    def holders(self, item: Item, but: Work) -> dict[Work, Plan]:
         """The other tasks with a reservation on the item, except those already in line to commit.
 
         Those need no protection, because later plans go behind them.
@@ -73,7 +74,7 @@ class Reservations:
         return {task: plan for task, plan in found if task is not but and self._is_holding(task)}
 
     def in_the_way(
-        self, task: Task, plan: Plan, staged_writes: Mapping[Item, Write], *, calling: bool
+        self, task: Work, plan: Plan, staged_writes: Mapping[Item, Write], *, calling: bool
     ) -> Blockers:
         """The tasks that must finish before this plan may be staged or, if `calling`, may call."""
         found: Blockers = {}
@@ -90,7 +91,7 @@ class Reservations:
         self._waits_for[task] = found
         return found
 
-    def _hidden_from_each_other(self, task: Task, plan: Plan, calling: bool) -> Blockers:
+    def _hidden_from_each_other(self, task: Work, plan: Plan, calling: bool) -> Blockers:
         """The holders whose reads without `tx` this plan would spoil, and the other way round."""
         found: Blockers = {}
         for other in self.plans if calling and plan.outside else self._outside:
@@ -105,7 +106,7 @@ class Reservations:
                         found[other] = item
         return found
 
-    def _on_item(self, task: Task, plan: Plan, item: Item, calling: bool) -> Iterable[Task]:
+    def _on_item(self, task: Work, plan: Plan, item: Item, calling: bool) -> Iterable[Work]:
         holders = self.holders(item, but=task)
         if not (holders or calling):
             return
@@ -124,7 +125,7 @@ class Reservations:
         ):
             yield from writes
 
-    def _reaches(self, start: Task, goal: Task) -> bool:
+    def _reaches(self, start: Work, goal: Work) -> bool:
         seen, ahead = {start}, [start]
         while ahead and goal in self.plans:
             for other in self._waits_for.get(ahead.pop(), ()):

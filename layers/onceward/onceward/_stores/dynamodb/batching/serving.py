@@ -4,30 +4,24 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from onceward._core.endings import Again, Failed
-from onceward._core.outcomes.settling import Settler
-from onceward._core.pace import Pace
-from onceward._core.running.asks import Ask, Permit, Read, ReadRows, Turn
+from onceward._core import order
+from onceward._core.boundary.endings import Again, Failed
+from onceward._core.running.asks import Ask
+from onceward._core.store import Batch
 from onceward._core.stored import receipts
-from onceward._core.tasks import DONE, Task
+from onceward._core.tasks import DONE
 from onceward._stores.dynamodb.algebra.items import Item
 from onceward._stores.dynamodb.algebra.queries import Query, Rows
 from onceward._stores.dynamodb.api.cache import Errors, ItemCache
+from onceward._stores.dynamodb.batching.asks import Permit, Read, ReadRows, Turn
 from onceward._stores.dynamodb.batching.window import Window
+from onceward._stores.dynamodb.batching.work import Work
 
 
 class Server:
-    def __init__(
-        self,
-        cache: ItemCache,
-        window: Window,
-        settler: Settler,
-        pace: Pace,
-    ) -> None:
-        self._cache = cache
-        self._window = window
-        self._settler = settler
-        self._pace = pace
+    def __init__(self, batch: Batch, cache: ItemCache, window: Window) -> None:
+        self._groups, self._pace = batch.groups, batch.pace
+        self._cache, self._window = cache, window
 
     def serve(self, asks: list[Ask]) -> bool:
         """Answer those that can be answered now, with one shared read. True if there were any."""
@@ -75,12 +69,9 @@ class Server:
         _drop_closed(asks)
         return len(asks) < count
 
-    def _is_due(self, ask: Permit, heads: set[Task]) -> bool:
+    def _is_due(self, ask: Permit, heads: set[Work]) -> bool:
         """Whether to judge this permit now. If waiting could not help, the run is ended."""
-        task, window = ask.watch.task, self._window
-        ahead = (
-            [t for t in heads if t.message.group == task.message.group] if task not in heads else []
-        )
+        window, ahead = self._window, order.ahead_of(ask.task, heads)
         ask.behind = {
             other: item
             for other, item in ask.behind.items()
@@ -94,19 +85,18 @@ class Server:
         readable = self._cache.in_flight.isdisjoint(self._to_read(ask))
         return readable and (self._pace.take_permit() if ask.paced else self._pace.may_run())
 
-    def _steps_aside(self, ask: Permit, ahead: Sequence[Task]) -> bool:
+    def _steps_aside(self, ask: Permit, ahead: Sequence[Work]) -> bool:
         """A handler waits only for plans that are in line to commit.
 
         Another handler may need a lock that this one holds, or its thread. So if one of those is in
         the way, this run ends, and starts again when the way is clear.
         """
-        task, line = ask.watch.task, self._window.line
-        if all(other in line for other in (*ahead, *ask.behind)) and not self._settler.is_held(
-            task
-        ):
+        task, line = ask.task, self._window.line
+        in_line = all(other in line for other in (*ahead, *ask.behind))
+        if in_line and not self._groups.is_held(task.message):
             return False
         items = (item for other, item in ask.behind.items() if other not in line)
-        task.tries.contested = next(items, None)
+        task.contested = next(items, None)
         ask.answer(Again())
         return True
 
@@ -124,11 +114,11 @@ class Server:
         return items
 
     def _judge(self, ask: Permit, errors: Errors, granted: list[Item]) -> None:
-        task, plan, window, known = ask.watch.task, ask.plan, self._window, self._cache.known
-        assert task.subject is not None
+        task, plan, window, known = ask.task, ask.plan, self._window, self._cache.known
+        assert task.receipt is not None
         if error := next(filter(None, map(errors.get, (*plan.changes, *ask.records))), None):
             return ask.answer(Failed(error))
-        if receipts.is_live(known.get(task.subject.receipt)):
+        if receipts.is_live(known.get(task.receipt)):
             return ask.answer(Again())  # a duplicate makes no call
         if plan.outside and window.read_too_early(task, plan):
             return ask.answer(Again())
@@ -139,11 +129,11 @@ class Server:
             return None
         for item in plan.changes:
             if not plan.holds(item, known[item]):
-                task.tries.contested = item
+                task.contested = item
                 return ask.answer(Again())
         window.reservations.reserve(task, plan)
-        granted += [task.subject.receipt, *ask.records]
-        return ask.answer({item: known[item] for item in ask.records})
+        granted += [task.receipt, *ask.records]
+        return ask.answer({item.key["id"]: known[item] for item in ask.records})
 
 
 def _drop_closed(asks: list[Ask]) -> None:

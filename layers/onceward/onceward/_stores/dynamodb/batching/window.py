@@ -2,13 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
+from typing import cast
 
-from onceward._core.tasks import COMMITTING, DONE, FAILING, RUNNING, STAGED, WAITING, Task
+from onceward._core import order
+from onceward._core.boundary.endings import Again
+from onceward._core.store import Batch
+from onceward._core.tasks import COMMITTING, DONE, FAILING, RUNNING, STAGED, WAITING, Duplicate
 from onceward._stores.dynamodb.algebra.items import Item
 from onceward._stores.dynamodb.algebra.plans import Plan
 from onceward._stores.dynamodb.api.cache import ItemCache
+from onceward._stores.dynamodb.batching.read_ahead import ReadAhead
 from onceward._stores.dynamodb.batching.reservations import Reservations
+from onceward._stores.dynamodb.batching.work import Work
 from onceward._stores.dynamodb.staging.declarations import Declarations
 from onceward._stores.dynamodb.staging.forecast import Forecast
 
@@ -17,15 +23,14 @@ READERS_LOSSES = 3
 
 class Window:
     def __init__(
-        self, cache: ItemCache, tables: Declarations, settle_early: Callable[[Task], bool]
+        self, batch: Batch, cache: ItemCache, reads: ReadAhead, tables: Declarations
     ) -> None:
-        self._cache = cache
-        self._settle_early = settle_early  # finishes a duplicate or a held task, and says if it did
+        self._batch, self._cache, self._reads = batch, cache, reads
         self._checked_at = cache.version
-        self.tasks: list[Task] = []
+        self.tasks = cast(list[Work], batch.tasks)
         self.forecast = Forecast(cache, tables)
         # Each of these plans holds on the forecast that the plans before it leave.
-        self.line: dict[Task, Plan] = {}
+        self.line: dict[Work, Plan] = {}
         self.reservations = Reservations(cache.known, self.line)
         self._walks = 0
 
@@ -34,7 +39,7 @@ class Window:
         """Whether the line must be checked again before any of it is sent."""
         return self._checked_at != self._cache.version
 
-    def walk(self) -> Iterator[Task]:
+    def walk(self) -> Iterator[Work]:
         """Put every plan that still holds in line, and yield each task that could run now.
 
         It goes in the window's order. If the caller runs a task at once, that run sees the plans
@@ -44,34 +49,37 @@ class Window:
         walk = self._walks
         if self.is_stale:
             self._start_line_again()
-        stopped_groups: set[str | None] = set()  # one of their tasks is not in line yet
-        keys: set[Item] = set()
-        for task in self.tasks:
-            subject, group = task.subject, task.message.group
-            if task.state is DONE:
+        for task, has_its_turn in order.turns(self.tasks, self.line):
+            if task in self.line or (task.state is not RUNNING and self._settle_early(task)):
                 continue
-            if task not in self.line and task.state is not RUNNING and self._settle_early(task):
-                continue
-            # A second message with the same key waits to see whether the first one commits.
-            free = subject and group not in stopped_groups and subject.receipt not in keys
-            if free and task not in self.line:
+            if has_its_turn:
                 self._put_in_line(task)
                 if task.state is WAITING:
                     yield task
-                    if walk != self._walks:  # the run made a call, and the engine went on meanwhile
+                    if walk != self._walks:  # the run had to wait, and commits went on meanwhile
                         return
                     self._put_in_line(task)
-            if group is not None and task not in self.line:
-                stopped_groups.add(group)
-            if subject:
-                keys.add(subject.receipt)
+
+    def _settle_early(self, task: Work) -> bool:
+        """Finish a task that need not run: a duplicate, or one whose group has stopped.
+
+        The receipt is judged first. Only a stored one counts, never one that is merely staged.
+        """
+        self._reads.await_reads(task, self.needs)  # its receipt may be among them
+        settler, stored = self._batch.settler, task.receipt and self._cache.known.get(task.receipt)
+        if not (stored and settler.is_duplicate(task, stored)):
+            return settler.hold(task)
+        if task.message.receive_count == 1 and not task.unanswered:
+            self._reads.recent.saw_duplicate()
+        settler.settle(task, Duplicate(stored))
+        return True
 
     def update(self) -> None:
         """Bring the line up to date, without running anything."""
         for _ in self.walk():
             pass
 
-    def remove(self, committed: list[Task], items: Mapping[Item, object]) -> None:
+    def remove(self, committed: list[Work], items: Mapping[Item, object]) -> None:
         """These have committed. The other plans still hold, as they were made on that forecast."""
         for task in committed:
             self.line.pop(task, None)
@@ -92,28 +100,20 @@ class Window:
     def send_to_back(self, busy: Item) -> None:
         """Let the tasks that do not need a busy item go ahead of those that do."""
         late = {task for task, plan in self.line.items() if busy in plan.changes}
-        groups: set[str | None] = set()
-        keys: set[Item] = set()
-        for task in self.tasks:
-            receipt = task.subject.receipt if task.subject else None
-            if task in late or task.message.group in groups or receipt in keys:
-                late.add(task)
-                groups |= {task.message.group} - {None}
-                keys.update([receipt] if receipt else [])
-        self.tasks = sorted(self.tasks, key=late.__contains__)
+        self.tasks.sort(key=order.with_followers(late, self.tasks).__contains__)
 
-    def ready(self) -> list[Task]:
+    def ready(self) -> list[Work]:
         return [task for task in self.line if task.state is STAGED]
 
     def needs(self, items: set[Item]) -> bool:
         """Whether a plan that is ready touches one of these."""
         return any(not items.isdisjoint(task.plan.changes) for task in self.ready())
 
-    def read_too_early(self, task: Task, plan: Plan) -> bool:
+    def read_too_early(self, task: Work, plan: Plan) -> bool:
         """Whether the run read without `tx`, and missed a write that comes before it."""
         read = self.forecast.missed_by(plan)
         if read is not None:
-            task.tries.contested, task.tries.missed_a_write = read.token, True
+            task.contested, task.missed_a_write = read.token, True
         return read is not None
 
     def pending_writes(self) -> set[Item]:
@@ -122,30 +122,26 @@ class Window:
         written = {item for plan in plans for item, (_, write) in plan.changes.items() if write}
         return written | self._cache.in_flight
 
-    def heads(self) -> set[Task]:
-        """The unfinished tasks that have no unfinished task before them in a FIFO group."""
-        first: dict[object, Task] = {}
-        for task in self.tasks:
-            if task.state is not DONE:
-                first.setdefault(task.message.group or task, task)
-        return set(first.values())
+    def heads(self) -> set[Work]:
+        return order.heads(self.tasks)
 
-    def failing(self) -> list[Task]:
+    def failing(self) -> list[Work]:
         found = [task for task in self.tasks if task.state is FAILING]
         heads = self.heads() if found else set()
         return [task for task in found if task in heads]
 
-    def drop_finished(self, size: int) -> None:
+    def tidy(self) -> None:
         """Keep memory in proportion to the window's size, however large the batch is."""
         for task in [task for task in self.reservations.plans if task.state is DONE]:
             self.reservations.release(task)
-        self.tasks = [task for task in self.tasks if task.state is not DONE]
+        if not self.tasks:  # those of an earlier round may have been abandoned while in line
+            self.disturb()
         self._cache.trim_rows()
-        if len(self._cache.known) > 4 * size:
+        if len(self._cache.known) > 4 * self._batch.size:
             plans = [task.plan for task in self.tasks if task.state in (STAGED, COMMITTING)]
             plans += self.reservations.plans.values()
             needed = {item for plan in plans for item in plan.changes}
-            needed |= {task.subject.receipt for task in self.tasks if task.subject}
+            needed |= {task.receipt for task in self.tasks if task.receipt}
             self._cache.forget(self._cache.known.keys() - needed)
 
     def _start_line_again(self) -> None:
@@ -161,21 +157,21 @@ class Window:
         for plan in self.line.values():
             self.forecast.stage(plan)
 
-    def _put_in_line(self, task: Task) -> None:
+    def _put_in_line(self, task: Work) -> None:
         if task.state is not STAGED:
             return
         plan, reservations = task.plan, self.reservations
         if item := self.forecast.contradiction(plan):
             # Readers run again together. But if the item keeps changing, they may be what slows
             # each other down, so then they take turns as writers do.
-            task.tries.losses += 1
-            takes_turns = plan.changes[item].write or task.tries.losses > READERS_LOSSES
-            task.tries.contested = item if takes_turns else None
+            task.losses += 1
+            takes_turns = plan.changes[item].write or task.losses > READERS_LOSSES
+            task.contested = item if takes_turns else None
             reservations.stop_waiting(task)
-            task.move(WAITING)
+            task.on(Again())
         elif plan.outside and self.read_too_early(task, plan):
             reservations.stop_waiting(task)
-            task.move(WAITING)
+            task.on(Again())
         elif not reservations.plans or not reservations.in_the_way(
             task, plan, self.forecast.staged, calling=False
         ):

@@ -9,7 +9,8 @@ from __future__ import annotations
 import copy
 import threading
 
-from onceward._core.endings import Failed, Gate
+from onceward._core.boundary.endings import Failed
+from onceward._core.boundary.gate import Gate
 from onceward._stores.dynamodb.algebra.items import Table
 from onceward._stores.dynamodb.staging import table_records
 from onceward.errors import SetupError, StoreError, UsageError

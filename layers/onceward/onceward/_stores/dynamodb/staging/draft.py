@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
 from typing import Any, Protocol
 
-from onceward._core.endings import Again, Gate
+from onceward._core.boundary.endings import Again
+from onceward._core.boundary.gate import Gate
 from onceward._stores.dynamodb.algebra import paths, queries, values
 from onceward._stores.dynamodb.algebra.conditions import Condition
 from onceward._stores.dynamodb.algebra.items import Item, Table
@@ -55,15 +55,13 @@ class Lookup(Protocol):
 
 
 class Draft:
-    """Hold `lock` while using it, since a handler may share its `tx` between threads."""
+    """Hold `gate.staging` while using it, since a handler may share its `tx` between threads."""
 
     def __init__(self, forecast: Forecast, gate: Gate, source: Lookup) -> None:
         self.forecast = forecast
         self._gate = gate
         self.source = source
         self._entries: dict[Item, Entry] = {}
-        self.lock = threading.RLock()
-        self.outbox: list[str] = []
         self.outside: list[OutsideRead] = []
         self.existence: dict[Item, bool] = {}  # what `exists` has found
 
@@ -95,10 +93,6 @@ class Draft:
             self._gate.stop(Again())  # the partition has changed since this run's last query
         entry.guard, entry.read = Guard(equal={COUNT: rows.count}), not query.table.read_only
         return rows.after(own)
-
-    @property
-    def has_effects(self) -> bool:
-        return bool(self.outbox or self.writes())
 
     def writes(self) -> dict[Item, Write]:
         return {item: entry.write for item, entry in self._entries.items() if entry.write}
@@ -220,7 +214,7 @@ class Draft:
 
     def plan(self, *, with_writes: bool) -> Plan:
         plan = Plan({}, outside=tuple(self.outside))
-        with self.lock:
+        with self._gate.staging:
             for entry in self._entries.values():
                 write = entry.write if with_writes else None
                 if write is not None or entry.guard != NO_GUARD:
@@ -283,7 +277,7 @@ class Draft:
         return None if state is None else Snapshot(state, look)
 
     def _note_read(self, entry: Entry, write: Write | None, names: Iterable[str] | None) -> None:
-        with self.lock:
+        with self._gate.staging:
             if not self._gate.returned:  # an item or an error can outlive its run
                 entry.note_read(write, names)
                 if len(entry.guard.equal) > MAX_COMPARED and not entry.item.table.version:

@@ -20,6 +20,7 @@ from onceward._core.stored import registry
 from onceward._stores.dynamodb.algebra import items
 from onceward._stores.dynamodb.algebra.items import Table
 from onceward._stores.dynamodb.api import layout, wire
+from onceward._stores.dynamodb.api.records import DeployRecords
 from onceward.errors import SetupError
 
 PREFIX = "onceward:table#"
@@ -43,7 +44,7 @@ def join(records: Table, table: Table, user: str, use: Use) -> None:
         # Later in a process, other settings are not a new deploy but a second Table object.
         return stored, _enter(stored, table, user, use, is_first=place not in seen)
 
-    seen[place], refusal = registry.update(_common(records), [_id_of(table)], change)
+    seen[place], refusal = registry.update(DeployRecords(_common(records)), [_id_of(table)], change)
     if refusal:
         raise refusal
 

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Coroutine
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar, overload
 
+from onceward._core.transaction import AsyncCalling, PlainCalling
 from onceward._stores.dynamodb.algebra.items import Item, Table
 from onceward._stores.dynamodb.staging import reading
 from onceward._stores.dynamodb.staging.base_transaction import BaseTransaction
@@ -17,7 +18,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 
-class Transaction(BaseTransaction):
+class Transaction(BaseTransaction, PlainCalling):
     """A handler's effects. They commit with its message's receipt, or not at all."""
 
     @overload
@@ -80,12 +81,8 @@ class Transaction(BaseTransaction):
         """Items that an index suggests. It may be out of date, so `get` each before trusting it."""
         return self._read(reading.candidates, table, index, condition, reverse, limit)
 
-    def call(self, name: str, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
-        """`function(*args, idempotency_key=..., **kwargs)`, whose result is kept for later runs."""
-        return self._calls.make(name, function, args, kwargs)  # type: ignore[no-any-return]
 
-
-class AsyncTransaction(BaseTransaction):
+class AsyncTransaction(BaseTransaction, AsyncCalling):
     """The `tx` of an `async def` handler. Await its reads and `call`; the rest only stage."""
 
     @overload
@@ -155,19 +152,3 @@ class AsyncTransaction(BaseTransaction):
             "tx.candidates",
             partial(self._read, reading.candidates, table, index, condition, reverse, limit),
         )
-
-    @overload
-    def call(
-        self, name: str, function: Callable[..., Awaitable[T]], /, *args: Any, **kwargs: Any
-    ) -> Coroutine[Any, Any, T]: ...
-
-    @overload
-    def call(
-        self, name: str, function: Callable[..., T], /, *args: Any, **kwargs: Any
-    ) -> Coroutine[Any, Any, T]: ...
-
-    def call(
-        self, name: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any
-    ) -> Coroutine[Any, Any, Any]:
-        """As `Transaction.call`. A function that is not async runs on a thread of its own."""
-        return self._calls.make_async(name, function, args, kwargs)

@@ -13,7 +13,7 @@ import time
 from collections.abc import Callable, Set
 
 from onceward._concurrency import threads
-from onceward._core.endings import Gate, is_dropped, outliving
+from onceward._core.boundary.gate import Gate, is_dropped, outliving
 
 # How many seconds to wait for `tx` to be let go. A pool holds a job's arguments for a moment after
 # its result is out. A task that the handler has cancelled or rolled back needs time to unwind.

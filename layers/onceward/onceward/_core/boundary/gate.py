@@ -1,4 +1,4 @@
-"""The four ways in which a run of a handler can end, and the gate that ends it early."""
+"""The gate that ends a run early, and keeps whatever its handler does afterwards from counting."""
 
 from __future__ import annotations
 
@@ -7,15 +7,12 @@ import threading
 import time
 from collections.abc import Awaitable, Callable, Coroutine
 from contextvars import ContextVar
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 from weakref import WeakSet
 
 from onceward._concurrency import threads
-from onceward._stores.dynamodb.algebra.items import Item
-from onceward._stores.dynamodb.algebra.plans import Plan
-from onceward._stores.dynamodb.algebra.queries import Query
-from onceward.errors import Discard, Interrupt, Pause, UsageError
+from onceward._core.boundary.endings import Ending, Failed, Paused
+from onceward.errors import Interrupt, Pause, UsageError
 
 if TYPE_CHECKING:
     from asyncio import Task
@@ -23,45 +20,6 @@ if TYPE_CHECKING:
     from onceward._concurrency.event_loop import Job
 
 T = TypeVar("T")
-
-
-@dataclass(frozen=True, slots=True)
-class Planned:
-    """The handler returned, or raised Discard. The plan is ready to commit."""
-
-    plan: Plan
-    discarded: Discard | None = None
-
-
-@dataclass(frozen=True, slots=True)
-class Failed:
-    """The handler raised, misused `tx` or ran too long.
-
-    The error may be due to an item that has changed since it was read, and the message may be a
-    duplicate. So unless it is `certain`, the failure stands only after those have been read again.
-    """
-
-    error: BaseException
-    relied_on: Plan | None = None
-    certain: bool = False
-    in_doubt: bool = False  # the run tried a call, and does not know whether it took effect
-
-
-@dataclass(frozen=True, slots=True)
-class Paused:
-    """The handler raised Pause."""
-
-    error: Pause
-
-
-@dataclass(frozen=True, slots=True)
-class Again:
-    """The run was stopped through no fault of its own, and should start again if there is time."""
-
-    read_first: Item | Query | None = None
-
-
-Ending = Planned | Failed | Paused | Again
 
 
 # While the function of a `tx.call` or an undo is running, the gate of the run that called it.
@@ -111,6 +69,7 @@ class Gate:
         self.on_use: Callable[[], None] | None = None  # a further check of each use of `tx`
         self._handler: Job[Any] | None = None
         self._lock = threading.RLock()
+        self.staging = threading.RLock()  # held by whichever of its threads is using `tx`
 
     def shut(self, ending: Ending) -> None:
         """Any thread may call this. Calls that have started go on to their end."""

@@ -17,36 +17,19 @@ from onceward._core.stored.failure_records import (
     fitting,
     record_id,
 )
-from onceward._stores.dynamodb.algebra.values import Attributes
-from onceward._stores.dynamodb.api import writes
-from onceward._stores.dynamodb.api.cache import ItemCache
-from onceward.errors import GivenUp, OncewardError, Pause, Poison, ProcessDied, StoreError
+from onceward._core.stored.records import Record, Records
+from onceward.errors import Pause, ProcessDied, StoreError
 from onceward.outcomes import Outcome, Result
 
-# A process can die for other reasons, so one death convicts nobody. A FIFO message gets fewer
-# chances, because each death costs its followers a receive.
-CONVICTING_DEATHS, CONVICTING_DEATHS_FIFO = 3, 2
-_DIED = "the process ended while this message was running"
+DIED = "the process ended while this message was running"
 
-
-def why_barred(message: Delivery, stored: Attributes | None = None) -> OncewardError | None:
-    """Why the message must not run, by its history or by the item `stored` under a receipt's id."""
-    if message.history is not None and message.history.verdict:
-        kind = Poison if message.history.outcome == Outcome.POISON else GivenUp
-        return kind(str(message.history.reason))
-    if stored and stored.get(fences.GIVEN_UP) == f"{message.queue} {message.id}":
-        return GivenUp("another invocation has given it up, so that its followers could go on")
-    if message.history_lost and message.group:
-        return StoreError("its failure record, which may bar it from running, could not be read")
-    if message.deaths >= (CONVICTING_DEATHS_FIFO if message.group else CONVICTING_DEATHS):
-        return ProcessDied(f"{_DIED}, {message.deaths} times")
-    return None
+Writes = dict[str, Record | None]
 
 
 class History:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, records: Records) -> None:
         self._consumer = settings.handlers.original_name  # a declared rename keeps its records
-        self._table = settings.table
+        self._records = records
         self._keep_seconds = settings.keep_seconds
         self._marked: tuple[Delivery, bool] | None = None
 
@@ -56,12 +39,11 @@ class History:
         for message in messages:
             if message.receive_count > 1:
                 prefixes = [PREFIX, VERDICT_PREFIX] if message.group else [PREFIX]
-                places[message] = [self._table[record_id(message.id, each)] for each in prefixes]
-        cache = ItemCache()
-        cache.load(item for items in places.values() for item in items)
-        for message, items in places.items():
-            message.history_lost = any(item not in cache.known for item in items)
-            for found in map(cache.known.get, items):
+                places[message] = [record_id(message.id, each) for each in prefixes]
+        known = self._records.get(id for ids in places.values() for id in ids).records
+        for message, ids in places.items():
+            message.history_lost = any(id not in known for id in ids)
+            for found in map(known.get, ids):
                 # A message keeps its id in the dead-letter queue, which may have a consumer too.
                 if found and found["consumer"] == self._consumer:
                     message.history = FailureRecord.from_item(found)
@@ -75,42 +57,50 @@ class History:
         marked = (message, bool(message.receipts)) if message else None
         if marked == self._marked:
             return
-        records = [] if self._marked is None else [self._unmarked(self._marked[0])]
+        writes = {} if self._marked is None else self._unmarked(self._marked[0])
         if message is not None:
             key = next(iter(message.receipts), None)
-            died = Result(message.id, Outcome.FAILED, key, ProcessDied.__name__, _DIED)
-            records.append(self._stored(replace(self._record(message, died), running=True)))
+            died = Result(message.id, Outcome.FAILED, key, ProcessDied.__name__, DIED)
+            writes |= _writing(replace(self._record(message, died), running=True))
         self._marked = marked
-        writes.write_all(records)
+        self._records.put(writes)()
 
     def bind(self, message: Delivery, result: Result) -> bool:
         """Store a verdict: the message fails on all its later receives. False if that failed."""
         record = replace(self._record(message, result), verdict=True)
-        message.verdict = writes.write_all([self._stored(record, VERDICT_PREFIX)])
+        message.verdict = not self._records.put(_writing(record, VERDICT_PREFIX))()
         return message.verdict
 
     def fence(
-        self, ids: Mapping[tuple[str, str], Delivery], is_given_up: Callable[[Delivery], bool]
-    ) -> dict[str, Attributes]:
+        self, ids: Mapping[tuple[str, str], Delivery], given_up: Mapping[Delivery, str]
+    ) -> dict[str, Record]:
         """Write under these receipt ids, each given with its fingerprint.
 
-        Returns what each id then holds, except where that failed.
+        A message that is `given_up` is named there, so that it does not run again. Returns what
+        each id then holds, except where that failed.
         """
         wanted = {}
         for (id, fingerprint), message in ids.items():
-            fence: Attributes = {
-                "time": Decimal(message.milliseconds("SentTimestamp")),
+            fence: Record = {
+                "time": Decimal(message.time),
                 "fingerprint": fingerprint,
                 "expiration": Decimal(int(message.at) + self._keep_seconds),
             }
-            if message.group is not None and is_given_up(message):
-                fence[fences.GIVEN_UP] = f"{message.queue} {message.id}"
-            wanted[self._table[id]] = fence
-        return fences.put_up(wanted)
+            if message in given_up:
+                fence[fences.GIVEN_UP] = given_up[message]
+            wanted[id] = fence
+        return fences.put_up(self._records, wanted)
 
-    def jobs(self, failed: Sequence[Delivery]) -> list[Callable[[], bool]]:
-        """Jobs that store why each of these failed."""
-        return writes.batches([self._stored(self._record(each, each.result)) for each in failed])
+    def record_failures(self, failed: Sequence[Delivery]) -> Callable[[], dict[Delivery, str]]:
+        """Start to store why these failed. The function waits, and gives any error codes."""
+        records = {record_id(m.id): self._record(m, m.result).to_item() for m in failed}
+        errors = self._records.put(records)
+
+        def wait() -> dict[Delivery, str]:
+            codes = errors()
+            return {each: code for each in failed if (code := codes.get(record_id(each.id)))}
+
+        return wait
 
     def _record(self, message: Delivery, result: Result) -> FailureRecord:
         now, past = int(time.time()), message.history
@@ -150,15 +140,17 @@ class History:
             return replace(record, records=past.records, done=past.done, progress=past.progress)
         return record
 
-    def _unmarked(self, message: Delivery) -> writes.Record:
+    def _unmarked(self, message: Delivery) -> Writes:
         """The message's record as it was before this invocation marked it."""
         past = message.history
         if past is None:
-            return self._table[record_id(message.id)], None
-        # If that record was itself a mark, its receive ended with no report. Without the mark,
-        # only a lower `attempt` can still show this to the next receive.
+            return {record_id(message.id): None}
+        # If that record was itself a mark, the process died during that receive. The next receive
+        # must still treat the message as a suspect, which it does when a receive has left no
+        # record. So the record is put back as if it came from the receive before.
         attempt = past.attempt - past.running
-        return self._stored(replace(past, running=False, deaths=message.deaths, attempt=attempt))
+        return _writing(replace(past, running=False, deaths=message.deaths, attempt=attempt))
 
-    def _stored(self, record: FailureRecord, prefix: str = PREFIX) -> writes.Record:
-        return self._table[record_id(record.message_id, prefix)], record.to_item(prefix)
+
+def _writing(record: FailureRecord, prefix: str = PREFIX) -> Writes:
+    return {record_id(record.message_id, prefix): record.to_item(prefix)}

@@ -11,11 +11,11 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
-from onceward._core.endings import Gate
-from onceward._stores.dynamodb.staging.draft import Draft
+from onceward._core.boundary.gate import Gate
+from onceward._core.boundary.scopes import Scopes
 
 
-def watch(handler: Callable[..., Any], gate: Gate, draft: Draft) -> None:
+def watch(handler: Callable[..., Any], gate: Gate, scopes: Scopes) -> None:
     """For a decorated handler, look at each use of `tx` for which call of the handler makes it."""
     code = getattr(inspect.unwrap(handler), "__code__", None)
     current: FrameType | None = None
@@ -29,7 +29,7 @@ def watch(handler: Callable[..., Any], gate: Gate, draft: Draft) -> None:
             frame = frame.f_back
         if outermost is None or outermost is current:
             return
-        if current is not None and draft.has_effects:
+        if current is not None and scopes.has_effects:
             gate.misuse(
                 "a decorator called the handler again with effects still staged from its last "
                 "try: let the exception out, or retry inside the function of a tx.call"

@@ -1,0 +1,170 @@
+"""One run of a handler, under Powertools' idempotency, from its message to its ending."""
+
+from __future__ import annotations
+
+import inspect
+import random
+import threading
+import weakref
+from contextvars import copy_context
+from dataclasses import replace
+from datetime import UTC, datetime
+from functools import partial
+from typing import Any, NamedTuple
+
+from onceward._aws import telemetry
+from onceward._concurrency import pauses
+from onceward._core.boundary import leftovers, reentry
+from onceward._core.boundary.endings import Again, Ending, Failed, Paused, Staged
+from onceward._core.calls.calls import Calls
+from onceward._core.calls.ledger import Tools
+from onceward._core.order import Groups
+from onceward._core.running.timer import Timer, Watch
+from onceward._core.settings import Settings
+from onceward._core.source import Source
+from onceward._core.store import Attempt
+from onceward._core.stored import receipts
+from onceward._core.stored.records import Record
+from onceward._core.transaction import Makings
+from onceward._json import exact_json
+from onceward._outbox import outgoing, publishing
+from onceward.errors import Discard, HandlerTimeout, Pause, Poison, UsageError
+from onceward.message import Message
+
+
+class Surroundings(NamedTuple):
+    """What all the runs of one invocation share."""
+
+    settings: Settings
+    source: Source
+    groups: Groups
+    timer: Timer
+    tools: Tools
+
+
+class Run:
+    def __init__(self, around: Surroundings, watch: Watch, attempt: Attempt) -> None:
+        assert watch.task.subject is not None
+        self._around, self._attempt = around, attempt
+        self._task, self._subject = watch.task, watch.task.subject
+        self._handler = self._subject.parsed.handler.function
+        self._calls = Calls(
+            self._subject.calls, watch.gate, attempt.scopes, attempt, around.tools, self._handler
+        )
+        self._discarded: Discard | None = None
+        self.watch = watch
+        self.is_async = self._handler in around.settings.async_handlers
+        self.thread: int | None = None
+
+    def execute(self) -> Ending:
+        """Call it in a context of its own, so that what it sets does not reach the next run."""
+        self.thread = threading.get_ident()
+        telemetry.tag_logs(message_id=self._task.message.id, receipt_id=self._calls.receipt_id)
+        if refusal := self._task.refusal:
+            undone = self.watch.call(self._calls.take_back)
+            return undone if isinstance(undone, Again) else replace(refusal, certain=True)
+        ending = self._attempt.run(lambda: self.watch.call(self._stage))
+        # A run that hung is not tried again in this invocation, whatever it read.
+        if isinstance(ending, Failed) and not isinstance(ending.error, HandlerTimeout):
+            relied_on = self._attempt.relied_on()
+            return replace(ending, relied_on=relied_on, in_doubt=bool(self._calls.doubts))
+        return ending
+
+    def conclude(self, ending: Ending) -> None:
+        """Called once, on the core's own thread. The handler may still be running on another."""
+        if self.watch.needs_a_thread:
+            self._around.settings.threading_handlers.add(self._handler)
+        self._task.on(self._pause(ending.error) if isinstance(ending, Paused) else ending)
+        self._attempt.ended(ending)
+
+    def _pause(self, error: Pause) -> Failed | Again:
+        around, task = self._around, self._task
+        task.pauses, task.setback = task.pauses + 1, error
+        # On its last chance, pausing would leave its followers to be dead-lettered without a run.
+        # And the caller of `process` decides for itself whether to wait.
+        if around.groups.is_last_with_followers(task.message) or not around.source.redelivers:
+            return Failed(error)
+        asked = 2 ** min(task.pauses - 1, 5) if error.seconds is None else error.seconds
+        # Even with after=0 it waits a little longer each time, so that it cannot spin.
+        seconds = max(asked, pauses.retry_pause(task.pauses, random.random()))
+        around.tools.pace.pause(seconds, around.timer.fair_time)
+        return Again()
+
+    def _stage(self) -> Ending:
+        subject, outbox = self._subject, self._attempt.scopes.outbox
+        idempotency = self._around.tools.idempotency
+        record = idempotency.run(subject.identity, subject.calls.stored, self._handle)
+        if record is None:  # a duplicate, as the store will find when it next looks
+            return Again()
+        extras: Record = {"message_id": self._task.message.id}
+        if self._discarded:
+            extras["discarded"] = True
+        elif outbox:
+            extras[outgoing.ATTRIBUTE] = publishing.seal(outbox)
+        receipt = receipts.made_of(record, subject.parsed.event_type, extras)
+        return Staged(self._attempt.stage(receipt), self._discarded)
+
+    def _handle(self, claim: object) -> None:
+        gate, settings, scopes = self.watch.gate, self._around.settings, self._attempt.scopes
+        limit = settings.max_age if self._subject.parsed.handler.is_users else None
+        if limit and (sent := self._message().sent_at) and datetime.now(UTC) - sent > limit:
+            raise Poison(f"the message is older than max_age ({limit})")
+        makings = Makings(gate, scopes, self._message, self._calls)
+        tx = self._attempt.transaction(makings, is_async=self.is_async)
+        held = weakref.ref(tx)
+        if hasattr(self._handler, "__wrapped__"):
+            reentry.watch(self._handler, gate, scopes)
+        try:
+            # The handler has a context of its own, so that `tx` is let go if it was kept in there.
+            if self.is_async:
+                returned = gate.wait_for(self._await_handler(tx), is_handler=True)
+            else:
+                returned = copy_context().run(self._call_handler, tx)
+        except BaseException as raised:
+            # asyncio's TaskGroup wraps whatever its tasks raise, even a single Retry or Discard.
+            error = raised
+            while (
+                isinstance(error, BaseExceptionGroup) and len(set(map(type, error.exceptions))) == 1
+            ):
+                error = error.exceptions[0]
+            if not isinstance(error, Discard):
+                raise error  # noqa: B904
+            self._discarded, returned = error, None
+            self._attempt.discard()
+        finally:
+            scopes.end()
+        with gate.staging:
+            gate.check()
+            gate.returned, gate.on_use = True, None
+        if inspect.isawaitable(returned) or inspect.isgenerator(returned):
+            raise UsageError(
+                "the handler returned a coroutine or a generator, so its work was not done: "
+                "a handler that awaits must be an `async def`, and so must its decorators' wrappers"
+            )
+        del tx, returned
+        if not self._discarded:
+            leftovers.require_awaited(gate)
+            scopes.require_clear()
+            leftovers.require_let_go(gate, held, settings.older_threads)
+        self._calls.finish(discarding=bool(self._discarded))
+
+    def _call_handler(self, tx: Any) -> Any:
+        self._attempt.scopes.begin()
+        return self._handler(self._subject.parsed.message(), tx)
+
+    async def _await_handler(self, tx: Any) -> Any:
+        return await self._call_handler(tx)
+
+    def _message(self) -> Message:
+        """With copies of everything that a handler could change."""
+        message = self._task.message
+        return Message(
+            message.id,
+            message.receive_count,
+            message.group_name,
+            None if message.sent is None else datetime.fromtimestamp(message.sent / 1000, UTC),
+            message.body,
+            exact_json.copy(message.raw),
+            dict(self._subject.parsed.payload.attributes),
+            partial(self._around.source.budget.is_last_chance, message),
+        )

@@ -1,0 +1,80 @@
+"""What the core needs from wherever messages come from."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple, Protocol
+
+from onceward._core.decoding.envelopes import Payload
+from onceward._core.deliveries import Delivery
+from onceward.outcomes import Result
+
+
+class Budget:
+    """How many more chances a message has. Unless a source says otherwise, there is no limit."""
+
+    def is_last(self, message: Delivery, *, after: int = 0) -> bool:
+        """Whether it is never delivered again, if this receive fails and `after` more do."""
+        return False
+
+    def is_last_chance(self, message: Delivery) -> bool:
+        """Whether it never runs again if it fails now, though it may still be delivered."""
+        return False
+
+    def gives_up(self, message: Delivery, result: Result) -> bool:
+        """Whether a message that has just failed so should stop holding its followers back."""
+        return False
+
+    def awaits_deploy(self, message: Delivery, error: BaseException) -> bool:
+        """Whether an error that would be poison is retried for now, as new code may mend it."""
+        return False
+
+
+class Source(Protocol):
+    """The messages of one invocation."""
+
+    @property
+    def messages(self) -> Sequence[Delivery]: ...
+
+    @property
+    def budget(self) -> Budget: ...
+
+    @property
+    def redelivers(self) -> bool:
+        """False if a failure goes back to a caller, who decides whether to try again."""
+
+    def open(self, message: Delivery) -> Payload:
+        """Its body and attributes, out of their envelopes. Raises InvalidMessage."""
+
+
+class Load(NamedTuple):
+    """How the invocation has gone so far, which bears on when a deferred message should return."""
+
+    committed: int
+    seconds: float
+    paused_for: float | None  # seconds from now, if a handler has paused the rest of the batch
+
+
+class Mishap(NamedTuple):
+    """Something that is best effort has failed. It is logged, and changes no outcome."""
+
+    text: str
+    errors: Mapping[Delivery, str]  # error codes
+    metric: str | None = None
+
+
+class HandedBack(NamedTuple):
+    delays: Mapping[Delivery, int]  # seconds until each comes back, where that could be set
+    mishaps: Sequence[Mishap]
+
+
+class BatchSource(Source, Protocol):
+    """A source that Lambda polls."""
+
+    def hand_back(
+        self, done: Sequence[Delivery], left: Sequence[Delivery], load: Load, *, early: bool
+    ) -> HandedBack:
+        """Arrange for those that are `left` to come again. Those that are `done` may be deleted.
+
+        `early` says that the process may die before it can give Lambda a response.
+        """

@@ -1,0 +1,154 @@
+"""The core's small records, as items of the idempotency table.
+
+Only BatchGetItem and the writes of items are used, as every consumer's role allows those.
+"""
+
+from __future__ import annotations
+
+import random
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
+
+from onceward._aws import sdk
+from onceward._aws.error_codes import error_code
+from onceward._concurrency import jobs, pauses
+from onceward._core.stored.records import VERSION, Found, Record, Swap
+from onceward._stores.dynamodb.algebra.items import Item, Table
+from onceward._stores.dynamodb.algebra.plans import DELETE, Change, Guard, Plan, Write
+from onceward._stores.dynamodb.algebra.values import ABSENT
+from onceward._stores.dynamodb.api import commit, layout, packing, wire, writes
+from onceward._stores.dynamodb.api.cache import ItemCache, batch_get
+from onceward._stores.dynamodb.api.commit import Trouble
+from onceward._stores.dynamodb.api.faults import error_of, request_error
+from onceward.errors import OncewardError, SetupError, StoreError
+
+_ABSENT = Guard(exists=False)
+
+
+def change_of(before: Record | None, after: Record | None) -> Change:
+    """Its guard holds while the record is the one that was read, or is still absent."""
+    write = DELETE if after is None else Write(after, replaces=True)
+    if before is None:
+        return Change(_ABSENT, write)
+    return Change(Guard(True, {name: before.get(name, ABSENT) for name in VERSION}), write)
+
+
+class TableRecords:
+    def __init__(self, table: Table) -> None:
+        self._table = table
+
+    def get(self, ids: Iterable[str]) -> Found:
+        cache = ItemCache()
+        errors = cache.load(self._table[id] for id in ids)
+        found = {item.key["id"]: record for item, record in cache.known.items()}
+        return Found(found, next(iter(errors.values()), None))
+
+    def swap(self, chains: Sequence[Sequence[Swap]]) -> Sequence[bool | OncewardError]:
+        plans = [
+            Plan({self._table[id]: change_of(before, after) for id, before, after in chain})
+            for chain in chains
+        ]
+        # Single writes are quicker and cheaper than a transaction. But many chains of several
+        # writes, as concurrent handlers' claims are, take fewer round trips if they share some.
+        if len(plans) > 1 and any(len(plan.changes) > 1 for plan in plans):
+            return _in_transactions(plans)
+        ends = jobs.parallel([partial(_one_by_one, plan.changes) for plan in plans])
+        return [request_error(end) if isinstance(end, Exception) else end for end in ends]
+
+    def put(self, records: Mapping[str, Record | None]) -> Callable[[], dict[str, str]]:
+        entries, size = [(self._table[id], each) for id, each in records.items()], writes.MAX_BATCH
+        lots = [entries[at : at + size] for at in range(0, len(entries), size)]
+        started = [jobs.start(partial(writes.batch, lot)) for lot in lots]
+
+        def errors() -> dict[str, str]:
+            """If DynamoDB takes only part of a request, none of its records counts as written."""
+            jobs.await_all(started)
+            return {
+                item.key["id"]: error_code(end) if isinstance(end, Exception) else "Unprocessed"
+                for lot, end in zip(lots, map(jobs.end_of, started), strict=True)
+                if end is not True
+                for item, _ in lot
+            }
+
+        return errors
+
+
+class DeployRecords(TableRecords):
+    """These are a process's first requests, so they show whether the table is set up rightly.
+
+    Every layout gives them the same key, so they are found after any change. Each names the layout
+    that it was written with, as receipts would not be found under another.
+    """
+
+    def get(self, ids: Iterable[str]) -> Found:
+        items, setting = [self._table[id] for id in ids], wire.layout_of(self._table)
+        (found,) = jobs.parallel([partial(batch_get, items)])
+        if isinstance(found, Exception):
+            return Found({}, _explained(found, setting))
+        records = {item.key["id"]: record for item, record in found.items()}
+        for record in filter(None, records.values()):
+            if (before := record.get(layout.PINNED, "")) != setting.text:
+                return Found({}, _changed(before, setting.text))
+        return Found(records, error_of("Throttling") if len(found) < len(items) else None)
+
+    def swap(self, chains: Sequence[Sequence[Swap]]) -> Sequence[bool | OncewardError]:
+        text = wire.layout_of(self._table).text
+        pin = {layout.PINNED: text} if text else {}
+        return super().swap(
+            [[s._replace(after=s.after and s.after | pin) for s in c] for c in chains]
+        )
+
+
+def _explained(error: Exception, setting: layout.Layout) -> OncewardError:
+    if error_code(error) != "ValidationException":
+        return request_error(error)
+    # A read holds nothing but keys, so only they or the table's encryption can make it invalid.
+    return StoreError(
+        f"{request_error(error)}. Unless the table's KMS key is at fault, its key is not "
+        f"{' and '.join(map(repr, setting.key_names))}, of type string. Name its key in the "
+        f"variable {layout.VARIABLE}, with key_attr and sort_key_attr. See docs/migrating.md."
+    )
+
+
+def _changed(before: str, now: str) -> SetupError:
+    old, new = (repr(text) if text else "unset" for text in (before, now))
+    return SetupError(
+        f"{layout.VARIABLE} was {old} and is now {new}, so a message that was handled before "
+        "could be handled again. Set it back. See docs/migrating.md."
+    )
+
+
+def _one_by_one(changes: Mapping[Item, Change]) -> bool:
+    return all(writes.conditional(*pair) for pair in changes.items())
+
+
+def _in_transactions(plans: list[Plan]) -> list[bool | OncewardError]:
+    ends: dict[int, bool | OncewardError] = {}
+    for tries in range(1, 2 * sdk.TRIES + 1):
+        left = [packing.Member(n, plan) for n, plan in enumerate(plans) if n not in ends]
+        troubled = False
+        for pack, answer in commit.commit(packing.lanes(packing.related_sets(left))):
+            last = tries == 2 * sdk.TRIES or jobs.time_left() <= 0
+            troubled |= bool(answer.setbacks)
+            for member in pack.members:
+                if (end := _end_of(member.plan, answer, last)) is not None:
+                    ends[member.owner] = end
+        if len(ends) == len(plans):
+            break
+        if troubled:
+            jobs.pause(pauses.retry_pause(tries, random.random()))
+    return [ends.get(index, False) for index in range(len(plans))]
+
+
+def _end_of(plan: Plan, answer: commit.Answer, last: bool) -> bool | OncewardError | None:
+    """None if the plan should be sent again."""
+    if answer.committed:
+        return True
+    for item, change in plan.changes.items():
+        if item in answer.found:
+            return writes.is_done(item, change, answer.found[item])
+    for setback in answer.setbacks:
+        ours = setback.item is None or setback.item in plan.changes
+        if ours and (last or setback.trouble is Trouble.REFUSAL):
+            return setback.error
+    return None

@@ -97,8 +97,8 @@ def _page_ids(listing: Attributes) -> list[str]:
 
 def _ids(receipt: str, digest: str) -> tuple[str, str]:
     """The ids of a call's record and of its undo's."""
-    prefix = call_records.prefix_of(receipt)
-    return f"{prefix}#{digest}", receipts.receipt_id(prefix, ["undo", digest])
+    undo = call_records.undo_digest(digest)
+    return call_records.record_id(receipt, digest), call_records.record_id(receipt, undo)
 
 
 def _call(

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import TYPE_CHECKING, Any
 
-from onceward._core.stored import receipts
+from onceward._core.stored import call_records, receipts
 from onceward._core.stored.call_records import CallState
 from onceward._stores.dynamodb.algebra.values import Attributes
 from onceward._stores.dynamodb.api import wire
@@ -125,5 +125,5 @@ def made(stack: KitStack, invocation: Invocation) -> set[str]:
             completed.add(name.rpartition(_CALL)[2])
         for digest, state in record.get("calls", {}).items():
             if state == CallState.UNDOING:  # its undo has a record too, which is no call
-                undone |= {digest, receipts.receipt_id("", ["undo", digest]).rpartition("#")[2]}
+                undone |= {digest, call_records.undo_digest(digest)}
     return completed - undone

@@ -90,7 +90,7 @@ class Maker:
         still want them all. With no problem given, undo the others.
         """
         memory, ledger = self._memory, self._ledger
-        undos = {digest: ledger.identify(["undo", digest], None, {}) for digest in digests}
+        undos = {each: ledger.identify(call_records.undo_key(each), None, {}) for each in digests}
         ledger.read([*digests, *(undo.digest for undo in undos.values())])
         made = [(digest, record) for digest in digests if (record := memory.record(digest))]
         steps = []

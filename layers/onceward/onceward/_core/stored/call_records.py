@@ -48,6 +48,16 @@ def record_id(receipt_id: str, digest: str) -> str:
     return f"{prefix_of(receipt_id)}#{digest}"
 
 
+def undo_key(digest: str) -> list[str]:
+    """An undo has a record like a call's. This is its key, where a call has its name."""
+    return ["undo", digest]
+
+
+def undo_digest(digest: str) -> str:
+    """The digest of the record of this call's undo."""
+    return receipts.receipt_id("", undo_key(digest)).rpartition("#")[2]
+
+
 def calls_in(stored: Record | None) -> dict[str, str]:
     """Each listed call's digest and state, given the record under a receipt's id."""
     if stored is None or "calls" not in stored or receipts.is_expired(stored):

@@ -6,7 +6,7 @@ import pytest
 
 from onceward._concurrency import jobs, pauses
 from onceward._stores.dynamodb.api import commit
-from onceward._stores.dynamodb.api.commit import Answer, Setback, Trouble
+from onceward._stores.dynamodb.api.commit import Reply, Setback, Trouble
 from onceward._stores.dynamodb.api.packing import Pack
 from onceward.errors import StoreError
 from onceward.local import Response, faults
@@ -52,11 +52,11 @@ def test_a_validation_error_names_its_member_and_its_limit(consume):
 )
 def test_at_the_deadline_only_the_pack_under_way_is_unknown(monkeypatch, answers, heard):
     def never_ends(job):
-        job.args[1].extend(map(Answer, answers))
+        job.args[1].extend(map(Reply, answers))
         return Future()
 
     monkeypatch.setattr(jobs, "start", never_ends)
-    found = [answer.setbacks for _, answer in commit.Flight(["one", "two", "three"]).answers()]
+    found = [answer.setbacks for _, answer in commit.Flight(["one", "two", "three"]).replies()]
     assert [setbacks[0].trouble if setbacks else None for setbacks in found] == heard
 
 
@@ -112,7 +112,7 @@ def test_a_read_ahead_that_fails_is_not_tried_in_every_wave(consume, quick, monk
     assert (invocation.outcomes, operations(invocation).count("BatchGetItem")) == (["committed"], 8)
 
 
-BUSY = Answer(setbacks=[Setback(Trouble.CONFLICT, StoreError())])
+BUSY = Reply(setbacks=[Setback(Trouble.CONFLICT, StoreError())])
 
 
 @pytest.mark.parametrize(
@@ -121,8 +121,8 @@ BUSY = Answer(setbacks=[Setback(Trouble.CONFLICT, StoreError())])
         ([25, 9], [BUSY], 9),
         ([26, 9], [BUSY], 1),
         ([2], [BUSY], 1),
-        ([2, 2], [Answer(committed=True), BUSY], 2),
-        ([2, 9], [Answer(found={"item": None}, setbacks=BUSY.setbacks)], 1),
+        ([2, 2], [Reply(committed=True), BUSY], 2),
+        ([2, 9], [Reply(found={"item": None}, setbacks=BUSY.setbacks)], 1),
     ],
 )
 def test_only_a_small_first_pack_polls_and_only_on_conflicts(monkeypatch, actions, answers, sent):

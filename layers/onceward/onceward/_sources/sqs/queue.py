@@ -18,7 +18,7 @@ from onceward._core.deliveries import Delivery
 
 MAX_ENTRIES = 10
 
-Errors = dict[Delivery, str]  # error codes
+ErrorCodes = dict[Delivery, str]
 
 
 def _request(arn: str, operation: str, **parameters: Any) -> Any:
@@ -40,7 +40,9 @@ def max_receives(arn: str) -> int | None:
     return None if isinstance(limit, Exception) else limit
 
 
-def update(delays: Mapping[Delivery, int], done: Sequence[Delivery]) -> tuple[Errors, Errors]:
+def update(
+    delays: Mapping[Delivery, int], done: Sequence[Delivery]
+) -> tuple[ErrorCodes, ErrorCodes]:
     """Set when messages come back, and delete those that are done. Returns what failed of each."""
     timeouts = {message: {"VisibilityTimeout": delay} for message, delay in delays.items()}
     # A message whose delete fails comes back at worst as a duplicate, so the deletes go last.
@@ -48,7 +50,7 @@ def update(delays: Mapping[Delivery, int], done: Sequence[Delivery]) -> tuple[Er
         *_batches("change_message_visibility_batch", timeouts),
         *_batches("delete_message_batch", {message: {} for message in done}),
     ]
-    unset, undeleted = Errors(), Errors()
+    unset, undeleted = ErrorCodes(), ErrorCodes()
     ends = jobs.parallel([partial(resending.until_done, b.send, b.entries) for b in batches])
     for batch, end in zip(batches, ends, strict=True):
         why = error_code(end) if isinstance(end, Exception) else "Unprocessed"

@@ -20,7 +20,7 @@ class OutsideRead(NamedTuple):
 
     @property
     def token(self) -> Item:
-        """No such item exists. The engine has the tasks that contest it take turns."""
+        """A made-up item that stands for this read, so that tasks can take turns at it."""
         return Item(_NO_TABLE, {"read": self[:2]})
 
     def covers(self, item: Item) -> bool:

@@ -29,7 +29,7 @@ MAX_ROWS_KEPT = 20_000
 MAX_WRITES_KEPT = 1000  # receipts among them
 
 Errors = dict[Item, OncewardError]
-Found = dict[Item, Attributes | None]
+Fetched = dict[Item, Attributes | None]
 
 
 class ItemCache:
@@ -39,7 +39,7 @@ class ItemCache:
         # The items of transactions that are on their way. A read of one could come back with or
         # without our own write, so they are not read until DynamoDB has answered.
         self.in_flight: set[Item] = set()
-        self._coming: dict[Item, Future[Found]] = {}  # see `prefetch`
+        self._coming: dict[Item, Future[Fetched]] = {}  # see `prefetch`
         self.in_doubt = False  # a transaction got no answer, and may yet be applied
         self._rows: dict[Query, Rows] = {}
         # The items that we have written, in order, once a handler has read without `tx`.
@@ -104,7 +104,7 @@ class ItemCache:
         self.learn(item, wire.found(item, reply.get("Item")))
         return {}
 
-    def prefetch(self, items: Iterable[Item]) -> Future[Found] | None:
+    def prefetch(self, items: Iterable[Item]) -> Future[Fetched] | None:
         """Start reading those that are not known, if there are any. `collect` gets the answer.
 
         The answer could be older or newer than anything else that happens to an item meanwhile.
@@ -117,7 +117,7 @@ class ItemCache:
         self._coming |= dict.fromkeys(missing[:MAX_BATCH_GET], job)
         return job
 
-    def collect(self, job: Future[Found], matters: Callable[[set[Item]], bool]) -> bool:
+    def collect(self, job: Future[Fetched], matters: Callable[[set[Item]], bool]) -> bool:
         """Wait for a prefetch until the deadline. False if any of it failed.
 
         `version` goes up only if the news `matters`, as every plan in line is then checked again.
@@ -208,7 +208,7 @@ def _split(part: list[Item], error: Exception) -> list[list[Item]]:
     return []
 
 
-def batch_get(items: list[Item]) -> Found:
+def batch_get(items: list[Item]) -> Fetched:
     """Leaves out the items that DynamoDB would not get round to."""
     key_names: dict[str, tuple[str, ...]] = {}
     by_key: dict[tuple[Any, ...], Item] = {}
@@ -216,7 +216,7 @@ def batch_get(items: list[Item]) -> Found:
         key = wire.stored_key(item)
         names = key_names.setdefault(item.table.name, tuple(key))
         by_key[item.table.name, *map(key.get, names)] = item
-    found: Found = dict.fromkeys(items)
+    found: Fetched = dict.fromkeys(items)
 
     def identify(name: str, typed: dict[str, Any]) -> Item:
         return by_key[name, *wire.from_wire({key: typed[key] for key in key_names[name]}).values()]

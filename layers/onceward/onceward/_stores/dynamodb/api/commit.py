@@ -40,7 +40,7 @@ class Setback:
 
 
 @dataclass(frozen=True)
-class Answer:
+class Reply:
     committed: bool = False
     # Items whose guards failed, as they stood.
     found: dict[Item, values.Attributes | None] = field(default_factory=dict)
@@ -61,59 +61,59 @@ class Flight(Generic[T]):
 
     def __init__(self, lane: Lane[T], *, see_off: bool = False) -> None:
         self.lane = lane
-        self._answers: list[Answer] = []
+        self._replies: list[Reply] = []
         start = sdk.start_and_see_off if see_off else jobs.start
-        self.job = start(partial(_send_lane, lane, self._answers))
+        self.job = start(partial(_send_lane, lane, self._replies))
 
-    def answers(self) -> list[tuple[Pack[T], Answer]]:
+    def replies(self) -> list[tuple[Pack[T], Reply]]:
         """The packs that were sent. Ask once the job is done, or once the deadline has passed."""
-        end, heard = jobs.end_of(self.job), list(self._answers)
-        if isinstance(end, Exception) and all(answer.committed for answer in heard):
+        end, heard = jobs.end_of(self.job), list(self._replies)
+        if isinstance(end, Exception) and all(reply.committed for reply in heard):
             heard.append(_whole(Trouble.UNKNOWN, request_error(end)))
         return list(zip(self.lane, heard, strict=False))
 
 
-def commit(lanes: Sequence[Lane[T]]) -> list[tuple[Pack[T], Answer]]:
+def commit(lanes: Sequence[Lane[T]]) -> list[tuple[Pack[T], Reply]]:
     """Send the lanes in parallel, and wait for them."""
     flights = [Flight(lane) for lane in lanes]
     jobs.await_all([flight.job for flight in flights])
-    return [answered for flight in flights for answered in flight.answers()]
+    return [answered for flight in flights for answered in flight.replies()]
 
 
-def _send_lane(lane: Lane[T], answers: list[Answer]) -> None:
+def _send_lane(lane: Lane[T], replies: list[Reply]) -> None:
     # Another invocation can take a busy item between two packs, so leave little to do in that gap.
     with suppress(InvalidEffect):  # `_send` meets it again, and reports it
         for pack in lane[1:]:
             pack.request()
     for pack in lane:
         is_scout = pack is lane[0] and len(lane) > 1 and len(pack.changes) <= MAX_SCOUT_ACTIONS
-        answers.append(_scout(pack) if is_scout else _send(pack))
-        if not answers[-1].committed:
+        replies.append(_scout(pack) if is_scout else _send(pack))
+        if not replies[-1].committed:
             return
 
 
-def _scout(pack: Pack[T]) -> Answer:
+def _scout(pack: Pack[T]) -> Reply:
     """Send a lane's small first pack until its items are free.
 
-    Reporting each conflict instead would have the engine check and pack the whole lane again.
+    Reporting each conflict instead would have the session check and pack the whole lane again.
     """
     conflicts = 0
     while True:
-        answer = _send(pack)
-        troubles = {setback.trouble for setback in answer.setbacks}
+        reply = _send(pack)
+        troubles = {setback.trouble for setback in reply.setbacks}
         pause = pauses.conflict_pause(1, random.random())
         spent = conflicts == SCOUT_RETRIES or pause >= jobs.time_left()
-        if answer.found or troubles != {Trouble.CONFLICT} or spent:
-            return replace(answer, conflicts=conflicts)
+        if reply.found or troubles != {Trouble.CONFLICT} or spent:
+            return replace(reply, conflicts=conflicts)
         conflicts += 1
         jobs.pause(pause)
 
 
-def _whole(trouble: Trouble, error: OncewardError) -> Answer:
-    return Answer(setbacks=[Setback(trouble, error)])
+def _whole(trouble: Trouble, error: OncewardError) -> Reply:
+    return Reply(setbacks=[Setback(trouble, error)])
 
 
-def _send(pack: Pack[T]) -> Answer:
+def _send(pack: Pack[T]) -> Reply:
     try:
         sdk.client("dynamodb").transact_write_items(TransactItems=pack.request())
     except InvalidEffect as error:  # it was not sent
@@ -127,23 +127,23 @@ def _send(pack: Pack[T]) -> Answer:
         if sdk.is_refusal(error) and code != "TransactionInProgressException":
             return _whole(Trouble.REFUSAL, request_error(error))
         raise
-    return Answer(committed=True)
+    return Reply(committed=True)
 
 
-def _cancelled(pack: Pack[T], reasons: list[dict[str, Any]]) -> Answer:
-    answer = Answer()
+def _cancelled(pack: Pack[T], reasons: list[dict[str, Any]]) -> Reply:
+    reply = Reply()
     if len(reasons) == len(pack.changes):
         for (item, change), reason in zip(pack.changes.items(), reasons, strict=True):
             code = reason.get("Code", "None")
             if code == "ConditionalCheckFailed":
                 found = wire.found(item, reason.get("Item"))
-                answer.found[item] = found
+                reply.found[item] = found
                 if change.guard.holds(found):  # running the handler again would change nothing
                     problem = f"DynamoDB fails a condition in {item.table.name} that seems to hold"
-                    answer.setbacks.append(Setback(Trouble.REFUSAL, StoreError(problem), item))
+                    reply.setbacks.append(Setback(Trouble.REFUSAL, StoreError(problem), item))
             elif code != "None":
                 error = error_of(code, reason.get("Message", ""))
-                answer.setbacks.append(Setback(_CANCELLED.get(code, Trouble.REFUSAL), error, item))
-    if answer.found or answer.setbacks:
-        return answer
+                reply.setbacks.append(Setback(_CANCELLED.get(code, Trouble.REFUSAL), error, item))
+    if reply.found or reply.setbacks:
+        return reply
     return _whole(Trouble.CONFLICT, StoreError("DynamoDB cancelled it and gave no reason"))

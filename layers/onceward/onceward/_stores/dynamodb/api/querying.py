@@ -14,10 +14,10 @@ from onceward.errors import InvalidEffect
 
 MAX_PAGES = 32  # of 1 MB each
 
-Found = tuple[dict[Item, Attributes], Item | None]  # and the last row, if there may be more
+Pages = tuple[dict[Item, Attributes], Item | None]  # and the last row, if there may be more
 
 
-def rows(query: Query) -> Found:
+def rows(query: Query) -> Pages:
     table = query.table
     tests = [("=", table.key, [query.partition])]
     if query.condition is not None:
@@ -50,7 +50,7 @@ def _key_condition(tests: list[KeyTest]) -> dict[str, Any]:
 
 def _pages(
     table: Table, tests: list[KeyTest], reverse: bool, limit: int | None, **request: Any
-) -> Found:
+) -> Pages:
     request |= {"TableName": table.name, "ScanIndexForward": not reverse} | _key_condition(tests)
     found: dict[Item, Attributes] = {}
     for _ in range(MAX_PAGES):

@@ -127,11 +127,11 @@ def _in_transactions(plans: list[Plan]) -> list[bool | OncewardError]:
     for tries in range(1, 2 * sdk.TRIES + 1):
         left = [packing.Member(n, plan) for n, plan in enumerate(plans) if n not in ends]
         troubled = False
-        for pack, answer in commit.commit(packing.lanes(packing.related_sets(left))):
+        for pack, reply in commit.commit(packing.lanes(packing.related_sets(left))):
             last = tries == 2 * sdk.TRIES or jobs.time_left() <= 0
-            troubled |= bool(answer.setbacks)
+            troubled |= bool(reply.setbacks)
             for member in pack.members:
-                if (end := _end_of(member.plan, answer, last)) is not None:
+                if (end := _end_of(member.plan, reply, last)) is not None:
                     ends[member.owner] = end
         if len(ends) == len(plans):
             break
@@ -140,14 +140,14 @@ def _in_transactions(plans: list[Plan]) -> list[bool | OncewardError]:
     return [ends.get(index, False) for index in range(len(plans))]
 
 
-def _end_of(plan: Plan, answer: commit.Answer, last: bool) -> bool | OncewardError | None:
+def _end_of(plan: Plan, reply: commit.Reply, last: bool) -> bool | OncewardError | None:
     """None if the plan should be sent again."""
-    if answer.committed:
+    if reply.committed:
         return True
     for item, change in plan.changes.items():
-        if item in answer.found:
-            return writes.is_done(item, change, answer.found[item])
-    for setback in answer.setbacks:
+        if item in reply.found:
+            return writes.is_done(item, change, reply.found[item])
+    for setback in reply.setbacks:
         ours = setback.item is None or setback.item in plan.changes
         if ours and (last or setback.trouble is Trouble.REFUSAL):
             return setback.error

@@ -44,7 +44,7 @@ from onceward.errors import Interrupt, OncewardError
 GATHER_SECONDS = 0.005
 
 
-class Surroundings(NamedTuple):
+class SessionParts(NamedTuple):
     batch: Batch
     window: Window
     reads: ReadAhead
@@ -52,7 +52,7 @@ class Surroundings(NamedTuple):
 
 
 class PlanningAttempt:
-    def __init__(self, around: Surroundings, watch: Watch, *, gather: bool) -> None:
+    def __init__(self, around: SessionParts, watch: Watch, *, gather: bool) -> None:
         self._task = task = cast(Work, watch.task)
         assert task.subject is not None and task.receipt is not None
         self._subject, self._receipt = task.subject, task.receipt

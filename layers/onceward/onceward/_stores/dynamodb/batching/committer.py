@@ -16,7 +16,7 @@ from onceward._core.tasks import COMMITTING, STAGED, Committed, Returned, Sent
 from onceward._stores.dynamodb.algebra.items import Item
 from onceward._stores.dynamodb.api import packing
 from onceward._stores.dynamodb.api.cache import ItemCache
-from onceward._stores.dynamodb.api.commit import Answer, Flight, Trouble
+from onceward._stores.dynamodb.api.commit import Flight, Reply, Trouble
 from onceward._stores.dynamodb.api.packing import Member, Pack
 from onceward._stores.dynamodb.batching.window import Window
 from onceward._stores.dynamodb.batching.work import Work
@@ -29,7 +29,7 @@ SHORTEST_SLICE = 0.025
 # After this many setbacks a task lets unaffected ones go first, and after this many it may fail.
 YIELDING_SETBACKS, STUCK_SETBACKS = 3, 8
 
-Answers = list[tuple[Pack[Work], Answer]]
+Replies = list[tuple[Pack[Work], Reply]]
 Sets = list[list[Member[Work]]]  # each holds plans that must commit in order
 
 
@@ -43,7 +43,7 @@ class Committer:
     def __init__(self, batch: Batch, cache: ItemCache, window: Window) -> None:
         self._batch, self._cache, self._window = batch, cache, window
         self._flights: dict[Future[None], Flight[Work]] = {}  # by their jobs
-        self._failed: list[tuple[Flight[Work], Answers]] = []  # they have yet to be dealt with
+        self._failed: list[tuple[Flight[Work], Replies]] = []  # they have yet to be dealt with
         self._groups: set[str] = set()  # the FIFO groups that have a task in either of those
         self._volatile: set[Item] = set()  # other writers have changed these under us
         self._slice = LONGEST_SLICE
@@ -65,7 +65,7 @@ class Committer:
     def send(self) -> bool:
         """Send the plans that are ready. True if it made any request.
 
-        The answers come through the workers.
+        The replies come through the workers.
         """
         if self._failed or time.monotonic() < self.retry_at or jobs.time_left() <= 0:
             return False
@@ -143,27 +143,27 @@ class Committer:
     def _land(self, job: Future[None]) -> None:
         if (flight := self._flights.pop(job, None)) is None:  # it was given up on
             return
-        answers = flight.answers()
-        self.troubles[Trouble.CONFLICT] += sum(answer.conflicts for _, answer in answers)
-        if all(answer.committed for _, answer in answers):
-            self._release(flight, answers)
+        replies = flight.replies()
+        self.troubles[Trouble.CONFLICT] += sum(reply.conflicts for _, reply in replies)
+        if all(reply.committed for _, reply in replies):
+            self._release(flight, replies)
             for pack in flight.lane:
                 self._window.remove([member.owner for member in pack.members], pack.changes)
         else:
-            self._failed.append((flight, answers))
+            self._failed.append((flight, replies))
         self._last_answered = time.monotonic()
         if not self._flights:
             self._slice = min(2 * self._slice, LONGEST_SLICE)
             if self._failed:
                 self._take_in_failures()
 
-    def _release(self, flight: Flight[Work], answers: Answers) -> list[Work]:
+    def _release(self, flight: Flight[Work], replies: Replies) -> list[Work]:
         """Settle what has committed. Returns the lane's other tasks, which are staged again."""
         for pack in flight.lane:
             self._cache.in_flight.difference_update(pack.changes)
             self._groups.difference_update(member.group for member in pack.members)
-        for pack, answer in answers:
-            if answer.committed:
+        for pack, reply in replies:
+            if reply.committed:
                 self._committed(pack)
         tasks = (member.owner for pack in flight.lane for member in pack.members)
         left = [task for task in tasks if task.state is COMMITTING]
@@ -173,12 +173,12 @@ class Committer:
 
     def _take_in_failures(self) -> None:
         failed, self._failed = self._failed, []
-        left = [task for flight, answers in failed for task in self._release(flight, answers)]
+        left = [task for flight, replies in failed for task in self._release(flight, replies)]
         troubles: set[Trouble] = set()
-        for _, answers in failed:
-            pack, answer = answers[-1]
-            self._learn(pack, answer)
-            troubles |= self._set_back(pack, answer)
+        for _, replies in failed:
+            pack, reply = replies[-1]
+            self._learn(pack, reply)
+            troubles |= self._set_back(pack, reply)
         self.retry_at = time.monotonic()
         if troubles:
             self._retry_later([task for task in left if task.state is STAGED], troubles)
@@ -193,27 +193,27 @@ class Committer:
         if self._volatile:
             self._cache.forget(self._volatile & pack.changes.keys())
 
-    def _learn(self, pack: Pack[Work], answer: Answer) -> None:
+    def _learn(self, pack: Pack[Work], reply: Reply) -> None:
         """A failed guard comes back with the item as it stood."""
         receipts = {member.owner.receipt for member in pack.members}
         # One of these messages may have been committed: by a request of ours that got no answer,
         # or by another invocation. What we knew of its items is then out of date.
-        unanswered = any(setback.trouble is Trouble.UNKNOWN for setback in answer.setbacks)
+        unanswered = any(setback.trouble is Trouble.UNKNOWN for setback in reply.setbacks)
         if unanswered:
             self._cache.may_have_committed(pack.changes)
         for task, plan, *_ in pack.members:
-            if unanswered or task.receipt in answer.found:
-                self._cache.forget(plan.changes.keys() - answer.found.keys())
-        for item, found in answer.found.items():
+            if unanswered or task.receipt in reply.found:
+                self._cache.forget(plan.changes.keys() - reply.found.keys())
+        for item, found in reply.found.items():
             if item in self._cache.known and item not in receipts:
                 self._volatile.add(item)
                 self._slice = SHORTEST_SLICE
                 next(m.owner for m in pack.members if item in m.plan.changes).leads = True
             self._cache.learn(item, found)
 
-    def _set_back(self, pack: Pack[Work], answer: Answer) -> set[Trouble]:
+    def _set_back(self, pack: Pack[Work], reply: Reply) -> set[Trouble]:
         troubled: set[Work] = set()
-        for setback in answer.setbacks:
+        for setback in reply.setbacks:
             named = setback.item
             suspects = [m for m in pack.members if named is None or named in m.plan.changes]
             if named is not None and suspects[0].owner.setbacks >= YIELDING_SETBACKS:
@@ -237,7 +237,7 @@ class Committer:
                     task.on(Failed(setback.error, plan))
         for task in troubled:
             task.setbacks += 1
-        troubles = {setback.trouble for setback in answer.setbacks}
+        troubles = {setback.trouble for setback in reply.setbacks}
         self.troubles.update(troubles)
         return troubles
 

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from onceward._concurrency import jobs
 from onceward._stores.dynamodb.algebra.items import Item
 from onceward._stores.dynamodb.algebra.queries import Query
-from onceward._stores.dynamodb.api.cache import MAX_BATCH_GET, Found, ItemCache
+from onceward._stores.dynamodb.api.cache import MAX_BATCH_GET, Fetched, ItemCache
 from onceward._stores.dynamodb.batching.habits import BOUNDS, READS, Habits
 from onceward._stores.dynamodb.batching.work import Work
 
@@ -52,7 +52,7 @@ class Recent:
 
 
 class _Request(NamedTuple):
-    job: Future[Found]
+    job: Future[Fetched]
     deadline: float
 
 

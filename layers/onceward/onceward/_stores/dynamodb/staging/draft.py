@@ -57,10 +57,10 @@ class Lookup(Protocol):
 class Draft:
     """Hold `gate.staging` while using it, since a handler may share its `tx` between threads."""
 
-    def __init__(self, forecast: Forecast, gate: Gate, source: Lookup) -> None:
+    def __init__(self, forecast: Forecast, gate: Gate, lookup: Lookup) -> None:
         self.forecast = forecast
         self._gate = gate
-        self.source = source
+        self.lookup = lookup
         self._entries: dict[Item, Entry] = {}
         self.outside: list[OutsideRead] = []
         self.existence: dict[Item, bool] = {}  # what `exists` has found
@@ -88,7 +88,7 @@ class Draft:
         if query.at_least is not None:
             deleted = sum(write.deletes for write in own.values())
             query = replace(query, at_least=query.at_least + deleted)
-        rows = self.source.rows(query)
+        rows = self.lookup.rows(query)
         if not same(entry.guard.equal.get(COUNT, rows.count), rows.count):
             self._gate.stop(Again())  # the partition has changed since this run's last query
         entry.guard, entry.read = Guard(equal={COUNT: rows.count}), not query.table.read_only
@@ -202,7 +202,7 @@ class Draft:
                 self._entries[counter].write = None
 
     def _counter_of(self, item: Item) -> Item:
-        return queries.counter_of(self.source.records, item.table, item.key[item.table.key])
+        return queries.counter_of(self.lookup.records, item.table, item.key[item.table.key])
 
     def restate(self, plan: Plan, item: Item) -> None:
         """The plan's change to this item is too long for DynamoDB's expressions."""
@@ -224,7 +224,7 @@ class Draft:
     def _entry(self, item: Item) -> Entry:
         entry = None
         if isinstance(item, Item):
-            if item.table is not self.source.records:  # counters may be in the handler's own table
+            if item.table is not self.lookup.records:  # counters may be in the handler's own table
                 self.forecast.tables.admit(item.table, "read", self._gate)
             entry = self._entries.get(item)
         if entry is None:
@@ -234,7 +234,7 @@ class Draft:
                     f"a message can read and write at most {MAX_ITEMS} items, "
                     "where each partition of a queried table counts as one more"
                 )
-            if wire.is_reserved(item, self.source.records):
+            if wire.is_reserved(item, self.lookup.records):
                 raise InvalidEffect(
                     f"table {item.table.name} also holds receipts, so the partition keys "
                     "that begin with 'onceward:' are reserved"
@@ -260,7 +260,7 @@ class Draft:
     def _load(self, entry: Entry, *, even_if_replaced: bool = False) -> None:
         if entry.base is not UNREAD or (entry.replaced and not even_if_replaced):
             return
-        entry.base = base = self.source.read(entry.item)
+        entry.base = base = self.lookup.read(entry.item)
         if base is UNREAD or not entry.guard.holds(base):
             # A condition that an earlier line took on trust is false. The next run raises there.
             self._gate.stop(Again())

@@ -42,7 +42,7 @@ class Forecast:
         return write.apply(None, item.key) if write.replaces else UNREAD
 
     def rows(self, query: Query) -> Rows | Query:
-        """The answer, or else the query that must be read first. Use it on the engine's thread."""
+        """The answer, or else the query that must be read first. Use it on the core's thread."""
         stored = self._cache.rows(query)
         if stored is not None and (rows := stored.after(self.staged)).has(query.at_least):
             return rows

@@ -41,7 +41,7 @@ def query(
     key, test = table.partition(key), queries.sort_condition(table, condition)
     if (limit := arguments.limit(limit)) == 0:
         return []
-    counter = queries.counter_of(draft.source.records, table, key)
+    counter = queries.counter_of(draft.lookup.records, table, key)
     timed = test if test and test.has_times else None
     sent = Condition.of(queries.widened(timed.tree)) if timed else test
 
@@ -85,7 +85,7 @@ def candidates(
         return item in rows or state is UNREAD or queries.passes(wide, state)
 
     def ask(count: int | None) -> list[Item]:
-        found = draft.source.in_index(table, index, sent, bool(reverse), count)
+        found = draft.lookup.in_index(table, index, sent, bool(reverse), count)
         rows.update(found)
         committed.update(forecast.committed_to(table))
         return list(found)
@@ -98,7 +98,7 @@ def candidates(
         if not forecast.hides_from(reads):
             draft.outside += dated
             return found
-        draft.source.read_outside(reads, wait=True)
+        draft.lookup.read_outside(reads, wait=True)
         return ask(count)
 
     def matches(item: Item) -> bool:

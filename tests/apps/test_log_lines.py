@@ -54,13 +54,13 @@ def test_a_missing_key_is_named_only_if_the_code_spells_it(consume, monkeypatch,
     def handler(message: dict, tx):
         look(message)
 
-    monkeypatch.setenv("PASSWORD", "SECRET")
+    monkeypatch.setenv("PASSWORD", password := "hunter2".upper())
     stack = consume(handler)
-    stack.send({"id": "a", "text": "SECRET"})
+    stack.send({"id": "a", "text": password})
     invocation = stack.deliver()
 
     assert lines(invocation, "Message failed")[0]["reason"].startswith(reason)
-    assert "SECRET" not in invocation.output
+    assert password not in invocation.output
 
 
 @pytest.mark.parametrize("kind", ["plain", "threads", "async"])

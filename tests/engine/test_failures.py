@@ -11,7 +11,7 @@ from onceward import Discard, Poison, Retry
 from onceward._sources.sqs import budget
 from tests.support import count, delays, ids, items, receipts, value
 
-SECRET = "4111111111111111"
+SECRET = str(4111111111111111)  # in quotes, it would count as text that the program spells
 
 
 def raising(error):
@@ -176,7 +176,7 @@ def charge(card: Card, tx):
         ({"number": SECRET}, "number: value_error"),
         ({SECRET: 1}, "*: Extra inputs are not permitted"),
         ({"limits": {SECRET: "x"}}, "limits.*: Input should be a valid integer"),
-        ({"id": SECRET}, "the item does not exist in table items"),
+        ({"id": SECRET}, "the item does not exist in table *"),
     ],
 )
 def test_a_reason_names_the_field_and_quotes_nothing(consume, body, reason):
@@ -202,8 +202,8 @@ def test_an_attribute_is_named_only_if_the_code_names_it(consume):
     stack = consume(handler)
     stack.send({"id": 1, "name": f"x` {SECRET}"}, {"id": 2})
     assert [result.reason for result in stack.deliver().results] == [
-        "* would fall below its floor in table items",
-        "balance would fall below its floor in table items",
+        "* would fall below its floor in table *",
+        "balance would fall below its floor in table *",
     ]
 
 

@@ -123,7 +123,7 @@ def nested(levels):
         (lambda tx: tx.update(A, {"s": 1}, remove=["s"]), "both set and removed"),
         (lambda tx: tx.add(A, "n", 1, floor=2, ceiling=1), "above its ceiling"),
         (lambda tx: tx.add(A, "s", 1, floor=0), "s is not a number"),
-        (lambda tx: tx.get(items[""]), "key pk of table items"),
+        (lambda tx: tx.get(items[""]), "key pk of table"),
         (lambda tx: tx.get(items["x" * 2049]), "2048 bytes"),
         (lambda tx: tx.check(A, Attr("n").between(2, 1)), "BETWEEN"),
         (lambda tx: tx.check(A, Attr("n").is_in([])), "IN"),

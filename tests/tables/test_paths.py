@@ -51,10 +51,10 @@ def test_missing_maps_are_made_but_not_by_a_decline(run):
 @pytest.mark.parametrize(
     ("step", "kind", "reason"),
     [
-        (lambda tx: tx.add(A, "totals.eur", 5), "UsageError", "('totals', 'eur') for the nested"),
+        (lambda tx: tx.add(A, "totals.eur", 5), "UsageError", "('a', 'b') for the nested"),
         (lambda tx: tx.update(A, {"totals.eur": 5}), "UsageError", "('totals.eur',) for one name"),
         (lambda tx: tx.update(A, remove="totals.eur"), "UsageError", "ambiguous"),
-        (lambda tx: tx.append(A, "totals." + str(id(A)), [1]), "UsageError", "'a.b' is ambiguous"),
+        (lambda tx: tx.append(A, "totals.x", [1]), "UsageError", "'totals.x' is ambiguous"),
         (lambda tx: tx.update(A, remove=("totals", "eur")), "UsageError", "remove=[('totals', "),
         (lambda tx: tx.append(A, "log", "text"), "UsageError", "write [value]"),
         (lambda tx: tx.add(A, ("log", 0), 1), "UsageError", "map keys only"),
@@ -69,7 +69,7 @@ def test_missing_maps_are_made_but_not_by_a_decline(run):
 def test_a_mistake_is_named_and_changes_nothing(run, step, kind, reason):
     stack, invocation = run(things, SEED, step)
     assert invocation.results[0].error_type == kind
-    assert reason in invocation.results[0].reason
+    assert reason in str(invocation.results[0].error)
     assert stack.items(things) == SEED
 
 

@@ -6,17 +6,18 @@ import os
 import re
 from dataclasses import dataclass, field
 
+from onceward._naming import naming
 from onceward.errors import SetupError
 
 
 def _require(value: object, pattern: str, expected: str) -> None:
     if not isinstance(value, str) or not re.fullmatch(pattern, value):
-        raise SetupError(f"{expected}, not {value!r}")
+        raise SetupError(naming("{expected}, not {!r}", value, expected=expected))
     # SQS goes by a URL's account and name alone, and could pick a namesake in this Region.
     region = re.search(r"(?:sqs\.|arn:[\w-]+:\w+:)([a-z]+(?:-[a-z]+)+-\d)", value)
     on_lambda = "AWS_LAMBDA_INITIALIZATION_TYPE" in os.environ
     if region and on_lambda and region[1] != os.environ.get("AWS_REGION"):
-        raise SetupError(f"a destination must be in the function's Region, unlike {value}")
+        raise SetupError(naming("a destination must be in the function's Region, unlike {}", value))
 
 
 def _require_bucket(name: str | None) -> None:

@@ -6,6 +6,8 @@ from datetime import UTC, datetime, timedelta
 from decimal import Decimal
 from typing import TYPE_CHECKING, Any
 
+from onceward._naming import naming
+
 if TYPE_CHECKING:
     from collections.abc import Callable, MutableMapping
 
@@ -87,7 +89,7 @@ class ConditionFailed(OncewardError):
         item: MutableMapping[str, Any] | None,
         on_read: Callable[[], None] = lambda: None,
     ) -> None:
-        super().__init__(f"{reason} in table {target.table.name}")
+        super().__init__(naming("{} in table {}", reason, target.table.name))
         self.target = target
         self._item, self._on_read = item, on_read
 

@@ -1,13 +1,18 @@
-"""Says why something failed without quoting the message that failed."""
+"""Says why something failed without quoting the message that failed.
+
+A name in a reason may have been built from a message. So it is shown only if the handler's source
+file has it in quotes, or the handler's model or the function's environment holds it.
+"""
 
 from __future__ import annotations
 
 import inspect
+import linecache
 import os
-import re
 import traceback
 from collections.abc import Callable, Set
 from contextlib import suppress
+from functools import lru_cache
 from typing import Any, get_args
 
 from botocore.exceptions import ClientError
@@ -15,17 +20,10 @@ from pydantic_core import ValidationError
 from pydantic_core.core_schema import ErrorType
 
 from onceward._aws.error_codes import error_code
-from onceward._core.literals import constants, spelt_along
-from onceward._core.literals import is_literal as is_literal
-from onceward._core.literals import words_of as words_of
-from onceward.errors import (
-    ConditionFailed,
-    InvalidEffect,
-    OncewardError,
-    SetupError,
-    StoreError,
-    UsageError,
-)
+from onceward._naming import Naming
+from onceward.errors import OncewardError
+
+Function = Callable[..., Any]
 
 MAX_LENGTH = 1000
 MAX_FRAMES = 30  # for each error
@@ -35,12 +33,6 @@ _PLUMBING = ("onceward._", "aws_lambda_powertools.utilities.idempotency.")
 _STANDARD_ERRORS = set(get_args(ErrorType))
 # What these hold comes from the model. Other parts of Pydantic's texts can come from the input.
 _FROM_MODEL = {"gt", "ge", "lt", "le", "min_length", "max_length", "pattern", "expected"}
-_NAMES = re.compile(r"`(.*)`", re.DOTALL)
-_TABLE = re.compile(r"(^table |\b(?:in|of) table |(?:its item|a condition) in )([\w.:/-]*[\w.-])")
-_CONSTRUCTORS = ("Table ", "table ", "Queue ", "Topic ", "Bus ", "A source ", "a destination ")
-_GIVEN = re.compile(r"(, not|, unlike) .*", re.DOTALL)
-# From the first quote or bracket to the last, or to the end if the text was cut short.
-_QUOTED = re.compile(r"""['"{\[](?:.*['"}\]]|.*)|(?<=[Vv]alue: ).+|(?<=Table: |index: )\S+""", re.S)
 
 
 def of_validation(error: ValidationError, words: set[str], whole: str = "body") -> str:
@@ -54,54 +46,61 @@ def of_validation(error: ValidationError, words: set[str], whole: str = "body") 
     return "; ".join(problems)
 
 
-def of_dynamodb(text: str) -> str:
-    """Its validation errors name a limit or an attribute, and some go on to quote a value."""
-    return _QUOTED.sub("...", text)
+def words_of(holder: Any) -> set[str]:
+    """Every string in nested containers, such as a Pydantic schema."""
+    if isinstance(holder, dict):
+        holder = [*holder, *holder.values()]
+    if isinstance(holder, list | tuple | frozenset):
+        return set().union(*map(words_of, holder))
+    return {holder} if isinstance(holder, str) else set()
 
 
-def _without_data_names(error: BaseException, words: Set[str], *, tables_only: bool = False) -> str:
-    """A name is shown if the code, its set-up or the model spells it. Any other may be content."""
-    spelt = spelt_along(error) | words
-
-    def shown(names: str) -> str:
-        return ", ".join(name if name in spelt else "*" for name in names.split("`, `"))
-
-    text = str(error) if tables_only else _NAMES.sub(lambda match: shown(match[1]), str(error))
-    return _TABLE.sub(lambda match: match[1] + shown(match[2]), text)
+def spells(function: Function | None, name: object) -> bool:
+    """Whether the function's source file has the name in quotes. False if there is no source."""
+    source = _source_of(_file_of(function))
+    return isinstance(name, str) and (f'"{name}"' in source or f"'{name}'" in source)
 
 
-def of_error(error: BaseException, words: Set[str], with_content: bool) -> str:
-    """Never raises, though it runs the error's own code."""
+def _file_of(function: Any) -> str:
     try:
-        return _text(error, words, with_content)[:MAX_LENGTH].encode(errors="replace").decode()
+        return inspect.getfile(inspect.unwrap(function))
+    except TypeError:  # it is a partial, or some other object that can be called
+        return ""
+
+
+@lru_cache(maxsize=64)
+def _source_of(file: str) -> str:
+    return "".join(linecache.getlines(file))
+
+
+def of_error(
+    error: BaseException, handler: Function | None, words: Set[str], with_content: bool
+) -> str:
+    """`words` are those of the handler's model. Never raises, though it runs the error's code."""
+    try:
+        if with_content:
+            text = str(error.__cause__ if isinstance(error.__cause__, ValidationError) else error)
+        else:
+            text = _without_content(error, lambda name: name in words or spells(handler, name))
+        return text[:MAX_LENGTH].encode(errors="replace").decode()
     except BaseException:
         return "its text could not be read"
 
 
-def _text(error: BaseException, words: Set[str], with_content: bool) -> str:
-    if with_content:
-        return str(error.__cause__ if isinstance(error.__cause__, ValidationError) else error)
-    if isinstance(error, ConditionFailed | InvalidEffect):
-        return _without_data_names(error, words)
-    # A handler may build a table or a queue from its message.
-    if isinstance(error, SetupError) and str(error).startswith(_CONSTRUCTORS):
-        return _GIVEN.sub(r"\1 the one given", _without_data_names(error, words))
-    if isinstance(error, SetupError | StoreError | UsageError):  # these put code in backticks
-        return _without_data_names(error, words, tables_only=True)
+def _without_content(error: BaseException, is_spelt: Callable[[str], bool]) -> str:
+    first = error.args[0] if error.args else None
+    if isinstance(error, OncewardError) and isinstance(first, Naming):
+        return first.showing(
+            lambda name: isinstance(name, str) and (is_spelt(name) or name in os.environ.values())
+        )
     if isinstance(error, OncewardError):
         return str(error)
     if isinstance(error, ClientError):
         return f"{error.operation_name} failed with {error_code(error)}"
-    if isinstance(error, KeyError) and _names_a_literal(error):
-        return f"the key {error.args[0]!r} is missing"
+    # The environment does not count here, since a key that was looked up may be a secret of it.
+    if isinstance(error, KeyError) and type(first) is str and is_spelt(first):
+        return f"the key {first!r} is missing"
     return "its text is withheld (log_content=True would show it)"
-
-
-def _names_a_literal(error: KeyError) -> bool:
-    """A variable may hold content or a secret, so only a key that the code spells out counts."""
-    key = error.args[0] if error.args else None
-    steps = traceback.walk_tb(error.__traceback__)
-    return type(key) is str and any(key in constants(frame.f_code) for frame, _ in steps)
 
 
 def frames(error: BaseException | None) -> list[str]:
@@ -125,11 +124,11 @@ def frames(error: BaseException | None) -> list[str]:
     return [line.encode(errors="replace").decode() for line in lines]
 
 
-def where(error: BaseException, handler: Callable[..., Any]) -> str | None:
+def where(error: BaseException, handler: Function) -> str | None:
     """The last line of the handler's own file that the error passed through. Never raises."""
     place = None
     with suppress(BaseException):
-        file = inspect.unwrap(handler).__code__.co_filename
+        file = _file_of(handler)
         for frame, line in traceback.walk_tb(error.__traceback__):
             if frame.f_code.co_filename == file:
                 place = f"{os.path.basename(file)}:{line} in {frame.f_code.co_name}"

@@ -7,6 +7,7 @@ import re
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
+from onceward._naming import naming
 from onceward.errors import InvalidEffect
 
 ATTRIBUTE = "outbox"
@@ -81,7 +82,7 @@ class Outgoing:
             problem = "a bus needs detail_type=, of at most 128 characters"
         else:
             return
-        raise InvalidEffect(f"cannot publish to {self.target}: {problem}")
+        raise InvalidEffect(naming("cannot publish to {}: {why}", self.target, why=problem))
 
 
 def encode_one(message: Outgoing) -> str:

@@ -148,13 +148,7 @@ def _stage(message: Outgoing, bucket: str | None, origin: Origin) -> _Staged:
             )
         place = f"{origin.receipt_id}\n{last.number + 1}"
         message, payload = offloading.offloaded(message, data, bucket, place)
-    try:
-        message.check()
-    except InvalidEffect as error:
-        # A reply address comes from the message. Between backticks, a name is logged only if the
-        # program or its environment spells it.
-        text = str(error).replace(f" {message.target}:", f" `{message.target}`:", 1)
-        raise InvalidEffect(text) from None
+    message.check()
     staged = _Staged(outgoing.encode_one(message))
     staged.number, staged.payload = last.number + 1, payload
     staged.stored_bytes = last.stored_bytes + len(staged.encode()) + 1

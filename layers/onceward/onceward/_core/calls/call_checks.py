@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
+from enum import Enum
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -37,9 +38,9 @@ def undo_for(undos: Mapping[str, Undo], name: str) -> Undo | None:
     return undos.get(name) or undos.get(max(fitting, key=len, default=name))
 
 
-def label_of(name: Any, function: Any) -> str:
+def label_of(name: Any, function: Any, handler: Function) -> str:
     """How reasons name a call. A name that is built from the message must stay out of logs."""
-    if isinstance(name, str) and reasons.is_literal(name):
+    if isinstance(name, Enum) or reasons.spells(handler, name):
         return repr(name)
     return f"*, {getattr(getattr(function, 'func', function), '__name__', 'function')}"
 

@@ -79,7 +79,7 @@ class Calls:
         return [text for digest, text in doubts.items() if states.get(digest) != CallState.KEPT]
 
     def make(self, name: str, function: Function, args: Any, kwargs: Any) -> Any:
-        label = call_checks.label_of(name, function)
+        label = call_checks.label_of(name, function, self._handler)
         use, _ = self._admit(name, label, function, args, kwargs)
         try:
             with jobs.deadline(self._tools.deadline):  # the handler's own threads have none
@@ -97,7 +97,7 @@ class Calls:
     def make_async(
         self, name: str, function: Function, args: Any, kwargs: Any
     ) -> Coroutine[Any, Any, Any]:
-        label = call_checks.label_of(name, function)
+        label = call_checks.label_of(name, function, self._handler)
         coroutine = self._await(name, label, function, args, kwargs)
         return self._gate.to_await(f"tx.call({label})", coroutine)
 

@@ -190,8 +190,8 @@ class Settler:
             error_type = type(error).__name__
             handler = task.subject.parsed.handler if task.subject else None
             words = handler.schema_words if handler else set()
-            reason = reasons.of_error(error, words, self._settings.log_content)
             function = handler.function if handler else self._settings.decode
+            reason = reasons.of_error(error, function, words, self._settings.log_content)
             where = reasons.where(error, function) if function else None
         key = task.identity and task.identity[0]
         return Result(task.message.id, outcome, key, error_type, reason, where, error)

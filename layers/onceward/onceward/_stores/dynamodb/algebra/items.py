@@ -9,6 +9,7 @@ from typing import Any
 
 from boto3.dynamodb.types import Binary
 
+from onceward._naming import naming
 from onceward._stores.dynamodb.algebra import values
 from onceward.errors import InvalidEffect, SetupError
 
@@ -48,14 +49,20 @@ class Table:
         queried: bool = False,
     ) -> None:
         if not isinstance(name, str) or not re.fullmatch(r"[\w.-]{3,255}|arn:\S+", name, re.ASCII):
-            raise SetupError(f"Table takes a table's name (!Ref in a template), not {name!r}")
+            raise SetupError(
+                naming("Table takes a table's name (!Ref in a template), not {!r}", name)
+            )
         names = (key,) if sort_key is None else (key, sort_key)
         if not all(isinstance(part, str) and part for part in names) or key == sort_key:
-            raise SetupError(f"table {name}: key= and sort_key= name its two key attributes")
+            raise SetupError(
+                naming("table {}: key= and sort_key= name its two key attributes", name)
+            )
         if version is not None and (not isinstance(version, str) or version in ("", *names)):
-            raise SetupError(f"table {name}: version= names an attribute that is not a key")
+            raise SetupError(
+                naming("table {}: version= names an attribute that is not a key", name)
+            )
         if queried and sort_key is None:
-            raise SetupError(f"table {name}: queried=True needs a sort_key=")
+            raise SetupError(naming("table {}: queried=True needs a sort_key=", name))
         vars(self).update(name=name, key=key, sort_key=sort_key, read_only=read_only)
         vars(self).update(version=version, queried=queried)
         if not read_only:
@@ -78,7 +85,11 @@ class Table:
         parts = key if isinstance(key, tuple) else (key,)
         names = self.key_names
         if len(parts) != len(names):
-            raise SetupError(f"an item of table {self.name} is named by {' and '.join(names)}")
+            raise SetupError(
+                naming(
+                    "an item of table {} is named by {keys}", self.name, keys=" and ".join(names)
+                )
+            )
         return Item(self, self._checked(parts))
 
     def partition(self, key: Any) -> Any:
@@ -91,8 +102,13 @@ class Table:
             value = attributes[name] = values.stored(part, name)
             if not isinstance(value, str | Decimal | Binary) or not 0 < values.size(value) <= limit:
                 raise InvalidEffect(
-                    f"key {name} of table {self.name} must be a number, "
-                    f"or a string or bytes of 1 to {limit} bytes"
+                    naming(
+                        "key {key} of table {} must be a number, "
+                        "or a string or bytes of 1 to {n} bytes",
+                        self.name,
+                        key=name,
+                        n=limit,
+                    )
                 )
         return attributes
 

@@ -12,6 +12,7 @@ from typing import Any, Final
 from boto3.dynamodb.types import Binary
 
 from onceward._json import plain
+from onceward._naming import naming
 from onceward._stores.dynamodb.algebra import times
 from onceward.errors import InvalidEffect
 
@@ -37,14 +38,18 @@ def number(value: Any, name: str) -> Decimal:
     if type(value) is int and -_LONGEST < value < _LONGEST:
         return Decimal(value)
     if isinstance(value, bool) or not isinstance(value, int | Decimal):
-        raise InvalidEffect(f"`{name}` must be an int or a Decimal, not {type(value).__name__}")
+        raise InvalidEffect(
+            naming("{} must be an int or a Decimal, not {kind}", name, kind=type(value).__name__)
+        )
     exact = Decimal(value)
     if exact.is_finite() and (not exact or -130 <= exact.adjusted() <= 125):
         if len(exact.as_tuple().digits) <= 38:
             return exact or ZERO
         if (short := Context(prec=38).plus(exact)) == exact:
             return short
-    raise InvalidEffect(f"`{name}` is not a number that DynamoDB holds: finite, at most 38 digits")
+    raise InvalidEffect(
+        naming("{} is not a number that DynamoDB holds: finite, at most 38 digits", name)
+    )
 
 
 def fields(value: Any) -> Mapping[str, Any] | None:
@@ -66,7 +71,7 @@ def stored(value: Any, name: str, kept: list[datetime] | None = None) -> Any:
     try:
         return _stored(value, name, 0, kept)
     except plain.Refused as error:
-        raise InvalidEffect(f"`{name}` holds {error}") from None
+        raise InvalidEffect(naming("{} holds {what}", name, what=str(error))) from None
 
 
 def _stored(value: Any, name: str, depth: int, kept: list[datetime] | None) -> Any:
@@ -89,7 +94,9 @@ def _stored(value: Any, name: str, depth: int, kept: list[datetime] | None) -> A
     if kind is bytes:
         return Binary(value)
     if depth >= MAX_DEPTH:
-        raise InvalidEffect(f"`{name}` is nested deeper than DynamoDB's {MAX_DEPTH} levels")
+        raise InvalidEffect(
+            naming("{} is nested deeper than DynamoDB's {most} levels", name, most=MAX_DEPTH)
+        )
     if kind is dict:
         pairs = plain.with_text_keys(value).items()
         return {attribute_name(key): _stored(item, name, depth + 1, kept) for key, item in pairs}

@@ -15,6 +15,7 @@ from botocore.exceptions import ClientError
 from onceward._aws import sdk
 from onceward._aws.error_codes import error_code
 from onceward._concurrency import jobs, pauses
+from onceward._naming import naming
 from onceward._stores.dynamodb.algebra import values
 from onceward._stores.dynamodb.algebra.items import Item
 from onceward._stores.dynamodb.api import wire
@@ -139,7 +140,9 @@ def _cancelled(pack: Pack[T], reasons: list[dict[str, Any]]) -> Reply:
                 found = wire.found(item, reason.get("Item"))
                 reply.found[item] = found
                 if change.guard.holds(found):  # running the handler again would change nothing
-                    problem = f"DynamoDB fails a condition in {item.table.name} that seems to hold"
+                    problem = naming(
+                        "DynamoDB fails a condition in {} that seems to hold", item.table.name
+                    )
                     reply.setbacks.append(Setback(Trouble.REFUSAL, StoreError(problem), item))
             elif code != "None":
                 error = error_of(code, reason.get("Message", ""))

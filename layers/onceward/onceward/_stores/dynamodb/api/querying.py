@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from onceward._aws import sdk
+from onceward._naming import naming
 from onceward._stores.dynamodb.algebra.conditions import Condition
 from onceward._stores.dynamodb.algebra.items import Item, Table
 from onceward._stores.dynamodb.algebra.queries import KeyTest, Query, key_tests
@@ -65,5 +66,9 @@ def _pages(
             return found, next(reversed(found))
         request["ExclusiveStartKey"] = page["LastEvaluatedKey"]
     raise InvalidEffect(
-        f"a query of table {table.name} finds over {MAX_PAGES} MB: give it a condition or a limit"
+        naming(
+            "a query of table {} finds over {most} MB: give it a condition or a limit",
+            table.name,
+            most=MAX_PAGES,
+        )
     )

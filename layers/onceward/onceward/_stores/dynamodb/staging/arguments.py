@@ -8,7 +8,7 @@ from typing import Any
 
 from boto3.dynamodb.types import Binary
 
-from onceward._core.literals import is_literal
+from onceward._naming import listing, naming
 from onceward._stores.dynamodb.algebra import paths, values
 from onceward._stores.dynamodb.algebra.items import Item, Table
 from onceward._stores.dynamodb.algebra.paths import Name
@@ -27,7 +27,9 @@ def changeable(item: Item, given: Any) -> Name:
     name = paths.name_of(given)
     root = paths.root(name)
     if root in key_of(item):
-        raise InvalidEffect(f"`{root}` is a key of table {item.table.name}, and cannot change")
+        raise InvalidEffect(
+            naming("{} is a key of table {}, and cannot change", root, item.table.name)
+        )
     if root == item.table.version:
         raise versioned(item.table)
     return name
@@ -47,7 +49,9 @@ def attributes(item: Item, given: Any) -> Attributes:
     stored = {values.attribute_name(name): values.stored(v, name) for name, v in fields.items()}
     for name, value in key_of(item).items():
         if not values.same(stored.pop(name, value), value):
-            raise InvalidEffect(f"`{name}` differs from the key of its item in {item.table.name}")
+            raise InvalidEffect(
+                naming("{} differs from the key of its item in {}", name, item.table.name)
+            )
     return stored
 
 
@@ -65,10 +69,12 @@ def changes(item: Item, given: Any, remove: Iterable[Any]) -> dict[Name, Any]:
     for name in (changeable(item, each) for each in remove):
         nested |= not isinstance(name, str)
         if found.setdefault(name, ABSENT) is not ABSENT:
-            raise InvalidEffect(f"`{paths.root(name)}` is both set and removed")
+            raise InvalidEffect(naming("{} is both set and removed", paths.root(name)))
     for name in found if nested else ():
         if any(parent in found for parent in paths.parents(name)):
-            raise InvalidEffect(f"one update changes both a map in `{name[0]}` and part of it")
+            raise InvalidEffect(
+                naming("one update changes both a map in {} and part of it", name[0])
+            )
     return found
 
 
@@ -83,7 +89,9 @@ def members(name: Name, given: Any, method: str) -> list[Any]:
 def set_members(name: Name, given: Any, method: str) -> frozenset[Any]:
     found = members(name, given, method)
     if set(map(type, found)) not in (set(), {str}, {Decimal}, {Binary}):
-        raise InvalidEffect(f"the set `{paths.root(name)}` needs all strings, numbers or bytes")
+        raise InvalidEffect(
+            naming("the set {} needs all strings, numbers or bytes", paths.root(name))
+        )
     return frozenset(found)
 
 
@@ -99,10 +107,10 @@ def dotted(names: Iterable[Any]) -> Iterator[tuple[Guard, str]]:
     """For each name that could have been meant as a path: when it is not, and else what to say."""
     for name in names:
         if isinstance(name, str) and "." in name and not name.startswith("."):
-            shown = name if is_literal(name) else "a.b"  # it may have come from the message
-            problem = (
-                f"{shown!r} is ambiguous, as the item has a map under its first part: write "
-                f"{tuple(shown.split('.'))} for the nested attribute, or {(shown,)} for one name"
+            problem = naming(
+                "{0!r} is ambiguous, as the item has a map under its first part: write a tuple, "
+                "as in ('a', 'b') for the nested attribute, or ({0!r},) for one name",
+                name,
             )
             yield Guard(kinds={name.partition(".")[0]: paths.NOT_A_MAP}), problem
 
@@ -110,9 +118,9 @@ def dotted(names: Iterable[Any]) -> Iterator[tuple[Guard, str]]:
 def removal(names: Collection[Any]) -> Iterator[tuple[Guard, str]]:
     """`remove=("a", "b")` is two names. Had a path been meant, it would remove a whole map."""
     if type(names) is tuple and len(names) > 1 and all(type(n) is str and n for n in names):
-        shown = names if all(map(is_literal, names)) else ("a", "b")
-        problem = (
-            f"remove={shown} is ambiguous, as the item has that path: write "
-            f"remove=[{shown}] for the nested attribute, or remove={list(shown)} for each name"
+        problem = naming(
+            "remove=({0}) is ambiguous, as the item has that path: write "
+            "remove=[({0})] for the nested attribute, or remove=[{0}] for each name",
+            listing(names, "{!r}"),
         )
         yield Guard(kinds={names[:2]: paths.MISSING}), problem

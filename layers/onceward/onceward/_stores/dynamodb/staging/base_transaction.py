@@ -7,6 +7,7 @@ from decimal import Decimal
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from onceward._core.transaction import CommonTransaction, Makings, step
+from onceward._naming import naming
 from onceward._stores.dynamodb.algebra import paths, values
 from onceward._stores.dynamodb.algebra.conditions import Condition
 from onceward._stores.dynamodb.algebra.edits import Edit
@@ -106,7 +107,9 @@ class BaseTransaction(CommonTransaction):
             low = -INFINITY if floor is None else values.number(floor, "floor")
             high = INFINITY if ceiling is None else values.number(ceiling, "ceiling")
             if low > high:
-                raise InvalidEffect(f"the floor of `{paths.root(name)}` is above its ceiling")
+                raise InvalidEffect(
+                    naming("the floor of {} is above its ceiling", paths.root(name))
+                )
             span = Range(low, False, high, False).before(change)
         guard = Guard(None if create else True, ranges={name: span})
         self._stage(Draft.change, item, guard, Write(deltas={name: change}))

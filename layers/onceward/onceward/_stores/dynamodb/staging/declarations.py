@@ -11,6 +11,7 @@ import threading
 
 from onceward._core.boundary.endings import Failed
 from onceward._core.boundary.gate import Gate
+from onceward._naming import naming
 from onceward._stores.dynamodb.algebra.items import Table
 from onceward._stores.dynamodb.staging import table_records
 from onceward.errors import SetupError, StoreError, UsageError
@@ -54,8 +55,12 @@ class Declarations:
             for other in self._used.values():
                 if problem := _disagreement(table, other):
                     raise UsageError(
-                        f"table {table.short_name} is declared {problem}, so a read could miss "
-                        "a write: use one Table object for it"
+                        naming(
+                            "table {} is declared {how}, so a read could miss "
+                            "a write: use one Table object for it",
+                            table.short_name,
+                            how=problem,
+                        )
                     )
             self._used[table.name] = table
 

@@ -9,6 +9,7 @@ from typing import Any, Protocol
 
 from onceward._core.boundary.endings import Again
 from onceward._core.boundary.gate import Gate
+from onceward._naming import naming
 from onceward._stores.dynamodb.algebra import paths, queries, values
 from onceward._stores.dynamodb.algebra.conditions import Condition
 from onceward._stores.dynamodb.algebra.items import Item, Table
@@ -120,7 +121,7 @@ class Draft:
         if misuse is not None:
             raise UsageError(misuse)
         if found is None:
-            raise InvalidEffect(f"{problem} in table {item.table.name}")
+            raise InvalidEffect(naming("{} in table {}", problem, item.table.name))
         on_read = partial(self._note_read, entry, entry.write, None)
         raise ConditionFailed(problem, item, self._snapshot(entry), on_read)
 
@@ -164,7 +165,7 @@ class Draft:
     def write(self, item: Item, write: Write) -> None:
         entry, table = self._entry(item), item.table
         if table.read_only:
-            raise UsageError(f"table {table.name} is declared with read_only=True")
+            raise UsageError(naming("table {} is declared with read_only=True", table.name))
         self.forecast.tables.admit(table, "write", self._gate)
         brings_data = bool(write.values or write.edits)  # a count is not worth measuring the item
         latest = write
@@ -184,7 +185,7 @@ class Draft:
                 self._load(entry, even_if_replaced=True)
             write = entry.with_next_version(write, table.version)
         if brings_data and values.size(write.values) > values.MAX_ITEM_BYTES:
-            raise InvalidEffect(f"an item of table {table.name} is over DynamoDB's 400 KB")
+            raise InvalidEffect(naming("an item of table {} is over DynamoDB's 400 KB", table.name))
         if table.queried:
             self._entry(self._counter_of(item)).write = queries.bump()
         entry.write = write
@@ -210,7 +211,7 @@ class Draft:
         self._load(entry, even_if_replaced=True)
         entry.add_to(plan, entry.shortened(plan.changes[item].write))
         if not actions.fits(item, plan.changes[item]):
-            raise UsageError(TOO_WIDE.format(item.table.name))
+            raise UsageError(naming(TOO_WIDE, item.table.name))
 
     def plan(self, *, with_writes: bool) -> Plan:
         plan = Plan({}, outside=tuple(self.outside))
@@ -236,8 +237,11 @@ class Draft:
                 )
             if wire.is_reserved(item, self.lookup.records):
                 raise InvalidEffect(
-                    f"table {item.table.name} also holds receipts, so the partition keys "
-                    "that begin with 'onceward:' are reserved"
+                    naming(
+                        "table {} also holds receipts, so the partition keys "
+                        "that begin with 'onceward:' are reserved",
+                        item.table.name,
+                    )
                 )
             entry = self._entries[item] = Entry(item, self.forecast.peek(item))
         return entry
@@ -281,10 +285,10 @@ class Draft:
             if not self._gate.returned:  # an item or an error can outlive its run
                 entry.note_read(write, names)
                 if len(entry.guard.equal) > MAX_COMPARED and not entry.item.table.version:
-                    self._gate.misuse(TOO_WIDE.format(entry.item.table.name))
+                    self._gate.misuse(naming(TOO_WIDE, entry.item.table.name))
                 self._refuse_lossy_delete(entry)
 
     def _refuse_lossy_delete(self, entry: Entry) -> None:
         """No condition can rule out a new attribute, which the copy lacks and the delete takes."""
         if entry.iterated and entry.replaced and not entry.item.table.version:
-            self._gate.misuse(COULD_DESTROY.format(entry.item.table.name))
+            self._gate.misuse(naming(COULD_DESTROY, entry.item.table.name))

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from decimal import Decimal
 from itertools import islice
 
+from onceward._naming import naming
 from onceward._stores.dynamodb.algebra import paths
 from onceward._stores.dynamodb.algebra.items import Item
 from onceward._stores.dynamodb.algebra.plans import NO_GUARD, Change, Guard, Plan, Write
@@ -110,7 +111,9 @@ class Entry:
             self.guard_values(None)
         old = self.base.get(version, ZERO) if isinstance(self.base, dict) else ZERO
         if not isinstance(old, Decimal):
-            raise InvalidEffect(f"`{version}` is not a number in table {self.item.table.name}")
+            raise InvalidEffect(
+                naming("{} is not a number in table {}", version, self.item.table.name)
+            )
         return write._replace(values={**write.values, version: EXACT.add(old, ONE)})
 
     def shortened(self, write: Write | None) -> Change:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from decimal import Decimal
 from typing import Any
 
+from onceward._naming import Naming, listing, naming
 from onceward._stores.dynamodb.algebra import paths
 from onceward._stores.dynamodb.algebra.paths import Name
 from onceward._stores.dynamodb.algebra.plans import Guard, Range
@@ -19,7 +20,7 @@ _WORDS = {
 }
 
 
-def judge(guard: Guard, state: Attributes | None) -> tuple[Guard | None, str | None]:
+def judge(guard: Guard, state: Attributes | None) -> tuple[Guard | None, Naming | None]:
     """If the guard holds, return it. If not, return a guard for the reason, and that reason.
 
     A handler that catches ConditionFailed has learnt something about the item. What it does next
@@ -27,27 +28,27 @@ def judge(guard: Guard, state: Attributes | None) -> tuple[Guard | None, str | N
     no failed condition, and has a reason but no guard.
     """
     if guard.exists is (state is None):
-        problem = "the item does not exist" if state is None else "the item already exists"
+        problem = naming("the item does not exist" if state is None else "the item already exists")
         return Guard(state is not None), problem
     exists = state is not None  # the handler can tell from the error's item
     for condition in guard.conditions:
         if not condition.holds(state):
-            problem = f"the condition on `{'`, `'.join(sorted(condition.names))}` fails"
+            problem = naming("the condition on {} fails", listing(sorted(condition.names)))
             return Guard(exists, conditions=(condition.negated(),)), problem
     if (name := guard.wrong_kind(state)) is not None:
         wanted = next((_WORDS[kind] for kind in _WORDS if kind in guard.kinds[name]), "absent")
-        return None, f"{_shown(name)} is not {wanted}"
+        return None, naming("{} is not {kind}", _shown(name), kind=wanted)
     for name, span in guard.ranges.items():
         value = paths.find(state, name)
         if not isinstance(value := ZERO if value is ABSENT or value is None else value, Decimal):
-            return None, f"{_shown(name)} is not a number"
+            return None, naming("{} is not a number", _shown(name))
         if value < span.low:
             below = {name: Range(high=span.low, high_open=True)}
-            problem = f"{_shown(name)} would fall below its floor"
+            problem = naming("{} would fall below its floor", _shown(name))
             return guard._replace(exists=exists, ranges=below), problem
         if value > span.high:
             above = {name: Range(low=span.high, low_open=True)}
-            problem = f"{_shown(name)} would rise above its ceiling"
+            problem = naming("{} would rise above its ceiling", _shown(name))
             return guard._replace(exists=exists, ranges=above), problem
     return guard, None
 
@@ -64,5 +65,4 @@ def empty_places(guard: Guard, state: Attributes | None) -> dict[Name, Any]:
 
 
 def _shown(name: Name) -> str:
-    """In backticks, by which `reasons` finds names that may have come from a message."""
-    return f"`{name}`" if isinstance(name, str) else f"the path `{'`, `'.join(name)}`"
+    return name if isinstance(name, str) else naming("the path {}", listing(name))

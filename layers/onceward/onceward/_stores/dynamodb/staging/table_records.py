@@ -17,6 +17,7 @@ from typing import Any, Literal
 
 from onceward._aws import sdk
 from onceward._core.stored import registry
+from onceward._naming import naming
 from onceward._stores.dynamodb.algebra import items
 from onceward._stores.dynamodb.algebra.items import Table
 from onceward._stores.dynamodb.api import layout, wire
@@ -93,9 +94,14 @@ def _enter(
         for one in related:
             if "needs" in one and one["needs"] not in declares:
                 return SetupError(
-                    f"table {table.short_name} needs {one['needs']} in every writer, as "
-                    f"{one['user']} relies on it. Declare that here too. If no code relies on it "
-                    f"any more, {reset}"
+                    naming(
+                        "table {} needs {need} in every writer, as {user} relies on it. Declare "
+                        "that here too. If no code relies on it any more, {reset}",
+                        table.short_name,
+                        need=one["needs"],
+                        user=one["user"],
+                        reset=reset,
+                    )
                 )
         if (own := me | {"declares": declares}) not in before:
             entries[:] = [*(one for one in entries if one not in before), own]
@@ -103,9 +109,15 @@ def _enter(
     for need in declares if use == "query" else declares[: bool(table.version)]:
         if unaware := [one["user"] for one in related if need not in one.get("declares", [need])]:
             return SetupError(
-                f"table {table.short_name} is written without {need} by {', '.join(unaware)}, so "
-                "a read here could miss a write. Declare that there too. If that is deployed but "
-                f"has had no message since, or the writer is gone, {reset}"
+                naming(
+                    "table {} is written without {need} by {users}, so a read here could miss a "
+                    "write. Declare that there too. If that is deployed but has had no message "
+                    "since, or the writer is gone, {reset}",
+                    table.short_name,
+                    need=need,
+                    users=", ".join(unaware),
+                    reset=reset,
+                )
             )
         if me | {"needs": need} not in entries:
             entries.append(me | {"needs": need})

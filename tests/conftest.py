@@ -1,6 +1,9 @@
 """No test sees the developer's AWS settings or reaches beyond loopback, unless given --stack."""
 
 import gc
+import pkgutil
+import random
+import signal
 import time
 from contextlib import ExitStack
 from pathlib import Path
@@ -9,11 +12,20 @@ import pytest
 
 from onceward import Consumer
 from onceward.local.isolation import environment, isolated, unset
-from tests.support import items
+from tests.support import items, pass_time
 
 pytest_plugins = ["onceward.testing.plugin", "pytester"]
 
 E2E = Path(__file__).parent / "e2e"
+
+SIZES = {
+    "window": "onceward._core.loop.WINDOW",
+    "open_bytes": "onceward._core.intake.backlog.ROOM",
+    "decoded_records": "onceward._core.decoding.records.MAX_DECODED",
+    "sampled_receipts": "onceward._core.deliveries.KEPT",
+    "pack_actions": "onceward._stores.dynamodb.api.packing.MAX_ACTIONS",
+    "expression_bytes": "onceward._stores.dynamodb.api.actions.MAX_EXPRESSION_BYTES",
+}
 
 
 def pytest_addoption(parser):
@@ -48,12 +60,82 @@ def pytest_collection_finish():
 def quick(monkeypatch):
     """Handlers take no time, however busy the machine is.
 
-    The engine shares reads only between handlers that take under 5 ms, so a test that counts such
+    The store shares reads only between handlers that take under 5 ms, so a test that counts such
     reads, or the runs that they cause, needs this. It stops the monotonic clock, which then moves
-    only when the engine pauses. No deadline comes by waiting, and `asyncio.sleep` never ends.
+    only when the runtime pauses. No deadline comes by waiting, and `asyncio.sleep` never ends.
     """
     now = time.monotonic()
     monkeypatch.setattr(time, "monotonic", lambda: now)
+
+
+@pytest.fixture
+def punctual(quick, monkeypatch):
+    """Threads are never late either, however busy the machine is.
+
+    The core waits a moment for handlers on other threads, so that they share a request. It waits
+    in real time, which `quick` does not stop, so this makes the moment 100 times as long.
+    """
+    mailbox = pkgutil.resolve_name("onceward._concurrency.threads.Mailbox")
+    poll = mailbox.poll
+    monkeypatch.setattr(mailbox, "poll", lambda self, seconds: poll(self, seconds * 100))
+
+
+@pytest.fixture
+def longest_pauses(monkeypatch):
+    """Takes the jitter out of the pauses between tries."""
+    monkeypatch.setattr(random, "random", lambda: 1.0)
+
+
+@pytest.fixture
+def work(monkeypatch):
+    """Like `time.sleep` on the main thread, but on the kit's clock. The alarm rings when due."""
+    due = [0.0]
+
+    def setitimer(which, seconds, interval=0):
+        due[0] = time.monotonic() + seconds
+        return 0, 0
+
+    def spend(seconds):
+        left = due[0] - time.monotonic()
+        pass_time(min(seconds, left))
+        if seconds >= left:
+            signal.raise_signal(signal.SIGALRM)
+
+    monkeypatch.setattr(signal, "setitimer", setitimer)
+    return spend
+
+
+@pytest.fixture
+def shrink(monkeypatch):
+    """Lowers limits that a test could not reach quickly, as in `shrink(window=3)`. See SIZES."""
+
+    def lower(**sizes):
+        for name, size in sizes.items():
+            monkeypatch.setattr(SIZES[name], size)
+
+    return lower
+
+
+def _measured(monkeypatch, owner, method, measure):
+    """A list that gets `measure(self)` at each call of the method."""
+    found, owner = [], pkgutil.resolve_name(owner)
+    real = getattr(owner, method)
+    monkeypatch.setattr(owner, method, lambda self: found.append(measure(self)) or real(self))
+    return found
+
+
+@pytest.fixture
+def windows(monkeypatch):
+    """How many tasks and items the store held, each time that it went through its window."""
+    window = "onceward._stores.dynamodb.batching.window.Window"
+    return _measured(monkeypatch, window, "walk", lambda w: (len(w.tasks), len(w._cache.known)))
+
+
+@pytest.fixture
+def sorts(monkeypatch):
+    """How many rows there were, each time that a query put them in order."""
+    rows = "onceward._stores.dynamodb.algebra.queries.Rows"
+    return _measured(monkeypatch, rows, "in_order", lambda self: len(self.items))
 
 
 @pytest.fixture

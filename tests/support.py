@@ -1,13 +1,28 @@
+"""Handlers and helpers that many tests share.
+
+Where no public name does what a test needs, the private one is used here or in `conftest.py`, so
+that moving it changes one line.
+"""
+
+import signal
+import threading
 import time
+from contextlib import contextmanager
+from functools import partial
+from unittest.mock import patch
 
 from onceward import ConditionFailed, Table
-from onceward._core.stored.failure_records import PREFIX, FailureRecord
+from onceward._aws import connections, sdk
+from onceward._concurrency import jobs
+from onceward._stores.dynamodb.algebra import items as declared
 from onceward.local.services.tables import named_items
 
 items = Table("items", key="pk")
 
 # A process reads these records, and may write them, before it handles its first message.
 DEPLOY_RECORDS = ("onceward:consumer#", "onceward:queue#", "onceward:table#")
+FAILURE, VERDICT = "onceward:failure#", "onceward:verdict#"
+TRIES = sdk.TRIES  # of one request, before it is given up
 
 
 def count(message: dict, tx):
@@ -111,7 +126,69 @@ def record(stack, name, receives):
     }
 
 
-def remember(stack, name, attempt, prefix=PREFIX, **facts):
-    outcome = "poison" if facts.get("verdict") else "failed"
-    failure = FailureRecord(name, "test", outcome, attempt, int(time.time()), **facts)
-    stack.seed("idempotency", failure.to_item(prefix))
+def remember(stack, name, attempt, prefix=FAILURE, **facts):
+    """Store the failure record that an earlier receive would have left."""
+    now, outcome = int(time.time()), "poison" if facts.get("verdict") else "failed"
+    about = {"id": prefix + name, "message_id": name, "consumer": "test", "outcome": outcome}
+    times = {"attempt": attempt, "time": now, "expiration": now + 30 * 86400}
+    stack.seed("idempotency", about | times | {k: v for k, v in facts.items() if v})
+
+
+def commit_of(stack, text):
+    """An event that is set once a transaction with this text among its values has been made."""
+    made = threading.Event()
+
+    def hook(request, send):
+        response = send()
+        made.set()
+        return response
+
+    stack.inject(hook, "TransactWriteItems", when=lambda r: f"'{text}'" in str(r.params))
+    return made
+
+
+def pass_time(seconds):
+    """In a handler or a hook, move the kit's clock on, but not beyond the deadline in force."""
+    jobs.pause(seconds)
+
+
+def time_left():
+    """Until the deadline in force. For a handler or a commit, that is when commits must stop."""
+    return jobs.time_left()
+
+
+def skip_to_the_alarm():
+    """Moves the kit's clock to where the alarm is due. The result makes the real one ring soon."""
+    seconds, interval = signal.getitimer(signal.ITIMER_REAL)
+    pass_time(seconds)
+    return partial(signal.setitimer, signal.ITIMER_REAL, 0.02, interval)
+
+
+def leave_for_the_network():
+    """In a hook, do what a real connection does once a request has left: let the sender go on."""
+    connections.on_waiting.get()()
+
+
+def forget_clients():
+    """For a test that points the runtime at an endpoint with no local stack."""
+    sdk.reset()
+
+
+class Memory:
+    """What one process knows of tables, so that a test can play several processes."""
+
+    def __init__(self, *tables):
+        self._learnt, self.tables = {}, set(tables)
+
+    @classmethod
+    def with_every_table(cls):
+        """That of a new process which has declared all the tables that the tests have."""
+        return cls(*declared.guarded)
+
+    @contextmanager
+    def in_use(self):
+        with (
+            patch.object(sdk, "cache", self._learnt),
+            patch.object(declared, "guarded", self.tables),
+        ):
+            yield

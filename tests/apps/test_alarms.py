@@ -1,14 +1,15 @@
 """The templates' own alarms, evaluated against the metrics of simulated incidents."""
 
+import inspect
 import json
 import re
+from functools import wraps
 from itertools import count
 from pathlib import Path
 
 import pytest
 
 from onceward import Consumer, Outcome, Poison, Retry
-from onceward._core.runner import Run
 from onceward.cli.init import STARTER
 from onceward.local import LocalStack, faults
 from tests.apps.cloudwatch import CloudWatch, key_of
@@ -31,18 +32,27 @@ publishers = pytest.mark.parametrize("name", ["Transfers", "Points"])
 def incident(name, monkeypatch):
     """A watched stack whose metrics are renamed. A message fails if its id starts with `bad`."""
     folder, body = APPS[name]
-    numbers, handle = count(), Run._handle
+    numbers, handler = count(), Consumer.handler
 
-    def failing(run, claim):
-        if '"bad' in run.watch.task.message.body:
-            raise watch.error
-        handle(run, claim)
+    def failing(function):
+        def plain(message, tx):
+            if "'bad" in repr(message):
+                raise watch.error
+            return function(message, tx)
+
+        async def awaited(message, tx):
+            await plain(message, tx)
+
+        return wraps(function)(awaited if inspect.iscoroutinefunction(function) else plain)
+
+    def failing_handler(consumer, **options):
+        return lambda function: handler(consumer, **options)(failing(function))
 
     def send(kind, times=1, group=None):
         for id in (f"{kind}{next(numbers)}" for _ in range(times)):
             stack.send(body(id), to=name, group=(group or id) if name == "Orders" else None)
 
-    monkeypatch.setattr(Run, "_handle", failing)
+    monkeypatch.setattr(Consumer, "handler", failing_handler)
     with LocalStack.from_template(folder / "template.yaml", env=RENAMED) as stack:
         watch = CloudWatch(stack)
         watch.send, watch.error = send, RuntimeError()
@@ -73,7 +83,7 @@ def test_a_handler_that_puts_every_message_off_for_an_hour(incident):
 
 @every_consumer
 def test_a_consumer_that_crashes_at_import(incident, name):
-    incident.stack._env["IDEMPOTENCY_TABLE"] = ""
+    incident.stack.blueprint.functions[f"{name}Function"].environment["IDEMPOTENCY_TABLE"] = ""
     incident.send("good")
     incident.run(2)
     assert paged(incident, f"{name}Errors")
@@ -167,10 +177,10 @@ def test_one_failing_message_on_a_quiet_stack_pages_nobody(incident, name, error
 @every_consumer
 def test_an_idle_stack_and_a_short_fault_page_nobody(incident, name):
     incident.run(15)
-    incident.stack.inject("server error", "TransactWriteItems", function=name, times=None)
+    fault = incident.stack.inject("server error", "TransactWriteItems", function=name, times=None)
     incident.send("good", 3)
     incident.run(1)
-    incident.stack._cloud.injections.clear()
+    fault.cancel()
     incident.run(15)
     assert incident.pages() == {}
     assert sum(each.metrics["Committed"] for each in incident.stack.invocations) >= 3

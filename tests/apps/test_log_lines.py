@@ -3,10 +3,11 @@
 import json
 import sys
 
+import boto3
 import pytest
 from aws_lambda_powertools import Logger
 
-from onceward._aws import sdk, telemetry
+from onceward import Consumer
 from onceward.local import faults
 from onceward.local.protocol import Response
 from tests.support import ids
@@ -136,11 +137,15 @@ def test_what_could_not_be_written_is_logged_and_counted(consume, what, fault, t
     assert promised == 3 - (count if what is VISIBILITY else 0)
 
 
-def test_a_traced_function_starts_without_the_x_ray_sdk(monkeypatch):
+def test_a_traced_function_starts_without_the_x_ray_sdk(consume, monkeypatch):
+    consume(fail)
     monkeypatch.setenv("AWS_LAMBDA_INITIALIZATION_TYPE", "on-demand")
     monkeypatch.setenv("ONCEWARD_TRACING", "true")
     for name in ("aws_xray_sdk", "aws_xray_sdk.core"):
         monkeypatch.setitem(sys.modules, name, None)
-    monkeypatch.setattr(sdk, "client", (started := []).append)
-    telemetry.start("dynamodb")
+    started, client = [], boto3.client
+    monkeypatch.setattr(
+        boto3, "client", lambda name, **kw: started.append(name) or client(name, **kw)
+    )
+    Consumer("traced")
     assert started == ["dynamodb"]

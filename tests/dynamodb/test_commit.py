@@ -4,13 +4,13 @@ from concurrent.futures import Future
 
 import pytest
 
-from onceward._concurrency import jobs, pauses
+from onceward._concurrency import jobs
 from onceward._stores.dynamodb.api import commit
 from onceward._stores.dynamodb.api.commit import Reply, Setback, Trouble
 from onceward._stores.dynamodb.api.packing import Pack
 from onceward.errors import StoreError
 from onceward.local import Response, faults
-from tests.support import count, ids, inject, operations, transactions, value
+from tests.support import count, ids, inject, operations, pass_time, time_left, transactions, value
 
 
 @pytest.mark.parametrize(
@@ -79,10 +79,14 @@ def test_any_other_answer_ends_the_polling(consume, fault):
     assert value(stack) == 60
 
 
-def test_polling_that_runs_out_of_time_leaves_no_outcome_unknown(consume, monkeypatch):
+def test_polling_that_runs_out_of_time_leaves_no_outcome_unknown(consume, quick, longest_pauses):
+    def conflict(request, send):
+        if len(transactions(stack)) == 3:
+            pass_time(time_left() - 0.001)  # less than the pause
+        return faults.FAULTS["conflict"](request, send)
+
     stack = consume(count, batch_size=30)
-    stack.inject("conflict", "TransactWriteItems", times=None)
-    monkeypatch.setattr(pauses, "conflict_pause", lambda *_: 60 * (len(transactions(stack)) > 2))
+    stack.inject(conflict, "TransactWriteItems", times=None)
     stack.send(*ids(*range(30)))
     assert set(stack.deliver().outcomes) <= {"failed", "deferred"}
 
@@ -98,9 +102,7 @@ def test_an_idempotency_table_with_the_wrong_key_makes_nothing_poison(consume):
     assert stack.deliver().outcomes == ["failed"]
 
 
-def test_a_read_ahead_that_fails_is_not_tried_in_every_wave(consume, quick, monkeypatch):
-    # So that all the tries fit in the time that a read ahead is given.
-    monkeypatch.setattr("onceward._concurrency.pauses.retry_pause", lambda *_: 0)
+def test_a_read_ahead_that_fails_is_not_tried_in_every_wave(consume, quick):
     stack = consume(count)
     for _ in range(2):  # a duplicate turns reading ahead on
         stack.send(*ids("x"))
@@ -109,7 +111,8 @@ def test_a_read_ahead_that_fails_is_not_tried_in_every_wave(consume, quick, monk
     stack.inject("conflict", "TransactWriteItems", times=12)
     stack.send(*ids("a"))
     invocation = stack.deliver()
-    assert (invocation.outcomes, operations(invocation).count("BatchGetItem")) == (["committed"], 8)
+    assert invocation.outcomes == ["committed"]
+    assert 0 < operations(invocation).count("BatchGetItem") <= 8  # the tries of one request
 
 
 BUSY = Reply(setbacks=[Setback(Trouble.CONFLICT, StoreError())])

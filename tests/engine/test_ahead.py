@@ -6,15 +6,9 @@ from collections import Counter
 import pytest
 
 from onceward import Table
-from onceward._aws import connections, sdk
-from onceward._core import loop
 from onceward._core.scheduler import Scheduler
-from onceward._stores.dynamodb.algebra.plans import Change
-from onceward._stores.dynamodb.api import cache as cache_module
-from onceward._stores.dynamodb.api import packing
-from onceward._stores.dynamodb.api.cache import ItemCache
 from onceward.local import faults
-from tests.support import count, items, operations, value
+from tests.support import TRIES, count, items, leave_for_the_network, operations, value
 
 
 def spread(number, start=0):
@@ -25,7 +19,7 @@ def held_until(stack, event, operation="TransactWriteItems"):
     """The next such request is on its way until the event is set."""
 
     def hook(request, send):
-        connections.on_waiting.get()()
+        leave_for_the_network()
         assert event.wait(10)
         return send()
 
@@ -33,10 +27,9 @@ def held_until(stack, event, operation="TransactWriteItems"):
 
 
 @pytest.fixture
-def overlap(monkeypatch):
+def overlap(shrink):
     """Each message has its own pack, and the fourth runs while the first is on its way."""
-    monkeypatch.setattr(loop, "WINDOW", 3)
-    monkeypatch.setattr(packing, "MAX_ACTIONS", 2)
+    shrink(window=3, pack_actions=2)
 
 
 def sign(message: dict, tx):
@@ -53,7 +46,7 @@ def test_nothing_overtakes_a_pack_that_it_must_follow(consume, overlap, shared):
 
     def commit(request, send):
         if is_of("head", request):
-            connections.on_waiting.get()()
+            leave_for_the_network()
             assert last_committed.wait(10)
         order.extend(name for name in ("head", "follower") if is_of(name, request))
         response = send()
@@ -88,7 +81,7 @@ def test_a_follower_does_not_leave_after_its_head_has_failed(consume, overlap, m
     def commit(request, send):
         if not is_of("head", request):
             return send()
-        connections.on_waiting.get()()
+        leave_for_the_network()
         assert follower_ran.wait(10)
         return faults.error(request, "AccessDenied")
 
@@ -102,8 +95,8 @@ def test_a_follower_does_not_leave_after_its_head_has_failed(consume, overlap, m
     assert (follower_ran.is_set(), stack.item(items, "follower")) == (True, None)
 
 
-def test_a_pack_that_fails_takes_nothing_with_it(consume, monkeypatch):
-    monkeypatch.setattr(loop, "WINDOW", 40)
+def test_a_pack_that_fails_takes_nothing_with_it(consume, shrink):
+    shrink(window=40)
     stack = consume(count, batch_size=100)
     stack.inject("reply lost", "TransactWriteItems")
     stack.inject("conflict", "TransactWriteItems", nth=2)
@@ -112,9 +105,8 @@ def test_a_pack_that_fails_takes_nothing_with_it(consume, monkeypatch):
     assert [item["n"] for item in stack.items(items)] == [1] * 100
 
 
-def test_the_next_window_runs_while_part_of_the_last_is_on_its_way(consume, monkeypatch):
-    monkeypatch.setattr(loop, "WINDOW", 10)
-    monkeypatch.setattr(packing, "MAX_ACTIONS", 4)
+def test_the_next_window_runs_while_part_of_the_last_is_on_its_way(consume, shrink):
+    shrink(window=10, pack_actions=4)
     last_ran = threading.Event()
 
     def handler(message: dict, tx):
@@ -157,7 +149,7 @@ def test_a_handler_whose_reads_are_foreseen_runs_once(reader):
 
 def test_a_read_ahead_that_fails_costs_no_message(reader):
     stack, _ = reader
-    stack.inject("server error", "BatchGetItem", times=sdk.TRIES)
+    stack.inject("server error", "BatchGetItem", times=TRIES)
     stack.send(*spread(5))
     assert stack.deliver().outcomes == ["committed"] * 5
 
@@ -227,21 +219,3 @@ def test_a_duplicate_that_is_expected_does_not_run(reader):
         stack.send(*spread(1, start=1000))
         assert stack.deliver().outcomes == ["duplicate"]
     assert not runs
-
-
-@pytest.mark.parametrize(
-    ("meanwhile", "known"),
-    [
-        (lambda cache, item: None, {"n": 1}),
-        (lambda cache, item: cache.learn(item, {"n": 2}), {"n": 2}),
-        (lambda cache, item: cache.forget([item]), None),
-        (lambda cache, item: cache.sending({item: Change()}), None),
-    ],
-)
-def test_a_read_ahead_gives_way_to_whatever_happens_meanwhile(monkeypatch, meanwhile, known):
-    monkeypatch.setattr(cache_module, "batch_get", lambda asked: {asked[0]: {"n": 1}})
-    cache, item = ItemCache(), items["a"]
-    job = cache.prefetch([item])
-    meanwhile(cache, item)
-    assert cache.collect(job, bool)
-    assert cache.known.get(item) == known

@@ -1,18 +1,25 @@
 """Several handlers in flight, plain and async, under the same rules."""
 
+import itertools
 import threading
-import time
 from collections import Counter
 
 import pytest
 from aws_lambda_powertools import Logger
 
 from onceward import ConditionFailed, Consumer, SetupError, Table
-from onceward._concurrency import jobs
-from onceward._concurrency.threads import Mailbox
 from onceward.errors import Interrupt
 from onceward.local.faults import Killed
-from tests.support import append, count, ids, items, operations, value
+from tests.support import (
+    append,
+    commit_of,
+    count,
+    ids,
+    items,
+    operations,
+    pass_time,
+    value,
+)
 
 MANY = {"concurrency": 10}
 
@@ -54,11 +61,7 @@ def test_by_default_plain_handlers_run_on_the_calling_thread(consume):
     assert threads == {threading.current_thread()}
 
 
-def test_callers_run_once_and_share_their_requests(consume, quick, monkeypatch):
-    # Threads wait a moment for each other in real time, which `quick` does not stop. Slow that
-    # time down, so that a thread on a busy machine is as punctual as one on an idle machine.
-    poll = Mailbox.poll
-    monkeypatch.setattr(Mailbox, "poll", lambda mailbox, seconds: poll(mailbox, seconds * 100))
+def test_callers_run_once_and_share_their_requests(consume, punctual):
     remote, runs = Remote(together=10), Counter()
 
     def handler(message: dict, tx):
@@ -99,14 +102,15 @@ def take_a_token(tx, call):
 
 @pytest.mark.parametrize("buy", [reserve_then_call, read_call_write, take_a_token])
 def test_of_those_that_compete_for_the_last_units_only_the_winners_call(consume, buy):
-    calls = []
+    calls, arrivals, all_decided = [], itertools.count(), threading.Barrier(8, timeout=10)
 
-    def charge(*, idempotency_key):
-        calls.append(idempotency_key)
-        time.sleep(0.01)
+    def charge(tx):
+        if next(arrivals) < 8:  # each has seen units left before any makes its call
+            all_decided.wait()
+        tx.call("charge", lambda idempotency_key: calls.append(idempotency_key))
 
     def handler(message: dict, tx):
-        buy(tx, lambda: tx.call("charge", charge))
+        buy(tx, lambda: charge(tx))
 
     stack = consume(handler, options=MANY)
     stack.seed(items, {"pk": "stock", "n": 2}, {"pk": "token 1"}, {"pk": "token 2"})
@@ -141,25 +145,27 @@ def test_readers_of_a_read_only_table_call_together_and_cannot_write_it(consume)
 
 
 def test_a_message_that_makes_no_call_cannot_take_what_a_caller_has_reserved(consume):
-    calling, staged = threading.Event(), threading.Event()
+    """The witness gets the thief's place, so the thief has had its chance when that commits."""
+    calling = threading.Event()
 
     def charge(*, idempotency_key):
         calling.set()
-        staged.wait(5)
-        time.sleep(0.1)
+        assert witnessed.wait(10)
 
     def handler(message: dict, tx):
         if message["id"] == "caller":
             reserve_then_call(tx, lambda: tx.call("charge", charge))
-        else:
-            calling.wait(5)
+        elif message["id"] == "thief":
+            assert calling.wait(10)
             reserve_then_call(tx, lambda: tx.put(items["stolen"], {}))
-            staged.set()
+        else:
+            tx.put(items["witness"], {})
 
-    stack = consume(handler, options=MANY)
+    stack = consume(handler, options={"concurrency": 2})
+    witnessed = commit_of(stack, "witness")
     stack.seed(items, {"pk": "stock", "n": 1})
-    stack.send(*ids("thief", "caller"))
-    assert (stack.deliver().outcomes, stack.item(items, "stolen")) == (["committed"] * 2, None)
+    stack.send(*ids("thief", "caller", "witness"))
+    assert (stack.deliver().outcomes, stack.item(items, "stolen")) == (["committed"] * 3, None)
 
 
 def test_two_callers_that_wait_for_each_other_do_not_wait_for_ever(consume):
@@ -228,9 +234,11 @@ def test_two_copies_in_a_batch_make_one_call(consume):
 
 def test_a_handler_that_outlives_its_time_can_do_nothing_and_takes_no_place(consume):
     wake, finished, remote, stopped = threading.Event(), threading.Semaphore(0), Remote(), []
+    both_hang = threading.Barrier(2, lambda: pass_time(20), timeout=10)
 
     def handler(message: dict, tx):
         if message["id"].startswith("hang"):
+            both_hang.wait()
             wake.wait(10)
             for step in (lambda: count(message, tx), lambda: tx.call("late", remote, "late")):
                 try:
@@ -241,7 +249,7 @@ def test_a_handler_that_outlives_its_time_can_do_nothing_and_takes_no_place(cons
         else:
             count(message, tx)
 
-    stack = consume(handler, options={"concurrency": 2}, timeout=1)
+    stack = consume(handler, options={"concurrency": 2})
     stack.send(*ids("hang 1", "hang 2", "a"))
     first = stack.deliver()
     assert first.outcomes == ["failed", "failed", "committed"]
@@ -283,7 +291,7 @@ def test_a_slow_reader_is_not_run_twice_even_one_at_a_time(consume):
     def handler(message: dict, tx):
         runs.append(message["id"])
         tx.get(items[message["id"]])
-        jobs.pause(2)
+        pass_time(2)
 
     stack = consume(handler)
     stack.send(*ids(*"abc"))

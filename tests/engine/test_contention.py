@@ -5,9 +5,8 @@ import itertools
 import pytest
 from boto3.dynamodb.conditions import Attr
 
-from onceward._concurrency import jobs
 from onceward.local import faults
-from tests.support import count, ids, items, record, remember
+from tests.support import count, ids, items, pass_time, record, remember
 
 
 def busy(stack, code, seconds, every=1, times=None):
@@ -18,7 +17,7 @@ def busy(stack, code, seconds, every=1, times=None):
         hot = ["'hot'" in str(action) for action in request.params["TransactItems"]]
         if not any(hot):
             return send()
-        jobs.pause(seconds)
+        pass_time(seconds)
         if next(numbers) % every:
             return send()
         if code.endswith("Exception"):

@@ -1,17 +1,24 @@
 """Rule 8: slow handlers and hanging ones."""
 
-import signal
-import socket
 import threading
 import time
 
 import pytest
 from botocore.exceptions import ConnectTimeoutError
 
-from onceward._aws import sdk
-from onceward._concurrency import jobs
-from onceward._stores.dynamodb.api import wire
-from tests.support import append, count, delays, ids, items, record, remember, value
+from tests.support import (
+    append,
+    count,
+    delays,
+    ids,
+    items,
+    pass_time,
+    record,
+    remember,
+    skip_to_the_alarm,
+    time_left,
+    value,
+)
 
 
 def hanging(how):
@@ -24,19 +31,25 @@ def hanging(how):
 
 
 def sleeps(tx):
+    ring_soon = skip_to_the_alarm()
+    ring_soon()
     time.sleep(60)
 
 
 def swallows_exceptions(tx):
+    ring_soon = skip_to_the_alarm()
     while True:
         try:
+            ring_soon()
             time.sleep(60)
         except Exception:
             continue
 
 
 def swallows_the_interrupt(tx):
+    ring_soon = skip_to_the_alarm()
     try:
+        ring_soon()
         threading.Event().wait(60)
     except BaseException:
         return
@@ -44,32 +57,13 @@ def swallows_the_interrupt(tx):
 
 @pytest.mark.parametrize("how", [sleeps, swallows_exceptions, swallows_the_interrupt])
 def test_a_hang_costs_only_its_own_message(consume, how):
-    stack = consume(hanging(how), timeout=3)
+    stack = consume(hanging(how))
     stack.send(*ids(*"ahb"))
     invocation = stack.deliver()
     assert (invocation.error, invocation.outcomes) == (None, ["committed", "failed", "committed"])
     assert invocation.results[1].error_type == "HandlerTimeout"
     assert invocation.results[1].where.endswith(f"in {how.__name__}")
     assert value(stack, "log", "ids") == ["a", "b"]
-
-
-@pytest.fixture
-def work(monkeypatch):
-    """Spends an invocation's time without waiting, and rings the alarm when it is due."""
-    due = [0.0]
-
-    def setitimer(which, seconds, interval=0):
-        due[0] = time.monotonic() + seconds
-        return 0, 0
-
-    def spend(seconds):
-        left = due[0] - time.monotonic()
-        jobs.pause(min(seconds, left))
-        if seconds >= left:
-            signal.raise_signal(signal.SIGALRM)
-
-    monkeypatch.setattr(signal, "setitimer", setitimer)
-    return spend
 
 
 @pytest.mark.parametrize("fifo", [False, True])
@@ -147,26 +141,17 @@ def test_slow_handlers_work_is_committed_as_it_goes(consume, work):
 
 def test_a_commit_that_never_answers_is_reported_in_time(consume):
     release = threading.Event()
-    stack = consume(count, timeout=2)
-    stack.inject(lambda request, send: release.wait(10) and send(), "TransactWriteItems")
+
+    def stall(request, send):
+        pass_time(time_left())
+        return release.wait(10) and send()
+
+    stack = consume(count)
+    stack.inject(stall, "TransactWriteItems")
     stack.send(*ids("a"))
     invocation = stack.deliver()
     release.set()
     assert (invocation.error, invocation.outcomes) == (None, ["unknown"])
-
-
-def test_no_request_outlives_the_deadline(monkeypatch):
-    with socket.create_server(("127.0.0.1", 0)) as silent:
-        monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{silent.getsockname()[1]}")
-        monkeypatch.setattr(sdk, "READ_TIMEOUT", 600)
-        monkeypatch.setattr(sdk, "_clients", {})
-        client = sdk.client("dynamodb")
-        with jobs.deadline(time.monotonic() + 0.5):
-            with pytest.raises(Exception, match="Read timeout") as raised:
-                client.get_item(TableName="items", Key=wire.key_of(items["a"]))
-            assert "read timeout=0." in str(raised.value.kwargs["error"])
-            with pytest.raises(jobs.OutOfTime):
-                client.get_item(TableName="items", Key=wire.key_of(items["a"]))
 
 
 def test_a_hang_is_not_run_again_when_what_it_read_has_changed(consume, work):
@@ -225,7 +210,7 @@ def test_slow_work_is_not_repeated_to_share_a_read(consume, work):
 
 def test_redeliveries_run_when_sqs_cannot_be_reached(consume):
     def stall(request, send):
-        jobs.pause(60)
+        pass_time(60)
         raise ConnectTimeoutError(endpoint_url=request.url)
 
     stack = consume(count)

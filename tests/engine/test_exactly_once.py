@@ -1,6 +1,6 @@
 """Rules 1, 2 and 4: what is acknowledged, and what a receipt stops."""
 
-import contextlib
+import hashlib
 import os
 import time
 from datetime import timedelta
@@ -13,10 +13,9 @@ from aws_lambda_powertools.utilities.idempotency import (
     idempotent_function,
 )
 from aws_lambda_powertools.utilities.idempotency.exceptions import IdempotencyValidationError
+from aws_lambda_powertools.utilities.idempotency.persistence.datarecord import DataRecord
 
-from onceward import Discard, Poison
-from onceward._core.outcomes import settling
-from onceward._core.stored.receipts import always_enabled, receipt_id
+from onceward import Consumer, Discard, Poison
 from onceward.local import faults
 from tests.support import (
     count,
@@ -28,6 +27,8 @@ from tests.support import (
     transactions,
     value,
 )
+
+RECEIPT_OF_A = "test#" + hashlib.md5(b'"a"').hexdigest()
 
 
 def test_a_healthy_message_costs_one_request(consume):
@@ -234,7 +235,7 @@ def test_a_claim_of_the_usual_recipe_means_later_until_it_lapses(consume):
     stack = consume(count)
     now = int(time.time())
     claim = {"status": "INPROGRESS", "expiration": now + 3600}
-    claim |= {"id": receipt_id("test", "a"), "in_progress_expiration": (now + 10) * 1000}
+    claim |= {"id": RECEIPT_OF_A, "in_progress_expiration": (now + 10) * 1000}
     stack.seed("idempotency", claim)
     stack.send(*ids("a"))
     assert [each.outcomes for each in stack.drain()] == [["failed"], ["committed"]]
@@ -243,7 +244,7 @@ def test_a_claim_of_the_usual_recipe_means_later_until_it_lapses(consume):
 
 def test_a_lapsed_claim_that_completes_meanwhile_is_a_receipt(consume):
     stack = consume(count)
-    claim = {"id": receipt_id("test", "a"), "expiration": int(time.time()) + 3600}
+    claim = {"id": RECEIPT_OF_A, "expiration": int(time.time()) + 3600}
     stack.seed("idempotency", claim | {"status": "INPROGRESS", "in_progress_expiration": 1})
 
     def complete(request, send):
@@ -289,35 +290,43 @@ def test_a_duplicate_does_not_disturb_messages_that_are_parsed_after_it(consume)
 
 def test_a_claim_with_no_time_limit_holds_until_it_expires(consume):
     stack = consume(count)
-    claim = {"id": receipt_id("test", "a"), "status": "INPROGRESS"}
+    claim = {"id": RECEIPT_OF_A, "status": "INPROGRESS"}
     stack.seed("idempotency", claim | {"expiration": int(time.time()) + 10})
     stack.send(*ids("a"))
     assert [each.outcomes for each in stack.drain()] == [["failed"], ["committed"]]
 
 
 def test_a_record_that_lapses_while_it_is_judged_is_no_receipt(consume, monkeypatch):
-    stack = consume(count)
-    stack.seed(
-        "idempotency", {"id": receipt_id("test", "a"), "status": "COMPLETED", "expiration": 1}
-    )
-    monkeypatch.setattr(settling, "receipts", SimpleNamespace(is_live=bool))
+    stack, is_expired = consume(count), DataRecord.is_expired.fget
+    receipt = {"id": RECEIPT_OF_A, "status": "COMPLETED", "expiration": int(time.time()) + 60}
+    stack.seed("idempotency", receipt)
+    late = property(lambda record: stack.clock.advance(70) or is_expired(record))
+    monkeypatch.setattr(DataRecord, "is_expired", late)
     stack.send(*ids("a"))
     assert (stack.deliver().outcomes, value(stack)) == (["committed"], 1)
 
 
 @pytest.mark.filterwarnings("ignore:Disabling idempotency")
 def test_a_run_that_powertools_gave_no_receipt_commits_nothing(consume, monkeypatch):
-    monkeypatch.setattr("onceward._core.stored.receipts.always_enabled", contextlib.nullcontext)
-    stack = consume(count, env={"POWERTOOLS_IDEMPOTENCY_DISABLED": "1"})
+    def decode(body):
+        monkeypatch.setenv("POWERTOOLS_IDEMPOTENCY_DISABLED", "1")
+        return body
+
+    stack = consume(count, options={"decode": decode})
     stack.send(*ids("a"))
     assert (stack.deliver().outcomes, value(stack)) == (["failed"], None)
 
 
-def test_powertools_switch_is_put_back(monkeypatch):
+def test_powertools_switch_is_put_back(consume, monkeypatch):
+    def handler(message: dict, tx):
+        seen.append(os.environ.get("POWERTOOLS_IDEMPOTENCY_DISABLED"))
+
+    consume(count)
     monkeypatch.setenv("POWERTOOLS_IDEMPOTENCY_DISABLED", "1")
-    with always_enabled():
-        assert "POWERTOOLS_IDEMPOTENCY_DISABLED" not in os.environ
-    assert os.environ["POWERTOOLS_IDEMPOTENCY_DISABLED"] == "1"
+    api, seen = Consumer("test"), []
+    api.handler(key="id")(handler)
+    api.process({"id": "a"})
+    assert (seen, os.environ["POWERTOOLS_IDEMPOTENCY_DISABLED"]) == ([None], "1")
 
 
 def test_an_error_from_the_handlers_own_idempotent_function_is_not_ours(consume):

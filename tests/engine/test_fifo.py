@@ -5,8 +5,19 @@ import time
 import pytest
 
 from onceward import Poison, Retry
-from onceward._core.stored.failure_records import VERDICT_PREFIX, FailureRecord
-from tests.support import append, count, delays, ids, inject, items, record, transactions, value
+from tests.support import (
+    VERDICT,
+    append,
+    count,
+    delays,
+    ids,
+    inject,
+    items,
+    record,
+    remember,
+    transactions,
+    value,
+)
 
 
 def failing(errors):
@@ -159,8 +170,7 @@ def test_one_group_on_one_item_is_one_transaction(consume):
 
 def test_a_verdict_does_not_bind_another_consumer(consume):
     stack = consume(append, fifo=True)
-    verdict = FailureRecord("p", "another", "poison", 1, int(time.time()), verdict=True)
-    stack.seed("idempotency", verdict.to_item(VERDICT_PREFIX))
+    remember(stack, "p", 1, VERDICT, verdict=True, consumer="another")
     assert stack.invoke("test", {"Records": [record(stack, "p", 2)]}).outcomes == ["committed"]
 
 

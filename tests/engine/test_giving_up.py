@@ -7,12 +7,21 @@ import pytest
 from botocore.exceptions import ClientError
 
 from onceward import Poison
-from onceward._aws import sdk
-from onceward._concurrency import jobs
 from onceward.decoders import json_array
 from onceward.local import faults
 from onceward.local.runtime.worker import Context
-from tests.support import append, ids, inject, items, receipts, record, transactions, value
+from tests.support import (
+    TRIES,
+    append,
+    ids,
+    inject,
+    items,
+    pass_time,
+    receipts,
+    record,
+    transactions,
+    value,
+)
 
 
 def put(message: dict, tx):
@@ -134,7 +143,7 @@ def test_a_message_of_several_records_stops_at_the_one_with_no_answer(consume, r
 
 def test_a_head_whose_commit_takes_all_the_time_is_given_up_too(consume):
     def hang(request, send):
-        jobs.pause(60)  # the local clock skips to the request's deadline
+        pass_time(60)  # the local clock skips to the request's deadline
         return faults.error(request, "InternalServerError", 500)
 
     stack = consume(put, fifo=True, timeout=4, max_receives=10)
@@ -155,7 +164,7 @@ def test_a_head_whose_last_reply_comes_too_late_gets_no_verdict(consume):
 
     def land(request, send):
         send()
-        jobs.pause(60)  # the local clock skips to the request's deadline
+        pass_time(60)  # the local clock skips to the request's deadline
         return faults.error(request, "InternalServerError", 500)
 
     stack = consume(handler, fifo=True, options={"decode": json_array}, timeout=4)
@@ -170,7 +179,7 @@ def test_a_receipt_that_only_the_fence_finds_counts(consume):
         if message["id"] == "BAD" and tx.message.receive_count > 1:
             if tx.message.last_attempt:
                 assert lands(stack, sent[-1])
-                inject(stack, "server error", "BatchGetItem", times=sdk.TRIES)
+                inject(stack, "server error", "BatchGetItem", times=TRIES)
             raise ConnectionError
         put(message, tx)
 

@@ -1,16 +1,29 @@
 """What a message's failure record makes of its next receive."""
 
+from types import SimpleNamespace
+
 import pytest
 
 from onceward import Retry
-from onceward._core.stored.failure_records import PREFIX, VERDICT_PREFIX, FailureRecord
 from onceward.local import Response
 from onceward.local.faults import Killed
-from tests.support import append, count, ids, inject, operations, record, remember, value
+from tests.support import (
+    FAILURE,
+    VERDICT,
+    append,
+    count,
+    ids,
+    inject,
+    operations,
+    record,
+    remember,
+    value,
+)
 
 
 def recalled(stack, name):
-    return FailureRecord.from_item(stack.item("idempotency", PREFIX + name))
+    left_out = {"running": False, "deaths": 0}
+    return SimpleNamespace(**left_out | stack.item("idempotency", FAILURE + name))
 
 
 def deliver(stack, **receives):
@@ -29,7 +42,7 @@ def test_no_history_lets_a_fifo_message_pass_its_head(consume, past):
 def test_only_a_risk_of_death_makes_it_delete_messages_itself(consume):
     stack = consume(count, fifo=True)
     remember(stack, "slow", 1, overruns=1)
-    remember(stack, "judged", 1, VERDICT_PREFIX, deaths=2, verdict=True, reason="why")
+    remember(stack, "judged", 1, VERDICT, deaths=2, verdict=True, reason="why")
     invocation = deliver(stack, a=1, judged=2, slow=2)
     assert invocation.outcomes == ["committed", "poison", "committed"]
     assert invocation.results[1].reason == "why"
@@ -85,7 +98,7 @@ def test_a_standard_message_runs_when_its_history_cannot_be_read(consume):
     invocation = deliver(stack, a=2)
     assert invocation.outcomes == ["committed"]
     assert "BatchWriteItem" not in operations(invocation)
-    assert VERDICT_PREFIX not in str([request.params for request in invocation.requests])
+    assert VERDICT not in str([request.params for request in invocation.requests])
 
 
 def unprocessed(request, send):
@@ -105,7 +118,7 @@ def test_a_verdict_is_stored_only_for_a_follower_and_then_needs_no_policy(consum
     stack = consume(count, fifo=True)
     (junk,) = stack.send("junk")
     stack.deliver()
-    assert stack.item("idempotency", VERDICT_PREFIX + junk) is None
-    remember(stack, "p", 1, VERDICT_PREFIX, verdict=True)
+    assert stack.item("idempotency", VERDICT + junk) is None
+    remember(stack, "p", 1, VERDICT, verdict=True)
     stack.inject("server error", "GetQueueAttributes", times=None)
     assert deliver(stack, p=2, b=1).outcomes == ["poison", "committed"]

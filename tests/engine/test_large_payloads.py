@@ -3,13 +3,11 @@
 import gc
 import json
 import threading
+import tracemalloc
 
 import pytest
 
 from onceward import Consumer, SetupError
-from onceward._core.decoding import envelopes
-from onceward._core.intake import backlog
-from onceward._core.intake.fetching import Fetcher
 from onceward.local import faults
 from tests.outbox.test_offloading import extended_session  # noqa: F401
 from tests.support import count, delays, value
@@ -75,22 +73,20 @@ def test_objects_are_fetched_together(start):
     assert stack.deliver().outcomes == ["committed"] * 4
 
 
-@pytest.mark.parametrize(("claim", "most"), [(None, 2), (1, 2)])
-def test_no_more_is_fetched_ahead_than_fits_whatever_the_sender_claims(
-    start, monkeypatch, claim, most
-):
-    stack, held, take = start(options={"max_payload_bytes": 100}), [], Fetcher.take
+@pytest.mark.parametrize("claim", [None, 1])
+def test_no_more_is_fetched_ahead_than_fits_whatever_the_sender_claims(start, claim):
+    def decode(body):
+        opened_at.append(len(stack.requests))
+        return body
 
-    def watched(self, *arguments):
-        found = take(self, *arguments)
-        held.append(len(self._ready))
-        return found
-
-    monkeypatch.setattr(Fetcher, "take", watched)
+    stack, opened_at = start(options={"max_payload_bytes": 100, "decode": decode}), []
     for name in "abcdef":
         offload(stack, name, {"id": name, "pad": "x" * 20}, claim)
     assert stack.deliver().outcomes == ["committed"] * 6
-    assert max(held) == most
+    # A request that finds its object too large reads none of it, so only the last one counts.
+    fetched_at = {each.url: at for at, each in enumerate(stack.requests) if each.method == "GET"}
+    fetched = [sum(at < now for at in fetched_at.values()) for now in opened_at]
+    assert max(number - opened for opened, number in enumerate(fetched, 1)) == 2
 
 
 @pytest.mark.parametrize(
@@ -149,32 +145,32 @@ def test_a_slow_s3_is_no_hang_and_leaves_time_for_the_others(start):
     assert failure["error_type"] == "StoreError" and "overruns" not in failure
 
 
-@pytest.mark.parametrize("options", [{}, {"decode": lambda body: json.loads(body[:-1])}])
-def test_failed_payloads_do_not_pile_up_in_memory(start, monkeypatch, options):
-    monkeypatch.setattr(backlog, "ROOM", 20)
-    alive, most, fetched = set(), [], envelopes.fetched
+@pytest.mark.parametrize("in_decode", [False, True])
+def test_failed_payloads_do_not_pile_up_in_memory(start, shrink, request, in_decode):
+    size, in_use = 500_000, []
 
-    class Attributes(dict):
-        def __del__(self):
-            alive.discard(id(self))
-
-    def watched(payload, data):
+    def fail(message: dict, tx=None):
         gc.collect()
-        payload.attributes = Attributes(payload.attributes)
-        alive.add(id(payload.attributes))
-        most.append(len(alive))
-        fetched(payload, data)
-
-    def raises(message: dict, tx):
+        in_use.append(tracemalloc.get_traced_memory()[0])
         raise ValueError
 
-    monkeypatch.setattr(envelopes, "fetched", watched)
-    stack = start(raises, options)
+    def unrecorded(request, send):
+        response, request.response = send(), None  # or the stack itself would keep each payload
+        return response
+
+    shrink(open_bytes=2 * size)
+    options = {"max_payload_bytes": size + 100, "decode": fail if in_decode else None}
+    stack = start(fail, options)
+    stack.inject(unrecorded, when=lambda request: request.service == "s3", times=None)
     for name in "abcdefghij":
-        offload(stack, name, {"id": name})
+        offload(stack, name, {"id": name, "pad": "x" * size})
+    gc.freeze()  # so that each collection has little to look through
+    tracemalloc.start()
+    request.addfinalizer(tracemalloc.stop)
     invocation = stack.deliver()
-    assert invocation.outcomes == ["failed"] * 10 and max(most) <= 5
-    assert invocation.results[-2].where and invocation.results[-2].error_type.endswith("Error")
+    assert invocation.outcomes == ["failed"] * 10
+    assert max(in_use[6:]) - max(in_use[:6]) < size
+    assert invocation.results[-2].where and invocation.results[-2].error_type == "ValueError"
 
 
 def test_fifo_followers_wait_for_a_payload(start):

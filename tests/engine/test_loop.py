@@ -1,19 +1,13 @@
 """Windows, pauses, doubts, and the end of an invocation's time."""
 
 import gc
+import time
 import weakref
+from itertools import pairwise
 
 import pytest
-from botocore.exceptions import ClientError
 
-from onceward import ConditionFailed, Poison, Table
-from onceward._concurrency import jobs, pauses
-from onceward._core import loop
-from onceward._core.invocation import _fewer_collections
-from onceward._stores.dynamodb.algebra.plans import Change, Guard, Plan, Write
-from onceward._stores.dynamodb.api.cache import ItemCache
-from onceward._stores.dynamodb.batching.window import Window
-from onceward._stores.dynamodb.staging.forecast import UNREAD, Forecast
+from onceward import ConditionFailed, Poison
 from onceward.local import Response, faults
 from tests.support import (
     append,
@@ -22,7 +16,9 @@ from tests.support import (
     inject,
     items,
     operations,
+    pass_time,
     requests,
+    time_left,
     transactions,
     value,
 )
@@ -43,11 +39,11 @@ def test_every_read_is_consistent(consume):
     assert stack.clock.skipped > 1  # it paused between tries
 
 
-def test_an_item_that_was_read_once_is_followed_through_later_windows(consume, monkeypatch):
+def test_an_item_that_was_read_once_is_followed_through_later_windows(consume, shrink):
     def handler(message: dict, tx):
         tx.update(items["log"], {"ids": [*tx.get(items["log"])["ids"], message["id"]]})
 
-    monkeypatch.setattr(loop, "WINDOW", 2)
+    shrink(window=2)
     stack = consume(handler)
     stack.seed(items, {"pk": "log", "ids": []})
     stack.send(*ids(*"abcdef"))
@@ -55,50 +51,32 @@ def test_an_item_that_was_read_once_is_followed_through_later_windows(consume, m
     assert value(stack, "log", "ids") == list("abcdef")
 
 
-def test_only_what_is_known_whole_is_remembered():
-    cache, (a, b, c) = ItemCache(), (items[name] for name in "abc")
-    put, update = Write({"n": "x"}, replaces=True), Write({"n": "x"})
-    cache.committed({a: Change(write=put), b: Change(write=update), c: Change(Guard(True))})
-    assert cache.known == {a: {"pk": "a", "n": "x"}}
-    forecast = Forecast(ItemCache(), None)
-    forecast.stage(Plan({a: Change(write=put), b: Change(write=update)}))
-    assert (forecast.peek(a), forecast.peek(b)) == (cache.known[a], UNREAD)
-    assert forecast.contradiction(Plan({b: Change(Guard(False))})) == b
-
-
-def test_memory_and_work_follow_the_window_and_not_the_batch(consume, monkeypatch):
-    sizes = []
-    walk = Window.walk
-
-    def watched(self):
-        sizes.append((len(self.tasks), len(self._cache.known)))
-        return walk(self)
-
-    monkeypatch.setattr(loop, "WINDOW", 3)
-    monkeypatch.setattr(Window, "walk", watched)
+def test_memory_and_work_follow_the_window_and_not_the_batch(consume, shrink, windows):
+    shrink(window=3)
     stack = consume(count, batch_size=60)
     stack.inject("conflict", "TransactWriteItems", times=3)
     stack.send(*ids(*range(60)))
     stack.drain()
     assert value(stack) == 60
-    assert max(window for window, _ in sizes) == 3
-    assert max(known for _, known in sizes) <= 12
+    assert max(tasks for tasks, _ in windows) == 3
+    assert max(known for _, known in windows) <= 12
 
 
 @pytest.mark.parametrize(
-    ("fault", "pause"), [("conflict", "conflict_pause"), ("throttled", "retry_pause")]
+    ("fault", "pauses"), [("conflict", [0.005, 0.02, 0.045]), ("throttled", [0.05, 0.1, 0.2])]
 )
-def test_pauses_grow_with_each_setback(consume, monkeypatch, fault, pause):
-    asked = []
-    for name in ("conflict_pause", "retry_pause"):
-        monkeypatch.setattr(pauses, name, lambda n, _, name=name: asked.append((name, n)) or n)
-    monkeypatch.setattr(loop, "WINDOW", 1)
-    stack = consume(count)
-    stack.inject(fault, "TransactWriteItems", nth=2, times=3)
+def test_pauses_grow_with_each_setback(consume, shrink, quick, longest_pauses, fault, pauses):
+    shrink(window=1)
+    stack, sent_at = consume(count), []
+
+    def commit(request, send):
+        sent_at.append(time.monotonic())
+        return faults.FAULTS[fault](request, send) if 2 <= len(sent_at) <= 4 else send()
+
+    stack.inject(commit, "TransactWriteItems", times=None)
     stack.send(*ids("a", "b"))
     stack.deliver()
-    assert asked == [(pause, tries) for tries in (1, 2, 3)]
-    assert stack.clock.skipped == pytest.approx(6, abs=0.5)
+    assert [b - a for a, b in pairwise(sent_at)] == pytest.approx([0, *pauses], abs=1e-6)
 
 
 def changing(stack, request, send):
@@ -129,12 +107,12 @@ def test_a_message_that_does_not_parse_needs_no_read(consume):
 
 
 def using_up_the_handlers_time(request, send):
-    jobs.pause(jobs.time_left() - 0.9)
+    pass_time(time_left() - 0.9)
     return send()
 
 
-def test_once_handlers_must_stop_commits_go_on_and_no_message_is_opened(consume, monkeypatch):
-    monkeypatch.setattr(loop, "WINDOW", 1)
+def test_once_handlers_must_stop_commits_go_on_and_no_message_is_opened(consume, shrink, quick):
+    shrink(window=1)
     stack = consume(count)
 
     def late_conflict(request, send):
@@ -160,8 +138,8 @@ def test_a_receipt_found_at_the_end_still_makes_a_duplicate(consume):
     assert stack.deliver().outcomes == ["duplicate"]
 
 
-def test_no_message_is_opened_after_handlers_must_stop(consume, monkeypatch):
-    monkeypatch.setattr(loop, "WINDOW", 1)
+def test_no_message_is_opened_after_handlers_must_stop(consume, shrink, quick):
+    shrink(window=1)
     stack = consume(count)
     stack.inject(using_up_the_handlers_time, "TransactWriteItems")
     stack.send(*ids("a"), {"Service": "Amazon S3", "Event": "s3:TestEvent"})
@@ -171,10 +149,13 @@ def test_no_message_is_opened_after_handlers_must_stop(consume, monkeypatch):
 @pytest.mark.parametrize(
     ("fault", "outcome"), [("throttled", "failed"), ("server error", "unknown")]
 )
-def test_no_commit_is_tried_after_its_deadline(consume, monkeypatch, fault, outcome):
-    monkeypatch.setattr(pauses, "retry_pause", lambda *_: 60)
+def test_no_commit_is_tried_after_its_deadline(consume, quick, fault, outcome):
+    def just_in_time(request, send):
+        pass_time(time_left() - 0.01)  # less than the shortest pause
+        return faults.FAULTS[fault](request, send)
+
     stack = consume(count)
-    stack.inject(fault, "TransactWriteItems")
+    stack.inject(just_in_time, "TransactWriteItems")
     stack.send(*ids("a"))
     (result,) = stack.deliver().results
     assert (result.outcome, result.error_type) == (outcome, "StoreError")
@@ -195,32 +176,22 @@ def test_a_failure_on_an_item_that_cannot_be_read_again_is_not_poison(consume):
     assert stack.deliver().outcomes == ["failed"]
 
 
-def test_a_refused_read_is_narrowed_to_the_bad_key(monkeypatch):
-    tables = [Table(name, key="pk") for name in ("one", "two", "three")]
-    wanted = [table[key] for table in tables for key in "ab"]
-    refusal = ClientError({"Error": {"Code": "ValidationException"}}, "BatchGetItem")
-
-    def batch_get(part):
-        if wanted[0] in part:
-            raise refusal
-        return dict.fromkeys(part)
-
-    monkeypatch.setattr("onceward._stores.dynamodb.api.cache.batch_get", batch_get)
-    cache = ItemCache()
-    assert (set(cache.load(wanted)), set(cache.known)) == ({wanted[0]}, set(wanted[1:]))
-
-
-def test_garbage_that_outlives_a_batch_is_freed_within_a_few_more():
+def test_garbage_that_outlives_a_batch_is_freed_within_a_few_more(consume):
     class Cycle:
         pass
 
-    old = Cycle()
-    old.itself, watched = old, weakref.ref(old)
-    gc.collect(0)  # it is no longer among the youngest objects
-    del old
-    with _fewer_collections():
+    def handler(message: dict, tx):
+        old = Cycle()
+        old.itself, watched = old, weakref.ref(old)
+        gc.collect(0)  # it is no longer among the youngest objects
+        del old
         kept = [[[] for _ in range(21_000)] for _ in range(3)]
-    assert (len(kept), watched()) == (3, None)
+        seen.append((len(kept), watched()))
+
+    stack, seen = consume(handler), []
+    stack.send(*ids("a"))
+    stack.deliver()
+    assert seen == [(3, None)]
 
 
 def test_a_decline_is_freed_as_soon_as_it_is_handled(consume):

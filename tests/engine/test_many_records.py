@@ -8,22 +8,30 @@ import pytest
 from pydantic import BaseModel, Field
 
 from onceward import Discard, Pause, Poison
-from onceward._core import deliveries, loop
-from onceward._core.decoding import records
-from onceward._core.pace import Pace
 from onceward._core.stored.failure_records import FailureRecord
-from onceward._stores.dynamodb.batching.window import Window
 from onceward.cli.dlq.letters import verdict_of
 from onceward.decoders import json_array
-from tests.support import append, count, delays, ids, items, receipts, record, remember, value
+from tests.support import (
+    append,
+    count,
+    delays,
+    ids,
+    items,
+    pass_time,
+    receipts,
+    record,
+    remember,
+    skip_to_the_alarm,
+    time_left,
+    value,
+)
 
 ARRAY = {"decode": json_array}
 
 
 @pytest.fixture(autouse=True)
-def small_window(monkeypatch):
-    monkeypatch.setattr(loop, "WINDOW", 8)
-    monkeypatch.setattr(deliveries, "KEPT", 2)
+def small_window(shrink):
+    shrink(window=8, sampled_receipts=2)
 
 
 def many(count, prefix=""):
@@ -38,28 +46,30 @@ def failure(stack):
 
 
 @pytest.fixture
-def time_for(monkeypatch):
-    """Makes each invocation run out of time once it has made this many runs."""
+def with_time_for(consume, quick):
+    """A stack whose handlers run out of time at the first commit after this many runs.
 
-    def limit(runs, handler=count):
+    Also returns the receive on which each run was made.
+    """
+
+    def start(runs, handler=count, **settings):
         made = []
 
         def counted(message: dict, tx):
-            made.append((message["id"], tx.message.receive_count))
+            made.append(tx.message.receive_count)
             handler(message, tx)
 
-        start = Pace.__init__
+        def commit(request, send):
+            response = send()
+            if made.count(made[-1]) >= runs:
+                pass_time(time_left() - 0.9)  # handlers must stop a second before commits
+            return response
 
-        def begin(self, *arguments):
-            start(self, *arguments)
-            self.began = len(made)
+        stack = consume(counted, **settings)
+        stack.inject(commit, "TransactWriteItems", times=None)
+        return stack, made
 
-        monkeypatch.setattr(Pace, "__init__", begin)
-        monkeypatch.setattr(Pace, "over", property(lambda self: len(made) - self.began >= runs))
-        counted.made = made
-        return counted
-
-    return limit
+    return start
 
 
 class Stamped(BaseModel):
@@ -143,9 +153,9 @@ def endless(body):
     ],
 )
 def test_a_body_that_does_not_decode_fails_alone_and_whole(
-    consume, monkeypatch, caplog, decode, outcome, error_type
+    consume, shrink, caplog, decode, outcome, error_type
 ):
-    monkeypatch.setattr(records, "MAX_DECODED", 5)
+    shrink(decoded_records=5)
     stack = consume(count, options={"decode": decode, "poison": KeyError, "max_payload_bytes": 999})
     stack.send("bad", "good")
     invocation = stack.deliver()
@@ -156,10 +166,13 @@ def test_a_body_that_does_not_decode_fails_alone_and_whole(
 
 def test_a_decode_that_hangs_is_interrupted(consume):
     def decode(body):
-        time.sleep(60 * (body == "h"))
+        if body == "h":
+            ring_soon = skip_to_the_alarm()
+            ring_soon()
+            time.sleep(60)
         return {"id": body}
 
-    stack = consume(count, options={"decode": decode}, timeout=1.5)
+    stack = consume(count, options={"decode": decode})
     stack.send("h", "a")
     hung, mate = stack.deliver().results
     assert (hung.error_type, mate.outcome) == ("HandlerTimeout", "committed")
@@ -182,13 +195,11 @@ def test_a_body_with_no_record_gets_a_receipt(consume):
 
 
 @pytest.mark.parametrize("concurrency", [1, 4])
-def test_the_window_and_the_failure_record_stay_small(consume, monkeypatch, concurrency):
-    sizes, walk = [], Window.walk
-    monkeypatch.setattr(Window, "walk", lambda self: sizes.append(len(self.tasks)) or walk(self))
+def test_the_window_and_the_failure_record_stay_small(consume, windows, concurrency):
     stack = consume(count, options=ARRAY | {"concurrency": concurrency})
     stack.send([*many(30), {"no": "key"}, *many(9, "x")])
     (result,) = stack.deliver().results
-    assert (result.outcome, value(stack), max(sizes)) == ("poison", 39, 8)
+    assert (result.outcome, value(stack), max(windows)[0]) == ("poison", 39, 8)
     assert result.reason.startswith("record 31 of 40: the message lacks its key")
     stored = failure(stack)
     assert (stored.records, stored.done, len(stored.receipts)) == (40, 39, 2)
@@ -196,9 +207,8 @@ def test_the_window_and_the_failure_record_stay_small(consume, monkeypatch, conc
     assert verdict.committed == "partly" and verdict.why.startswith("39 of its 40")
 
 
-def test_progress_is_kept_without_reading_what_is_done(consume, time_for):
-    handler = time_for(16)
-    stack = consume(handler, options=ARRAY)
+def test_progress_is_kept_without_reading_what_is_done(with_time_for):
+    stack, made = with_time_for(16, options=ARRAY)
     stack.send(many(40))
     first = stack.deliver()
     assert (first.outcomes, delays(first), failure(stack).done) == (["deferred"], [0], 16)
@@ -210,15 +220,15 @@ def test_progress_is_kept_without_reading_what_is_done(consume, time_for):
     sample = failure(stack).receipts.keys() & done  # the next failure record names it again
     later = stack.drain()
     assert [each.outcomes for each in later if each.outcomes] == [["deferred"], ["committed"]]
-    assert value(stack) == len(handler.made) == 40
+    assert value(stack) == len(made) == 40
     asked = b"".join(r.body for each in later for r in each.requests if r.service == "dynamodb")
     assert len(sample) == 2
     assert [one for one in done if asked.count(one.encode()) != (one in sample)] == []
 
 
-def test_progress_does_not_count_for_other_records(consume, time_for):
+def test_progress_does_not_count_for_other_records(with_time_for):
     file = many(20)
-    stack = consume(time_for(16), options={"decode": lambda body: file})
+    stack, _ = with_time_for(16, options={"decode": lambda body: file})
     stack.send("the file")
     stack.deliver()
     file[:4] = many(4, "new")
@@ -226,24 +236,24 @@ def test_progress_does_not_count_for_other_records(consume, time_for):
     assert value(stack) == 24
 
 
-def test_progress_outlives_a_receive_that_could_not_decode(consume, time_for):
+def test_progress_outlives_a_receive_that_could_not_decode(with_time_for):
     answers = [many(20), None]
-    stack = consume(time_for(16), options={"decode": lambda body: answers.pop(0)})
+    stack, _ = with_time_for(16, options={"decode": lambda body: answers.pop(0)})
     stack.send("the file")
     assert stack.deliver().outcomes + stack.deliver().outcomes == ["deferred", "failed"]
     assert failure(stack).done == 16
 
 
-def test_a_long_message_does_not_starve_its_mates(consume, time_for):
-    stack = consume(time_for(16), options=ARRAY)
+def test_a_long_message_does_not_starve_its_mates(with_time_for):
+    stack, _ = with_time_for(16, options=ARRAY)
     stack.send(many(40), many(3, "a"), ids("b"))
     assert stack.deliver().outcomes == ["deferred", "committed", "committed"]
 
 
 @pytest.mark.parametrize("concurrency", [1, 4])
-def test_fifo_records_stay_in_order_across_receives(consume, time_for, concurrency):
+def test_fifo_records_stay_in_order_across_receives(with_time_for, concurrency):
     options = ARRAY | {"concurrency": concurrency}
-    stack = consume(time_for(16, append), options=options, fifo=True, max_receives=10)
+    stack, _ = with_time_for(16, append, options=options, fifo=True, max_receives=10)
     stack.send(many(30), many(2, "a"), ids("b"))
     assert stack.deliver().outcomes == ["deferred", "held", "held"]
     stack.drain()

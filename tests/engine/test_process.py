@@ -11,8 +11,6 @@ import pytest
 from pydantic import BaseModel, Field
 
 from onceward import ConditionFailed, Consumer, Discard, Pause, Retry, SetupError
-from onceward._concurrency import pauses
-from onceward._core.stored.receipts import always_enabled
 from onceward.errors import HandlerTimeout, InvalidMessage, KeyReused, OutcomeUnknown
 from tests.support import count, items, stored, value
 
@@ -98,10 +96,9 @@ def test_a_decline_that_is_not_caught_is_raised_and_a_discard_is_returned(stack)
     assert made(handler).process({"id": "test"}) == "discarded"
 
 
-def test_an_unknown_outcome_says_so(stack, monkeypatch):
-    monkeypatch.setattr(pauses, "retry_pause", lambda *_: 0)
+def test_an_unknown_outcome_says_so(stack):
     stack.inject("server error", "TransactWriteItems", times=4, outside=True)
-    with pytest.raises(OutcomeUnknown):
+    with stack.clock.skipping_pauses(), pytest.raises(OutcomeUnknown):
         made().process({"id": "a"})
     stack.inject("reply lost", "TransactWriteItems", outside=True)
     assert (made().process({"id": "a"}), value(stack)) == ("committed", 1)
@@ -185,13 +182,23 @@ def test_from_a_running_event_loop(stack, handler):
     assert asyncio.run(serve()) == ["committed", "duplicate", "committed"]
 
 
-def test_powertools_switch_stays_hidden_until_the_last_caller_is_done(monkeypatch):
-    monkeypatch.setenv(name := "POWERTOOLS_IDEMPOTENCY_DISABLED", "1")
-    first, second = always_enabled(), always_enabled()
-    first.__enter__(), second.__enter__(), first.__exit__(None, None, None)
-    assert name not in os.environ
-    second.__exit__(None, None, None)
-    assert os.environ[name] == "1"
+def test_powertools_switch_stays_hidden_until_the_last_caller_is_done(stack, monkeypatch):
+    began, may_end = ({name: threading.Event() for name in "ab"} for _ in range(2))
+
+    def handler(message: dict, tx):
+        began[message["id"]].set()
+        assert may_end[message["id"]].wait(10)
+
+    monkeypatch.setenv(switch := "POWERTOOLS_IDEMPOTENCY_DISABLED", "1")
+    api, callers, seen = made(handler), {}, []
+    with ThreadPoolExecutor(2) as pool:
+        for name in "ab":
+            callers[name] = pool.submit(api.process, {"id": name})
+            assert began[name].wait(10)
+        for name in "ab":
+            may_end[name].set()
+            seen.append((callers[name].result(), os.environ.get(switch)))
+    assert seen == [("committed", None), ("committed", "1")]
 
 
 def test_a_request_without_its_body_or_its_header_is_invalid(stack):

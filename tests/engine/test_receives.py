@@ -11,10 +11,21 @@ import pytest
 from pydantic import BaseModel, field_validator
 
 from onceward import Pause, Retry
-from onceward._concurrency import jobs
 from onceward._sources.sqs import budget
 from onceward.local import faults
-from tests.support import append, count, delays, ids, inject, items, record, remember, value
+from tests.support import (
+    append,
+    count,
+    delays,
+    ids,
+    inject,
+    items,
+    pass_time,
+    record,
+    remember,
+    time_left,
+    value,
+)
 
 PROMISES = {5: 20 * 60, 10: 95 * 60}
 
@@ -60,7 +71,7 @@ def test_deferral_does_not_race_through_a_messages_receives(consume):
     """Each batch commits one fresh message first, and then has no time for the old one."""
 
     def handler(message: dict, tx):
-        jobs.pause(jobs.time_left() - 0.5)
+        pass_time(time_left() - 0.5)
 
     stack = consume(handler, max_receives=10)
     start = time.time()
@@ -77,7 +88,7 @@ def test_deferral_does_not_race_through_a_messages_receives(consume):
 def test_slow_readers_of_a_busy_item_all_commit(consume):
     def handler(message: dict, tx):
         level = tx.get(items["hot"])["n"]
-        jobs.pause(0.1)
+        pass_time(0.1)
         tx.put(items[str(message["id"])], {"level": level})
 
     rng, changes = random.Random(1), [0]
@@ -103,7 +114,7 @@ def test_a_reader_of_an_item_that_always_changes_does_not_hold_back_those_before
 
     def rival(request, send):
         stack.seed(items, {"pk": "hot", "n": value(stack, "hot") + 1})
-        jobs.pause(1)
+        pass_time(1)
         return send()
 
     stack = consume(handler, fifo=True)
@@ -179,7 +190,7 @@ def test_followers_of_a_failing_head_have_receives_of_their_own(consume, trouble
             raise KeyError
         if (trouble, message["id"], runs[1]) == ("retry", 1, 1):
             raise Retry(after=5)
-        jobs.pause(4 * (trouble == "slow"))
+        pass_time(4 * (trouble == "slow"))
         append(message, tx)
 
     stack = consume(handler, fifo=True, max_receives=10)
@@ -210,7 +221,7 @@ def test_a_head_is_told_of_its_last_attempt_even_though_receives_remain(consume)
 def throttle_hot(stack):
     def throttle(request, send):
         hot = ["'hot'" in str(action) for action in request.params["TransactItems"]]
-        jobs.pause(any(hot))
+        pass_time(any(hot))
         return (
             faults.cancelled(["ThrottlingError" if h else "None" for h in hot])
             if any(hot)

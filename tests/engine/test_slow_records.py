@@ -3,9 +3,6 @@
 The clock is moved by hand, so nothing here waits.
 """
 
-import signal
-import time
-
 import pytest
 from pydantic import BaseModel, field_validator
 
@@ -13,25 +10,10 @@ from onceward.decoders import json_array
 from tests.support import count, ids, value
 
 
-@pytest.fixture
-def spend(monkeypatch):
-    """Like `time.sleep` on the main thread: the alarm rings if it is due meanwhile."""
-    real, skipped = time.monotonic, [0.0]
-    monkeypatch.setattr(time, "monotonic", lambda: real() + skipped[0])
-
-    def spend(seconds):
-        alarm = signal.getitimer(signal.ITIMER_REAL)[0]
-        skipped[0] += min(seconds, alarm + 0.001)
-        if alarm < seconds:
-            signal.raise_signal(signal.SIGALRM)
-
-    return spend
-
-
 @pytest.mark.parametrize("fifo", [False, True])
-def test_slow_decodes_leave_time_for_handlers(consume, spend, fifo):
+def test_slow_decodes_leave_time_for_handlers(consume, work, fifo):
     def decode(body):
-        spend(4)
+        work(4)
         return json_array(body)
 
     stack = consume(count, options={"decode": decode}, timeout=30, fifo=fifo)
@@ -56,17 +38,17 @@ def validated(wait):
     return handler
 
 
-def test_slow_validators_leave_time_for_handlers(consume, spend):
-    stack = consume(validated(lambda name: spend(2)), options={"decode": json_array}, timeout=30)
+def test_slow_validators_leave_time_for_handlers(consume, work):
+    stack = consume(validated(lambda name: work(2)), options={"decode": json_array}, timeout=30)
     stack.send(ids(*"abcdefghijklmnopqrst"))
     assert stack.deliver().outcomes == ["deferred"]
     assert value(stack) >= 10
 
 
 @pytest.mark.parametrize("in_validator", [False, True])
-def test_a_record_that_hangs_does_not_stop_the_others(consume, spend, in_validator):
+def test_a_record_that_hangs_does_not_stop_the_others(consume, work, in_validator):
     def wait(name):
-        spend(999 * (name == "hangs"))
+        work(999 * (name == "hangs"))
 
     def handler(message: dict, tx):
         wait(message["id"])
@@ -82,9 +64,9 @@ def test_a_record_that_hangs_does_not_stop_the_others(consume, spend, in_validat
     assert value(stack) == 3
 
 
-def test_a_slow_record_gets_all_the_time_once_the_others_are_done(consume, spend):
+def test_a_slow_record_gets_all_the_time_once_the_others_are_done(consume, work):
     def handler(message: dict, tx):
-        spend(24 * (message["id"] == "slow"))
+        work(24 * (message["id"] == "slow"))
         count(message, tx)
 
     stack = consume(handler, timeout=30)
@@ -92,10 +74,10 @@ def test_a_slow_record_gets_all_the_time_once_the_others_are_done(consume, spend
     assert [each.outcomes for each in stack.drain() if each.outcomes] == [["failed"], ["committed"]]
 
 
-def test_a_slow_decode_is_no_excuse_for_a_handler_that_hangs(consume, spend):
+def test_a_slow_decode_is_no_excuse_for_a_handler_that_hangs(consume, work):
     def handler(message: dict, tx):
-        spend(999)
+        work(999)
 
-    stack = consume(handler, options={"decode": lambda body: spend(10) or body}, timeout=30)
+    stack = consume(handler, options={"decode": lambda body: work(10) or body}, timeout=30)
     stack.send({"id": "a"})
     assert stack.deliver().results[0].error_type == "HandlerTimeout"

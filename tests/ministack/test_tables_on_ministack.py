@@ -11,7 +11,7 @@ from boto3.dynamodb.conditions import Key
 from benchmarks.gateway import Gateway
 from benchmarks.loopback import serving
 from onceward import Consumer, Table
-from onceward._aws import sdk
+from tests.support import forget_clients
 from tests.tables import differential
 from tests.tables.differential import create, deliver
 
@@ -32,10 +32,10 @@ def ministack(monkeypatch):
         monkeypatch.setenv("AWS_ENDPOINT_URL", gateway.url)
         monkeypatch.setenv("IDEMPOTENCY_TABLE", "idempotency")
         monkeypatch.setattr(boto3, "DEFAULT_SESSION", None)
-        sdk.reset()
+        forget_clients()
         create("idempotency", "id")
         yield
-        sdk.reset()
+        forget_clients()
 
 
 @pytest.mark.parametrize(("version", "seeds"), [(None, range(60)), ("version", range(60, 90))])

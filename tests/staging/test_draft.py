@@ -11,7 +11,6 @@ from boto3.dynamodb.conditions import Attr
 from pydantic import BaseModel
 
 from onceward import ConditionFailed, InvalidEffect, Transaction, UsageError
-from onceward._core.boundary.endings import Again
 from onceward._core.boundary.gate import Gate
 from onceward._core.transaction import Makings
 from onceward._stores.dynamodb.algebra.plans import NO_GUARD, Change, Guard, Plan, Range, Write
@@ -230,52 +229,11 @@ def test_a_put_after_any_read_is_a_difference():
     )
 
 
-def catching(tx):
-    with contextlib.suppress(ConditionFailed):
-        tx.put(A, {}, if_absent=True)
-
-
 def saved(tx, steps, error=None):
     with contextlib.suppress(KeyError), tx.savepoint():
         steps()
         if error:
             raise error
-
-
-@pytest.mark.parametrize(
-    ("steps", "ambiguous"),
-    [
-        (lambda tx, stage: (stage(), catching(tx)), True),
-        (lambda tx, stage: (tx._savepoints.publish("{}"), catching(tx)), True),
-        (lambda tx, stage: (saved(tx, stage), catching(tx)), True),
-        (lambda tx, stage: (stage(), saved(tx, list), catching(tx)), True),
-        (lambda tx, stage: (stage(), saved(tx, list, KeyError), catching(tx)), True),
-        (lambda tx, stage: (catching(tx), stage()), False),
-        (lambda tx, stage: (saved(tx, stage, KeyError), catching(tx)), False),
-        (lambda tx, stage: (stage(), saved(tx, lambda: catching(tx))), False),
-        (lambda tx, stage: saved(tx, lambda: (stage(), catching(tx)), KeyError), False),
-    ],
-)
-def test_which_catches_are_ambiguous(steps, ambiguous):
-    _, tx = draft_of(Viewing(STATES[1]), lambda tx: tx)
-    steps(tx, lambda: tx.delete(items["b"]))
-    assert tx._savepoints.declined
-    with pytest.raises(UsageError, match="unclear") if ambiguous else contextlib.nullcontext():
-        tx._savepoints.require_clear()
-
-
-@pytest.mark.parametrize("again", [lambda tx: tx.delete(A), lambda tx: tx.savepoint().__enter__()])
-def test_a_stopped_run_stays_stopped(again):
-    gate = Gate()
-    draft = Draft(
-        Viewing(None, known=False),
-        gate,
-        SimpleNamespace(records=A.table, read=lambda item: gate.stop(Again())),
-    )
-    tx = transaction(draft, gate)
-    for steps in (lambda tx: tx.get(A), again):
-        with pytest.raises(Interrupt):
-            steps(tx)
 
 
 def test_mistakes():

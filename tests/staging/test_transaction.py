@@ -1,5 +1,6 @@
 """Rule 5, and each operation of a transaction."""
 
+import contextlib
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from decimal import Decimal
@@ -11,7 +12,8 @@ from boto3.dynamodb.conditions import Attr
 from boto3.dynamodb.types import Binary
 from pydantic import BaseModel
 
-from onceward import ConditionFailed, Table, UsageError
+from onceward import ConditionFailed, Queue, Table, UsageError
+from onceward.errors import Interrupt
 from tests.support import (
     count,
     debit,
@@ -357,3 +359,63 @@ def test_a_wrapped_async_handler_commits_nothing(consume, work):
     stack = consume(handler)
     stack.send(*ids("m"))
     assert stack.deliver().results[0].error_type == "UsageError"
+
+
+def catching(tx):
+    with contextlib.suppress(ConditionFailed):
+        tx.put(items["a"], {}, if_absent=True)
+
+
+def saved(tx, steps, error=None):
+    with contextlib.suppress(KeyError), tx.savepoint():
+        steps()
+        if error:
+            raise error
+
+
+NEWS = Queue("https://sqs.us-east-1.amazonaws.com/123456789012/news")
+
+
+@pytest.mark.parametrize(
+    ("steps", "ambiguous"),
+    [
+        (lambda tx, stage: (stage(), catching(tx)), True),
+        (lambda tx, stage: (tx.publish(NEWS, {}), catching(tx)), True),
+        (lambda tx, stage: (saved(tx, stage), catching(tx)), True),
+        (lambda tx, stage: (stage(), saved(tx, list), catching(tx)), True),
+        (lambda tx, stage: (stage(), saved(tx, list, KeyError), catching(tx)), True),
+        (lambda tx, stage: (catching(tx), stage()), False),
+        (lambda tx, stage: (saved(tx, stage, KeyError), catching(tx)), False),
+        (lambda tx, stage: (stage(), saved(tx, lambda: catching(tx))), False),
+        (lambda tx, stage: saved(tx, lambda: (stage(), catching(tx)), KeyError), False),
+    ],
+)
+def test_which_catches_are_ambiguous(consume, steps, ambiguous):
+    def handler(message: dict, tx):
+        steps(tx, lambda: tx.delete(items["b"]))
+
+    stack = consume(handler)
+    stack.seed(items, {"pk": "a", "n": 1})
+    stack.send(*ids("m"))
+    (result,) = stack.deliver().results
+    assert (result.outcome == "committed", "unclear" in str(result.reason)) == (
+        not ambiguous,
+        ambiguous,
+    )
+    assert stack.item(items, "a") == {"pk": "a", "n": 1}
+
+
+@pytest.mark.parametrize(
+    "again", [lambda tx: tx.delete(items["b"]), lambda tx: tx.savepoint().__enter__()]
+)
+def test_a_stopped_run_stays_stopped(consume, work, again):
+    def handler(message: dict, tx):
+        for step in (lambda tx: work(1e6), again):
+            try:
+                step(tx)
+            except Interrupt:
+                stopped.append(step)
+
+    stack, stopped = consume(handler), []
+    stack.send(*ids("m"))
+    assert (stack.deliver().outcomes, len(stopped)) == (["failed"], 2)

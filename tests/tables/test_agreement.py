@@ -9,10 +9,9 @@ from types import SimpleNamespace
 import pytest
 
 from onceward import Consumer, Table
-from onceward._aws import sdk
-from onceward._stores.dynamodb.algebra import items
 from onceward.errors import SetupError, StoreError
 from onceward.local import Response
+from tests.support import Memory
 
 PLAIN = Table("shop", key="pk", sort_key="sk")
 QUERIED, VERSIONED = replace(PLAIN, queried=True), replace(PLAIN, version="v")
@@ -34,8 +33,7 @@ class Process:
     """A function's process, which keeps what it has learnt apart from the others in this test."""
 
     def __init__(self, name, table, *steps, function=None):
-        self.consumer, self.cache = Consumer(name), {}
-        self.tables = {table} - {None}
+        self.consumer, self.memory = Consumer(name), Memory(*{table} - {None})
         self.context = SimpleNamespace(
             function_name=function or name, get_remaining_time_in_millis=lambda: 30_000
         )
@@ -47,9 +45,7 @@ class Process:
                     step(tx, table)
 
     def run(self):
-        with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(sdk, "cache", self.cache)
-            patch.setattr(items, "guarded", self.tables)
+        with self.memory.in_use():
             try:
                 return self.consumer.process({"id": next(_ids)}, self.context)
             except (SetupError, StoreError) as error:
@@ -146,7 +142,7 @@ def test_a_second_table_object_in_one_process_is_not_a_rollback(stack, guarded):
 def test_nor_is_it_if_a_new_process_uses_that_object_first(stack, guarded):
     assert Process("orders", guarded, read).run() == "committed"
     cold = Process("orders", PLAIN, write)
-    cold.tables = items.guarded
+    cold.memory = Memory.with_every_table()
     assert "in every writer" in cold.run()
 
 

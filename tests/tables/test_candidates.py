@@ -7,7 +7,6 @@ import pytest
 from boto3.dynamodb.conditions import Key
 
 from onceward import Table
-from onceward._core import loop
 from onceward.local import Response
 from tests.support import ids, inject, items, transactions
 
@@ -99,7 +98,7 @@ def test_every_booking_finds_a_seat_while_the_index_lags(consume, handler):
     ],
 )
 def test_a_write_that_committed_before_anyone_asked_counts_while_the_index_lags(
-    run, monkeypatch, step, expected
+    run, shrink, step, expected
 ):
     def look(tx):
         found[:] = (item.key["id"] for item in tx.candidates(seats, "by-status", FREE))
@@ -108,7 +107,7 @@ def test_a_write_that_committed_before_anyone_asked_counts_while_the_index_lags(
         add_index(stack)
         freeze_index(stack)
 
-    monkeypatch.setattr(loop, "WINDOW", 1)
+    shrink(window=1)
     found, seed = [], [*free(*"bc"), {"id": "z", "status": "taken", "rank": "a"}]
     run(seats, seed, step, look, before=before, fifo=True)
     assert found == [*expected]

@@ -87,27 +87,24 @@ def test_only_one_concurrent_caller_gets_the_last_place(consume, with_tx):
 
 @pytest.mark.filterwarnings("ignore::onceward.testing.UnguardedRead")
 def test_a_read_that_bypasses_tx_gives_way_to_a_commit_whose_reply_was_lost(consume):
-    has_read, retried = threading.Event(), threading.Event()
+    has_read, settled = threading.Event(), threading.Event()
 
     def handler(message: dict, tx):
         if message["id"] == "writer":
             assert has_read.wait(10)
             tx.put(items["source"], {})
+        elif message["id"] == "follower":  # its call waits until the writer is known to be done
+            tx.call("tell", lambda idempotency_key: settled.set())
         else:
             found = table.get_item(Key={"pk": "source"})
             has_read.set()
-            assert retried.wait(10)
+            assert settled.wait(10)
             tx.put(items["copy"], {"found": "Item" in found})
 
-    def retry(request, send):
-        response = send()
-        threading.Timer(0.1, retried.set).start()  # so that the writer has left the line
-        return response
-
-    stack = consume(handler, options={"concurrency": 2})
+    stack = consume(handler, options={"concurrency": 2}, fifo=True)
     table = boto3.resource("dynamodb").Table("items")
     stack.inject("reply lost", "TransactWriteItems")
-    stack.inject(retry, "TransactWriteItems", nth=2)
-    stack.send(*ids("writer", "reader"))
-    assert stack.deliver().outcomes == ["committed"] * 2
+    stack.send(*ids("writer", "follower"), group="g")
+    stack.send(*ids("reader"), group="h")
+    assert stack.deliver().outcomes == ["committed"] * 3
     assert stack.item(items, "copy")["found"] is True

@@ -1,13 +1,12 @@
 """Nested attributes, lists and sets."""
 
 import threading
-import time
 
 import pytest
 from boto3.dynamodb.conditions import Attr
 
 from onceward import ConditionFailed, Table
-from tests.support import ids, operations, outside, transactions
+from tests.support import commit_of, ids, operations, outside, transactions
 
 things = Table("things", key="pk")
 A = things["a"]
@@ -118,25 +117,27 @@ def test_only_one_concurrent_caller_gets_the_last_unit(consume, take):
     [lambda tx: tx.add_to_set(A, "tags", ["y"]), lambda tx: tx.add(A, ("totals", "eur"), 1)],
 )
 def test_a_mate_that_needs_no_read_does_not_spoil_a_call(consume, spoil):
-    calling, staged = threading.Event(), threading.Event()
+    """The witness gets the mate's place, so the mate has had its chance when that commits."""
+    calling = threading.Event()
 
     def charge(idempotency_key):
         calling.set()
-        staged.wait(5)
-        time.sleep(0.05)  # the mate could commit in this time, if it were let
+        assert witnessed.wait(10)
 
     def handler(message: dict, tx):
         if message["id"] == "mate":
-            calling.wait(5)
+            assert calling.wait(10)
             spoil(tx)
-            staged.set()
+        elif message["id"] == "witness":
+            tx.put(things["witness"], {})
         elif (item := tx.get(A))["tags"] == {"x"} and item["totals"]["eur"] == 1:
             tx.call("charge", charge)
 
     stack = consume(handler, things, options={"concurrency": 2})
     stack.seed(things, *SEED)
-    stack.send(*ids("mate", "caller"))
-    assert stack.deliver().outcomes == ["committed"] * 2
+    witnessed = commit_of(stack, "witness")
+    stack.send(*ids("mate", "caller", "witness"))
+    assert stack.deliver().outcomes == ["committed"] * 3
 
 
 def test_hundreds_of_nested_adds_leave_the_items_other_attributes_to_other_writers(run):

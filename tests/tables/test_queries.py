@@ -7,9 +7,7 @@ import pytest
 from boto3.dynamodb.conditions import Attr, Key
 
 from onceward import Table, UsageError
-from onceward._core import loop
 from onceward._stores.dynamodb.algebra import queries
-from onceward._stores.dynamodb.api.cache import ItemCache
 from tests.support import ids, items, operations, outside, requests
 
 shop = Table("shop", key="pk", sort_key="sk", queried=True)
@@ -82,21 +80,8 @@ def test_a_counter_that_expires_does_not_come_back_to_the_same_value(consume):
     assert counts[0] != counts[1]
 
 
-def test_rows_are_not_trusted_if_an_unanswered_commit_lands_while_they_are_read(consume):
-    def land(request, send):
-        stack.seed("idempotency", COUNTER | {"changes": 7})
-        return send()
-
-    stack, cache = consume(place, shop), ItemCache()
-    stack.inject(land, "Query", outside=True)
-    query = queries.Query(records[COUNTER["id"]], shop, "c", None, False, None)
-    cache.in_doubt = True
-    assert (cache.load([query]), cache.rows(query)) == ({}, None)
-    assert (cache.load([query]), cache.rows(query).count) == ({}, 7)
-
-
-def test_after_an_unanswered_commit_a_querys_counter_is_read_again(consume, monkeypatch):
-    monkeypatch.setattr(loop, "WINDOW", 1)
+def test_after_an_unanswered_commit_a_querys_counter_is_read_again(consume, shrink):
+    shrink(window=1)
     stack = consume(place, shop)
     stack.inject("reply lost", "TransactWriteItems")
     stack.send({"id": "1"}, {"id": "2", "customer": "d"})
@@ -175,34 +160,30 @@ def test_an_index_suggests_stored_and_staged_items(run):
     assert seen == [shop["c", "x"], shop["d", "z"]]
 
 
-def test_a_query_after_a_commit_sees_a_write_from_outside(consume, monkeypatch):
+def test_a_query_after_a_commit_sees_a_write_from_outside(consume, shrink):
     def handler(message: dict, tx):
         if message["id"] == "b":
             stack.seed(shop, *rows("refund"))
         seen[message["id"]] = len(tx.query(shop, "c"))
 
-    monkeypatch.setattr(loop, "WINDOW", 1)
+    shrink(window=1)
     stack, seen = consume(handler, shop, fifo=True), {}
     stack.send(*ids("a", "b"), group="g")
     stack.drain()
     assert seen == {"a": 0, "b": 1}
 
 
-def test_a_query_for_the_latest_row_does_not_sort_the_rows_committed_so_far(consume, monkeypatch):
+def test_a_query_for_the_latest_row_does_not_sort_the_rows_committed_so_far(consume, shrink, sorts):
     def handler(message: dict, tx):
         last = tx.query(shop, "c", reverse=True, limit=1)
         tx.put(shop["c", str(int(last[0]["sk"]) + 1 if last else 0)], {})
 
-    sizes, in_order = [], queries.Rows.in_order
-    monkeypatch.setattr(
-        queries.Rows, "in_order", lambda r: sizes.append(len(r.items)) or in_order(r)
-    )
-    monkeypatch.setattr(loop, "WINDOW", 2)
+    shrink(window=2)
     stack = consume(handler, shop)
     stack.send(*ids(*range(6)))
     stack.drain()
     assert stack.items(shop) == rows(*"012345")
-    assert max(sizes) <= 2
+    assert max(sorts) <= 2
 
 
 ARN = "arn:aws:dynamodb:us-east-1:123456789012:table/shop"

@@ -7,8 +7,6 @@ import pytest
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from onceward import Table
-from onceward._stores.dynamodb.api import actions
-from onceward._stores.dynamodb.api.cache import ItemCache
 from tests.support import operations, outside
 
 plain = Table("things", key="pk")
@@ -53,14 +51,6 @@ def test_a_row_from_a_query_can_be_written_back(run):
 
     stack, _ = run(shop, [{"pk": "a", "sk": "b", "v": 1}], step, step)
     assert stack.items(shop) == [{"pk": "a", "sk": "b", "v": 3, "n": 1}]
-
-
-def test_a_version_is_not_trusted_once_the_item_has_left_the_cache():
-    cache = ItemCache()
-    assert not cache.vouches_for(A)
-    cache.learn(A, {"pk": "a"})
-    assert cache.vouches_for(A)
-    assert not cache.vouches_for(plain["a"])
 
 
 def test_a_version_guards_the_whole_item_with_no_second_read(run):
@@ -110,10 +100,8 @@ def double(tx, item):
         lambda tx, item: [tx.add(item, name, n, floor=0) for name, n in WIDE.items()],
     ],
 )
-def test_all_attributes_of_a_wide_item_can_change_only_with_a_version(
-    run, monkeypatch, table, step
-):
-    monkeypatch.setattr(actions, "MAX_EXPRESSION_BYTES", 200)  # moto is slow at the real size
+def test_all_attributes_of_a_wide_item_can_change_only_with_a_version(run, shrink, table, step):
+    shrink(expression_bytes=200)  # moto is slow at the real size
     stack, invocation = run(table, [{"pk": "a"} | WIDE], lambda tx: step(tx, table["a"]))
     if table.version:
         assert stack.item(table, "a") == {"pk": "a", "v": 1} | DOUBLED

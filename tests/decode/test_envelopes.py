@@ -46,6 +46,16 @@ def test_attributes_are_the_same_with_and_without_raw_delivery(consume):
     assert [item["tenant"] for item in stack.items(items)] == ["t", "t"]
 
 
+def test_a_binary_attribute_of_a_notification_arrives_as_bytes(consume):
+    def handler(message: dict, tx):
+        tx.put(items[message["id"]], tx.message.attributes)
+
+    stack = consume(handler)
+    stack.send(sns('{"id": "a"}', raw="YQ==").replace('"String"', '"Binary"'))
+    stack.drain()
+    assert stack.item(items, "a")["raw"] == b"a"
+
+
 def test_the_envelope_can_give_the_type_and_the_key(onceward):
     consumer = Consumer("test", type_field="detail_type()")
     consumer.handler(type="Paid", key="event_id()")(count)

@@ -1,12 +1,15 @@
-"""Finds the messages inside what SNS, EventBridge and S3 put on a queue."""
+"""Finds the messages inside what SNS, EventBridge and S3 put on a queue.
+
+To add an envelope, write the function that opens it, and give it a row in `ENVELOPES` at the end.
+"""
 
 from __future__ import annotations
 
 import base64
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from aws_lambda_powertools.utilities.data_classes import EventBridgeEvent
 from aws_lambda_powertools.utilities.data_classes.sns_event import SNSMessage
@@ -18,10 +21,19 @@ from onceward.errors import InvalidMessage
 
 MAX_RECORDS = 1000
 MAX_ENVELOPES = 4
-_SNS_FIELDS = {"Type", "TopicArn", "MessageId", "Message"}
-_EVENTBRIDGE_FIELDS = {"id", "source", "detail-type", "detail"}
 MALFORMED = (AttributeError, LookupError, TypeError, ValueError)
 IS_MALFORMED = "its envelope or attributes are malformed"
+
+
+class Envelope(NamedTuple):
+    """A kind of JSON object that is put around a message on its way to us."""
+
+    field: str  # the one that holds the message
+    fill: Callable[[Payload], Any]  # what that field has, if it holds this payload and no other
+    # If a body is such an envelope, this gives the payload what is inside, and returns True.
+    open: Callable[[Payload], bool] | None = None
+    model: str | None = None  # of Powertools' parser, for a handler that wants the whole envelope
+    marker: str | None = None  # another field that this model requires, and few messages have
 
 
 @dataclass(slots=True)
@@ -37,8 +49,7 @@ class Payload:
     detail_type: str | None = None
     source: str | None = None  # an EventBridge event's
     size: int = 0  # roughly, in characters
-    # Outermost first, each with the name of its field that holds the rest.
-    envelopes: tuple[tuple[str, Mapping[str, Any]], ...] = ()
+    envelopes: tuple[tuple[Envelope, Mapping[str, Any]], ...] = ()  # outermost first
     stated: Any = None  # of a message that was given as a model: the value without its defaults
     original: Any = None  # of such a message: what `value` was written from
 
@@ -68,16 +79,14 @@ class Payload:
             envelopes=self.envelopes,
         )
 
-    def inside(self, wanted: str | None) -> Any:
-        """The envelope with this field, holding this payload and no other. None if it had none."""
-        inner = Payload("", value=self.value, text=self.text)
-        for name, envelope in reversed(self.envelopes):
-            if name == "Records":
-                content: Any = [inner.value]
-            else:
-                content = inner.value if name == "detail" else inner.as_text()
-            inner = Payload("", value={**envelope, name: content})
-            if name == wanted:
+    def inside(self, wanted: Envelope) -> Any:
+        """Its envelope of this kind, holding this payload and no other. None if it had none."""
+        if isinstance(self.value, dict) and self.value.keys() >= {wanted.field, wanted.marker}:
+            return None  # a forwarder has sent a whole envelope as its body, so that one is meant
+        inner = self
+        for kind, envelope in reversed(self.envelopes):
+            inner = Payload("", value={**envelope, kind.field: kind.fill(inner)})
+            if kind is wanted:
                 return inner.value
         return None
 
@@ -104,7 +113,12 @@ def open_into(payload: Payload, text: str) -> None:
     payload.read(text)
     try:
         for _ in range(MAX_ENVELOPES):
-            if not (_open_sns(payload) or _open_eventbridge(payload)):
+            outer = payload.value
+            for kind in ENVELOPES if isinstance(outer, dict) else ():
+                if kind.open and kind.field in outer and kind.open(payload):
+                    payload.envelopes += ((kind, outer),)
+                    break
+            else:
                 break
     except MALFORMED:
         raise InvalidMessage(IS_MALFORMED) from None
@@ -119,27 +133,22 @@ def binary(text: Any) -> bytes:
         raise InvalidMessage("a binary attribute is not Base64") from None
 
 
-def _has(payload: Payload, names: set[str]) -> bool:
-    return isinstance(payload.value, dict) and names <= payload.value.keys()
-
-
 def _open_sns(payload: Payload) -> bool:
-    if not _has(payload, _SNS_FIELDS):
+    if not payload.value.keys() >= {"Type", "TopicArn", "MessageId"}:
         return False
     notification = SNSMessage(payload.value)
     if notification.get_type != "Notification" or not isinstance(notification.message, str):
         return False
     for name, value in (notification.get("MessageAttributes") or {}).items():
-        binary = value["Type"] == "Binary"
-        payload.attributes[name] = binary(value["Value"]) if binary else value["Value"]
+        is_binary = value["Type"] == "Binary"
+        payload.attributes[name] = binary(value["Value"]) if is_binary else value["Value"]
     payload.event_id = notification.message_id
-    payload.envelopes += (("Message", payload.value),)
     payload.read(notification.message)
     return True
 
 
 def _open_eventbridge(payload: Payload) -> bool:
-    if not _has(payload, _EVENTBRIDGE_FIELDS):
+    if not payload.value.keys() >= {"id", "source", "detail-type"}:
         return False
     event = EventBridgeEvent(payload.value)
     payload.event_id, payload.detail_type = event.get_id, event.detail_type
@@ -147,7 +156,6 @@ def _open_eventbridge(payload: Payload) -> bool:
         if str(resource).startswith(outgoing.ID_RESOURCE):
             payload.event_id = resource.removeprefix(outgoing.ID_RESOURCE)
     payload.source = event.source
-    payload.envelopes += (("detail", payload.value),)
     payload.value, payload.text = event.detail, None
     return True
 
@@ -168,9 +176,20 @@ def split(payload: Payload) -> list[Payload]:
     for part, record in zip(payloads, records, strict=True):
         part.value, part.size = record, payload.size // len(records)
         part.detail_type = part.source = None  # a record is judged alike by whichever road it came
-        part.envelopes += (("Records", body),)
+        part.envelopes += ((_S3, body),)
     return payloads
 
 
 def _is_from_s3(record: Any) -> bool:
     return isinstance(record, dict) and record.get("eventSource") == "aws:s3"
+
+
+# A source puts its own record around each payload, and `split` opens S3's, which can hold several.
+SQS_RECORD = Envelope("body", Payload.as_text, model="SqsRecordModel", marker="receiptHandle")
+_S3 = Envelope("Records", lambda inner: [inner.value], model="S3Model", marker="Records")
+ENVELOPES = (
+    SQS_RECORD,
+    Envelope("Message", Payload.as_text, _open_sns, "SnsNotificationModel", "TopicArn"),
+    Envelope("detail", lambda inner: inner.value, _open_eventbridge, "EventBridgeModel", "time"),
+    _S3,
+)

@@ -97,9 +97,7 @@ class Handler:
         """What the annotation is validated against."""
         if self._kind is str:
             return payload.as_text()
-        # A forwarder may send a whole envelope as its body. Then that is the one to validate.
-        wanted = self._envelope and not forms.is_envelope(payload.value, self._envelope)
-        if wanted and (envelope := payload.inside(self._envelope)) is not None:
+        if self._envelope and (envelope := payload.inside(self._envelope)) is not None:
             return envelope
         if payload.not_json and not self._unpacks:
             raise payload.not_json

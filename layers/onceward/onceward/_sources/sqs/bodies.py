@@ -17,7 +17,7 @@ def opened(record: Mapping[str, Any]) -> Payload:
     """What is inside its envelopes. It may be a pointer."""
     if len(record["body"]) > MAX_CHARACTERS:
         raise InvalidMessage("the body is larger than 1 MiB")
-    payload = Payload(record["messageId"], envelopes=(("body", record),))
+    payload = Payload(record["messageId"], envelopes=((envelopes.SQS_RECORD, record),))
     try:
         for name, value in (record.get("messageAttributes") or {}).items():
             binary = is_binary(value)

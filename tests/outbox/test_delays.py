@@ -8,7 +8,9 @@ import pytest
 import time_machine
 
 from onceward import Bus, Consumer, Queue, Topic
-from onceward._outbox import delays, outgoing
+from onceward._outbox import outgoing
+from onceward._stores.dynamodb.api.layout import RecordTable
+from onceward._stores.dynamodb.schedules import Schedules
 from onceward.local import StackError
 from onceward.local.services import scheduler
 from tests.support import count, ids, items, outside, value
@@ -18,7 +20,8 @@ OWN, PLAIN, FIFO = (Queue(SQS + name) for name in ("local-queue", "out", "out.fi
 TOPIC, BUS = Topic("arn:aws:sns:us-east-1:123456789012:news"), Bus("events")
 OPTIONS = {PLAIN: {}, FIFO: {"group": "g"}, TOPIC: {}, BUS: {"detail_type": "Due"}}
 HOUR = timedelta(hours=1)
-NO_ROLE = {delays.ROLE_VARIABLE: ""}
+ROLE_VARIABLE = "ONCEWARD_SCHEDULER_ROLE_ARN"
+NO_ROLE = {ROLE_VARIABLE: ""}
 
 
 @pytest.fixture
@@ -37,7 +40,6 @@ def publishing(consume):
 
 def settle(stack):
     """Deliver what is ready now. Unlike `drain`, this never moves the clock."""
-    time.sleep(0.002)  # the local queue shows a message from the next millisecond
     while stack.poll():
         pass
 
@@ -129,6 +131,7 @@ def test_a_time_that_has_passed_means_now_and_a_delay_holds_no_other_message_bac
         tx.publish(FIFO, "now", group="g", after=timedelta(0))
 
     stack = publishing(steps)
+    stack.clock.advance(0.002)  # the local queue shows a message from the next millisecond
     settle(stack)
     assert stack.waiting(FIFO) == ["past", "now"]
 
@@ -164,7 +167,7 @@ def test_a_relay_that_runs_again_finds_its_schedule(publishing):
 
 def test_stacks_that_share_an_account_do_not_share_a_schedule():
     message = outgoing.Outgoing("f" * 32 + "-100000000", "sns", TOPIC.arn, "x", due=1)
-    names = {delays.entry_of(message, delays.Scheduler(table, "r"))["name"] for table in "ab"}
+    names = {Schedules(RecordTable(table), "r").entry(message)["name"] for table in "ab"}
     assert len(names) == 2
     assert max(map(len, names)) <= 64
 
@@ -179,7 +182,7 @@ def test_without_a_role_only_what_needs_a_schedule_is_parked(publishing):
     stack.drain(parked=1)
     assert sorted(each.body for each in stack.published()) == ["now", "soon"]
     assert stack.parked()[0]["reason"] == "NoSchedulerRole"
-    assert delays.ROLE_VARIABLE in stack.invocations[-1].output
+    assert ROLE_VARIABLE in stack.invocations[-1].output
 
 
 def test_drain_skips_a_short_delay_and_leaves_a_long_one_to_the_clock(publishing):

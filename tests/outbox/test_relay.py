@@ -34,7 +34,7 @@ def stack(onceward, monkeypatch, request):
 
 
 def message(name, target=PLAIN, **fields):
-    service = {TOPIC: "sns", "bus": "events", "no-bus": "events"}.get(target, "sqs")
+    service = {"https": "sqs", "arn": "sns"}.get(target.partition(":")[0], "events")
     if service == "events":
         fields |= {"source": "shop", "detail_type": "Sold"}
     fields.setdefault("body", json.dumps({"name": name, "card": SECRET}))
@@ -153,6 +153,35 @@ def test_eventbridge_s_failed_entries_are_retried(stack, code):
     stack.inject(reply, "PutEvents", outside=True)
     assert relay(event([message("a", "bus")])) == []
     assert [request.status for request in sends(stack, "PutEvents")] == [None, 200]
+
+
+@pytest.mark.parametrize(
+    ("target", "operation", "code"),
+    [
+        (PLAIN, "SendMessageBatch", "KmsThrottled"),
+        (PLAIN, "SendMessageBatch", "KMS.ThrottlingException"),
+        (TOPIC, "PublishBatch", "KMSThrottling"),
+    ],
+)
+def test_a_throttle_that_is_blamed_on_the_sender_is_retried(stack, target, operation, code):
+    stack.inject(lambda request, _: error(request, code), operation, outside=True)
+    assert relay(event([message("a", target)])) == []
+    assert [request.status for request in sends(stack, operation)] == [None, 200]
+
+
+def test_a_throttled_entry_that_is_blamed_on_the_sender_is_retried(stack):
+    throttle = failing("a", "RequestThrottled", senders_fault=True)
+    stack.inject(throttle, "SendMessageBatch", outside=True)
+    assert relay(event([message("a")])) == []
+    assert (arrived(stack), parked(stack)) == (["a"], [])
+
+
+@pytest.mark.parametrize(
+    ("target", "operation"), [(GONE, "SendMessageBatch"), (TOPIC + "-gone", "PublishBatch")]
+)
+def test_a_destination_that_does_not_exist_is_asked_only_once(stack, target, operation):
+    assert relay(event([message(name, target) for name in "abc"])) == []
+    assert (len(sends(stack, operation)), parked(stack)) == (1, [["a"], ["b"], ["c"]])
 
 
 def test_an_entry_that_the_reply_leaves_out_is_not_taken_as_sent(stack):

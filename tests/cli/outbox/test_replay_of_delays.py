@@ -5,7 +5,6 @@ from datetime import timedelta
 import pytest
 
 from onceward import Queue, Topic
-from onceward._outbox import delays, hops
 from onceward.local.faults import error
 
 TOPIC = Topic("arn:aws:sns:us-east-1:123456789012:news")
@@ -27,7 +26,7 @@ def delayed(consume):
 
 
 def test_a_replay_leaves_parked_what_it_cannot_delay_and_sends_it_once_it_is_due(delayed, cli):
-    stack = delayed(**{delays.ROLE_VARIABLE: ""})
+    stack = delayed(ONCEWARD_SCHEDULER_ROLE_ARN="")
     stack.drain(parked=1)
     assert "NoSchedulerRole" in cli("outbox replay").out
     assert (len(stack.parked()), sent_by_hand(stack)) == (1, 0)
@@ -71,7 +70,7 @@ def test_a_replay_lets_a_loop_go_one_hop_further(consume, cli):
     def handler(message: dict, tx):
         tx.publish(OWN, {"id": message["id"] + 1})
 
-    stack = consume(handler, env={hops.VARIABLE: "1"})
+    stack = consume(handler, env={"ONCEWARD_MAX_HOPS": "1"})
     stack.send({"id": 0})
     stack.drain(parked=1)
     assert cli("outbox replay").code == 0

@@ -1,14 +1,9 @@
-"""A published message, its limits, and the outbox: the JSON that holds it in its receipt."""
+"""A published message, and the outbox: the JSON that holds it in its receipt."""
 
 from __future__ import annotations
 
 import json
-import re
 from dataclasses import dataclass, field, replace
-from typing import Literal
-
-from onceward._naming import naming
-from onceward.errors import InvalidEffect
 
 ATTRIBUTE = "outbox"
 VERSION = 1
@@ -18,16 +13,12 @@ TRACE_ATTRIBUTE = "X-Amzn-Trace-Id"  # SNS can carry a message's trace only as a
 ID_RESOURCE = "onceward:"
 # Leaves room in DynamoDB's 400 KB item for the rest of a receipt, or of a parked message.
 MAX_STORED_BYTES = 350 * 1024
-MAX_TOPIC_BYTES = 255 * 1024  # SNS's 256 KiB, less our id and trace
-MAX_ATTRIBUTES = 8  # SQS's 10, less our id and trace
 SIZE_ATTRIBUTES = ("ExtendedPayloadSize", "SQSLargePayloadSize")  # these mark a pointer to S3
-# Release 1's relay knows nothing of delays, and parks a whole outbox if it cannot read one field.
-# So a delayed message is stored as an ordinary one for this queue, which cannot exist, with its
-# real address and its time in `source`. That relay parks it unchanged, and sends the others.
+# A relay that reads only format version 1 knows nothing of delays, and parks a whole outbox if it
+# cannot read one field. So a delayed message is stored as an ordinary one for this queue, which
+# cannot exist, with its real address and its time in `source`. Such a relay parks it unchanged, and
+# sends the others.
 _NO_QUEUE = "onceward:delayed-message-needs-a-newer-relay"
-
-_REFUSED_TEXT = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
-_ATTRIBUTE_NAME = re.compile(r"(?!aws\.|amazon\.|.{257})[\w-]+(\.[\w-]+)*", re.ASCII | re.I)
 
 
 @dataclass(frozen=True)
@@ -35,7 +26,7 @@ class Outgoing:
     """One published message. `attributes` are in SQS's shape, with binary values in base64."""
 
     id: str
-    service: Literal["sqs", "sns", "events"]
+    service: str  # the name of one of `services.ALL`
     target: str
     body: str
     group: str | None = None
@@ -45,44 +36,9 @@ class Outgoing:
     trace: str | None = None
     due: int | None = None  # not to arrive before this time, in milliseconds since 1970
 
-    @property
-    def fifo(self) -> bool:
-        return self.service != "events" and self.target.endswith(".fifo")
 
-    @property
-    def size(self) -> int:
-        """Bytes of body and attributes, as SQS and SNS count them."""
-        parts = [self.body]
-        for name, value in self.attributes.items():
-            parts += [name, *value.values()]
-        return sum(len(part.encode()) for part in parts)
-
-    def check(self) -> None:
-        """Raise for a message that its destination would refuse, while nothing is committed yet."""
-        texts = [
-            self.body,
-            *(text for value in self.attributes.values() for text in value.values()),
-        ]
-        if any(not text or _REFUSED_TEXT.search(text) for text in texts):
-            problem = "its body or an attribute is empty or holds a control character"
-        elif len(self.attributes) - any(map(self.attributes.get, SIZE_ATTRIBUTES)) > MAX_ATTRIBUTES:
-            problem = f"it has more than {MAX_ATTRIBUTES} attributes"
-        elif not all(map(_ATTRIBUTE_NAME.fullmatch, self.attributes)):
-            problem = "attribute names take letters, digits, '_', '-' and '.', and no 'AWS.' prefix"
-        elif self.service == "sns" and self.size > MAX_TOPIC_BYTES:
-            problem = f"it has {self.size} bytes, and a topic takes {MAX_TOPIC_BYTES}"
-            problem += ": give it a payload_bucket"
-        elif self.fifo and self.group is None:
-            problem = "a FIFO destination needs group="
-        elif self.group is not None and not re.fullmatch(r"[!-~]{1,128}", self.group):
-            problem = "a group has 1 to 128 ASCII characters and no space"
-        elif self.service == "events" and (self.attributes or self.group):
-            problem = "a bus takes no attributes and no group"
-        elif self.service == "events" and not 0 < len(self.detail_type or "") <= 128:
-            problem = "a bus needs detail_type=, of at most 128 characters"
-        else:
-            return
-        raise InvalidEffect(naming("cannot publish to {}: {why}", self.target, why=problem))
+def text_attribute(value: str) -> dict[str, str]:
+    return {"DataType": "String", "StringValue": value}
 
 
 def encode_one(message: Outgoing) -> str:

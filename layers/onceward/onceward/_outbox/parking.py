@@ -1,14 +1,12 @@
-"""Published messages that could not be sent, kept in the idempotency table until a replay."""
+"""Published messages that could not be sent, which the store keeps until a replay."""
 
 from __future__ import annotations
 
 import hashlib
 import time
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 
 from onceward._outbox import outgoing
-from onceward._stores.dynamodb.api import relay_items
-from onceward._stores.dynamodb.api.layout import Layout
 
 PREFIX = "onceward:parked#"
 UNREADABLE = "UnreadableOutbox"
@@ -18,13 +16,13 @@ UNREADABLE = "UnreadableOutbox"
 class Parked:
     """One message with those that follow it in its FIFO group, or one unreadable outbox.
 
-    A message and its followers are one item, so a replay cannot send the followers without it.
-    An id always stands for the same messages, so nothing is lost if the item is written twice,
+    A message and its followers are one record, so a replay cannot send the followers without it.
+    An id always stands for the same messages, so nothing is lost if the record is written twice,
     or written while a replay runs.
     """
 
     id: str
-    # In the outbox's format. Under the name `outbox`, the stream would bring it back to the relay.
+    # In the outbox's format. It is not named `outbox`, or a relay would take it for one to send.
     messages: str
     receipt: str
     reason: str
@@ -40,6 +38,3 @@ class Parked:
     def unreadable(cls, stored: str, receipt: str) -> Parked:
         digest = hashlib.sha256(ascii((receipt, stored)).encode()).hexdigest()[:32]
         return cls(PREFIX + digest, stored, receipt, UNREADABLE, int(time.time()))
-
-    def store(self, table: str, layout: Layout) -> None:
-        relay_items.put(table, layout, asdict(self))

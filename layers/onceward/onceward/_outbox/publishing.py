@@ -2,59 +2,69 @@
 
 from __future__ import annotations
 
-import dataclasses
 import hashlib
 import math
 import os
 import re
 import time
 from collections.abc import Mapping
+from dataclasses import dataclass
 from datetime import datetime, timedelta
 from typing import Any, NamedTuple
 
 from onceward._json import exact_json, plain
-from onceward._outbox import hops, offloading, outgoing
+from onceward._naming import naming
+from onceward._outbox import hops, offloading, outgoing, services
 from onceward._outbox.outgoing import Outgoing
-from onceward.destinations import Bus, Destination, Queue, Topic
+from onceward._outbox.services.base import Service
+from onceward.destinations import Destination
 from onceward.errors import InvalidEffect, InvalidMessage, UsageError
 from onceward.message import Message
 
 MAX_MESSAGES = 1000
+MAX_ATTRIBUTES = 8  # SQS's 10, less our id and trace
 MAX_DELAY = timedelta(days=366)
 # A loop that waits this long on each round is a timer, and its hops are counted from 1 again.
 _TIMER_SECONDS = 60
 _MAX_LAG_SECONDS = 30
 _TRACE = re.compile(r"Root=1-[0-9a-f]{8}-[0-9a-f]{24}[ -~]{0,200}")
+_REFUSED_TEXT = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
+_ATTRIBUTE_NAME = re.compile(r"(?!aws\.|amazon\.|.{257})[\w-]+(\.[\w-]+)*", re.ASCII | re.I)
+
+
+@dataclass(frozen=True, slots=True)
+class Prepared:
+    """A message that is ready to be stored. The totals include those published before it."""
+
+    encoded: str
+    number: int  # its id comes from this; a savepoint may have dropped some of the lower numbers
+    stored_bytes: int
+    offloaded_bytes: int
+    upload: offloading.Upload | None
+
+
+_BEFORE_THE_FIRST = Prepared("", -1, len(outgoing.join([])) - 1, 0, None)
 
 
 class Origin(NamedTuple):
     receipt_id: str
     message: Message
-    earlier: list[str]  # what it has published so far, encoded
+    earlier: list[Prepared]  # what it has published so far
 
     @property
-    def last(self) -> _Staged:
-        return next((each for each in self.earlier[-1:] if isinstance(each, _Staged)), _Staged())
+    def last(self) -> Prepared:
+        return self.earlier[-1] if self.earlier else _BEFORE_THE_FIRST
 
 
-class _Staged(str):
-    """A message as it is stored. The totals include the messages that were published before it."""
-
-    number = -1  # among all that the run has staged, some of which a savepoint may have dropped
-    stored_bytes = len(outgoing.join([])) - 1
-    offloaded_bytes = 0
-    payload: offloading.Upload | None = None
-
-
-def seal(staged: list[str]) -> str:
+def seal(published: list[Prepared]) -> str:
     """The outbox of a handler that has returned. Its large payloads are put in S3 first.
 
     Uploading only now leaves nothing behind for a run that fails or a savepoint that is dropped,
     and keeps an async handler's event loop free.
     """
-    if payloads := [each.payload for each in staged if isinstance(each, _Staged) and each.payload]:
-        offloading.upload(payloads)
-    return outgoing.join(staged)
+    if uploads := [each.upload for each in published if each.upload]:
+        offloading.upload(uploads)
+    return outgoing.join([each.encoded for each in published])
 
 
 def prepare(
@@ -66,15 +76,16 @@ def prepare(
     detail_type: str | None,
     after: timedelta | None,
     at: datetime | None,
-) -> str:
-    """The message as it is stored."""
+) -> Prepared:
+    if (service := services.of(destination)) is None:
+        raise UsageError(f"a destination is one of {', '.join(services.CLASS_NAMES)}")
     if not all(isinstance(text, str) for text in (*attributes, *attributes.values())):
         raise InvalidEffect("a published message's attributes must be strings")
     if not isinstance(group, str | None) or not isinstance(detail_type, str | None):
         raise InvalidEffect("group= and detail_type= must be strings")
     body = _body(message)
-    typed = {name: {"DataType": "String", "StringValue": text} for name, text in attributes.items()}
-    if isinstance(message, Message) and not isinstance(destination, Bus):
+    typed = {name: outgoing.text_attribute(text) for name, text in attributes.items()}
+    if isinstance(message, Message) and service.takes_attributes:
         typed = _forwarded(message) | typed
     typed.pop(outgoing.ID_ATTRIBUTE, None)
     typed.pop(outgoing.TRACE_ATTRIBUTE, None)
@@ -82,32 +93,23 @@ def prepare(
     identity = f"{origin.receipt_id}\n{origin.message.id}\n{origin.last.number + 1}"
     digest = hashlib.sha256(identity.encode(errors="replace")).hexdigest()[:32]
     due, is_timer = _delay(after, at, origin.message)
-    common: dict[str, Any] = {
-        "id": digest if is_timer else hops.next_id(digest, origin.message),
-        "due": due,
-        "body": body,
-        "group": group,
-        "attributes": typed,
-        "trace": _trace(origin.message),
-    }
-    match destination:
-        case Queue(url):
-            prepared = Outgoing(service="sqs", target=url, **common)
-        case Topic(arn):
-            prepared = Outgoing(service="sns", target=arn, **common)
-        case Bus(name, source):
-            _require_object(body)
-            if plain.is_record(message):
-                detail_type = detail_type or type(message).__name__
-            source = source or origin.receipt_id.partition("#")[0]
-            prepared = Outgoing(
-                service="events", target=name, source=source, detail_type=detail_type, **common
-            )
-        case _:
-            raise UsageError("a destination is a Queue(url), a Topic(arn) or a Bus(name)")
-    if prepared.fifo and group is None:
-        prepared = dataclasses.replace(prepared, group=origin.message.group)
-    return _stage(prepared, getattr(destination, "payload_bucket", None), origin)
+    if service.only_json_objects and not _is_object(body):
+        raise InvalidEffect(f"a {service.destination.__name__.lower()} takes only JSON objects")
+    target = service.target(destination)
+    draft = Outgoing(
+        id=digest if is_timer else hops.next_id(digest, origin.message),
+        service=service.name,
+        target=target,
+        body=body,
+        group=origin.message.group if group is None and service.is_fifo(target) else group,
+        attributes=typed,
+        trace=_trace(origin.message),
+        due=due,
+    )
+    if not detail_type and plain.is_record(message):
+        detail_type = type(message).__name__
+    draft = service.completed(draft, destination, origin.receipt_id.partition("#")[0], detail_type)
+    return _fitted(draft, service, getattr(destination, "payload_bucket", None), origin)
 
 
 def _delay(after: object, at: object, received: Message) -> tuple[int | None, bool]:
@@ -137,31 +139,54 @@ def _delay(after: object, at: object, received: Message) -> tuple[int | None, bo
     return math.ceil((now + wait) * 1000) if wait > 0 else None, waited >= _TIMER_SECONDS
 
 
-def _stage(message: Outgoing, bucket: str | None, origin: Origin) -> _Staged:
+def _fitted(
+    message: Outgoing, service: Service[Any], bucket: str | None, origin: Origin
+) -> Prepared:
+    """The message within the limits of its destination and its receipt, offloaded if need be."""
     if len(origin.earlier) == MAX_MESSAGES:
         raise InvalidEffect(f"a message can publish at most {MAX_MESSAGES} messages")
-    last, payload = origin.last, None
+    last, upload = origin.last, None
     if bucket and (data := _too_large(message.body, last.stored_bytes)):
         if last.offloaded_bytes + len(data) > offloading.MAX_BYTES:
             raise InvalidEffect(
                 f"a message can offload at most {offloading.MAX_BYTES} bytes in all"
             )
         place = f"{origin.receipt_id}\n{last.number + 1}"
-        message, payload = offloading.offloaded(message, data, bucket, place)
-    message.check()
-    staged = _Staged(outgoing.encode_one(message))
-    staged.number, staged.payload = last.number + 1, payload
-    staged.stored_bytes = last.stored_bytes + len(staged.encode()) + 1
-    staged.offloaded_bytes = last.offloaded_bytes + (len(payload.data) if payload else 0)
-    if staged.stored_bytes > outgoing.MAX_STORED_BYTES:
+        message, upload = offloading.offloaded(message, data, bucket, place)
+    if problem := _problem(message, service):
+        raise InvalidEffect(naming("cannot publish to {}: {why}", message.target, why=problem))
+    encoded = outgoing.encode_one(message)
+    stored_bytes = last.stored_bytes + len(encoded.encode()) + 1
+    if stored_bytes > outgoing.MAX_STORED_BYTES:
         advice = (
             "" if bucket else ": a Queue or Topic with a payload_bucket puts large bodies in S3"
         )
         raise InvalidEffect(
-            f"what this message publishes would take {staged.stored_bytes} bytes in its receipt, "
+            f"what this message publishes would take {stored_bytes} bytes in its receipt, "
             f"and the limit is {outgoing.MAX_STORED_BYTES}{advice}"
         )
-    return staged
+    offloaded_bytes = last.offloaded_bytes + (len(upload.data) if upload else 0)
+    return Prepared(encoded, last.number + 1, stored_bytes, offloaded_bytes, upload)
+
+
+def _problem(message: Outgoing, service: Service[Any]) -> str | None:
+    """Why the message could not be delivered.
+
+    SQS's rules hold for every service, since a topic or a bus passes its messages on to queues.
+    """
+    attributes = message.attributes
+    texts = [message.body, *(text for value in attributes.values() for text in value.values())]
+    if any(not text or _REFUSED_TEXT.search(text) for text in texts):
+        return "its body or an attribute is empty or holds a control character"
+    if len(attributes) - any(map(attributes.get, outgoing.SIZE_ATTRIBUTES)) > MAX_ATTRIBUTES:
+        return f"it has more than {MAX_ATTRIBUTES} attributes"
+    if not all(map(_ATTRIBUTE_NAME.fullmatch, attributes)):
+        return "attribute names take letters, digits, '_', '-' and '.', and no 'AWS.' prefix"
+    if message.group is None and service.is_fifo(message.target):
+        return "a FIFO destination needs group="
+    if message.group is not None and not re.fullmatch(r"[!-~]{1,128}", message.group):
+        return "a group has 1 to 128 ASCII characters and no space"
+    return service.problem(message)
 
 
 def _too_large(body: str, stored_bytes: int) -> bytes | None:
@@ -215,10 +240,8 @@ def _forwarded(message: Message) -> dict[str, dict[str, str]]:
     return attributes
 
 
-def _require_object(body: str) -> None:
+def _is_object(body: str) -> bool:
     try:
-        if body.lstrip().startswith("{") and isinstance(exact_json.decode(body), dict):
-            return
+        return body.lstrip().startswith("{") and isinstance(exact_json.decode(body), dict)
     except InvalidMessage:
-        pass
-    raise InvalidEffect("a bus takes only JSON objects")
+        return False

@@ -5,14 +5,12 @@ from __future__ import annotations
 import time
 from collections import defaultdict, deque
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from onceward._aws import sdk
 from onceward._aws.error_codes import error_code
 from onceward._concurrency import jobs, resending
-from onceward._outbox import delays, outgoing, services
-from onceward._outbox.outgoing import Outgoing
-from onceward._outbox.services import Entry, Failure
+from onceward._outbox.carriers import Carrier, Entry, Failure
 
 # A destination is given up after this many requests, or seconds, in which it accepted nothing.
 TRIES = 10
@@ -22,8 +20,6 @@ PATIENCE_WHEN_DOWN = 0.5
 DOWN_FOR = 60.0
 _SENDERS = 8  # for one destination
 _ALL_SENDERS = jobs.THREADS - 8  # even if all of them hang, some threads stay free for parking
-# These errors are about the destination itself, so sending the entries singly would not help.
-_CLOSED = ("NonExistentQueue", "QueueDoesNotExist", "NotFound")
 
 
 @dataclass(eq=False)
@@ -34,7 +30,7 @@ class Chain:
     and accept the next.
     """
 
-    service: str
+    carrier: Carrier
     target: str
     entries: list[Entry]
     accepted: list[str] = field(default_factory=list)  # the ids that the service gave
@@ -49,62 +45,24 @@ class Chain:
         return self.entries[len(self.accepted)]
 
 
-def unpack(stored: str, scheduler: delays.Scheduler) -> list[tuple[list[Outgoing], Chain]]:
-    """A stored outbox as chains: one for each FIFO group, and one for any other message.
-
-    Raises ValueError if any part of it cannot be read.
-    """
-    groups: dict[object, list[Outgoing]] = defaultdict(list)
-    try:
-        for message in outgoing.decode(stored):
-            if message.service not in services.MAX_BYTES:
-                raise ValueError("the stored outbox names an unknown service")
-            # Measuring raises for a field that is not text. Found later, such a field would fail
-            # a whole batch of other messages.
-            services.size([message.id, message.target, services.entry_of(message)])
-            in_order = message.fifo and message.due is None
-            groups[(message.target, message.group) if in_order else message.id].append(message)
-        return [_chain(group, scheduler) for group in groups.values()]
-    except (AttributeError, TypeError, OverflowError, OSError, RecursionError) as error:
-        raise ValueError("the stored outbox is malformed") from error
-
-
-def _chain(messages: list[Outgoing], scheduler: delays.Scheduler) -> tuple[list[Outgoing], Chain]:
-    first = messages[0]
-    if first.due is None:
-        return messages, Chain(first.service, first.target, list(map(services.entry_of, messages)))
-    # A request that is made later than this only makes the message later.
-    wait = first.due / 1000 - time.time()
-    if wait <= 0:
-        return _chain([replace(message, due=None) for message in messages], scheduler)
-    if not delays.needs_schedule(first, wait):
-        entries = [services.entry_of(message, wait) for message in messages]
-        return messages, Chain(first.service, first.target, entries)
-    entries = [delays.entry_of(message, scheduler) for message in messages]
-    error = None if scheduler.role else delays.NO_ROLE
-    return messages, Chain(delays.SERVICE, first.target, entries, error=error)
-
-
 def deliver(chains: Sequence[Chain]) -> None:
     """Send what can be sent before the deadline. Each chain then tells how far it got.
 
     A chain that has an error already is left as it is.
     """
-    destinations: dict[tuple[str, str], list[Chain]] = defaultdict(list)
+    destinations: dict[tuple[Carrier, str], list[Chain]] = defaultdict(list)
     for chain in chains:
         if chain.error is None:
-            # Scheduler has one quota and one state of health, wherever its messages will go.
-            target = "" if chain.service == delays.SERVICE else chain.target
-            destinations[chain.service, target].append(chain)
+            destinations[chain.carrier, chain.target].append(chain)
     senders = []
-    for (service, target), waiting in destinations.items():
+    for (carrier, target), waiting in destinations.items():
         width = min(_SENDERS, _ALL_SENDERS // len(destinations))
-        # A bus gets one sender, as each would look the bus up and that request has a low quota.
-        width = 1 if service == "events" or target.endswith(".fifo") else max(width, 1)
+        # Each sender would look the target up for itself, and such a request has a low quota.
+        width = 1 if carrier.lookup or carrier.is_fifo(target) else max(width, 1)
         shares: dict[int, list[Chain]] = defaultdict(list)
         for index, chain in enumerate(waiting):  # a request's worth at a time, so that each is full
-            shares[index // _per_request(service) % width].append(chain)
-        senders += [_Sender(service, target, share) for share in shares.values()]
+            shares[index // carrier.max_entries % width].append(chain)
+        senders += [_Sender(carrier, target, share) for share in shares.values()]
     for sender, error in zip(senders, jobs.parallel([one.send for one in senders]), strict=True):
         # If time ran out for a sender that was making progress or had not started, its destination
         # is not at fault. Its chains get no error, so the caller can try them again.
@@ -112,18 +70,14 @@ def deliver(chains: Sequence[Chain]) -> None:
             sender.give_up(error_code(error))
 
 
-def _per_request(service: str) -> int:
-    return 1 if service == delays.SERVICE else services.MAX_ENTRIES
-
-
 class _Sender:
     """Sends some of one destination's chains on one thread, a request at a time."""
 
-    def __init__(self, service: str, target: str, chains: list[Chain]) -> None:
-        self._service, self._target, self._chains = service, target, chains
+    def __init__(self, carrier: Carrier, target: str, chains: list[Chain]) -> None:
+        self._carrier, self._target, self._chains = carrier, target, chains
         self._waiting = deque(chains)
         self._down = f"down:{target}"  # in sdk.cache: until when it counts as down
-        self._confirmed = False
+        self._found = carrier.lookup is None
         self._alone = 0  # how many of the next entries go singly
         self._last_error = "OutOfTime"
         self.stuck = False  # it has started, and nothing has been accepted
@@ -157,35 +111,34 @@ class _Sender:
         """Make one request. False if all of its entries must simply be sent again."""
         batch = self._take()
         try:
-            if not self._confirmed:
-                services.confirm(self._service, self._target)
-                self._confirmed = True
-            results = services.send(self._service, self._target, [chain.head for chain in batch])
+            if not self._found:
+                self._carrier.look_up(self._target)
+                self._found = True
+            results = self._carrier.send(self._target, [chain.head for chain in batch])
         except Exception as error:
-            code = error_code(error)
-            lasting = sdk.is_refusal(error) and not services.is_passing(code)
-            if lasting and not self._confirmed:
-                self.give_up(f"{code} from DescribeEventBus")
+            failure = self._carrier.failure(error_code(error), sdk.is_refusal(error))
+            if failure.lasting and not self._found:
+                self.give_up(f"{failure.code} from {self._carrier.lookup}")
                 return True
-            if lasting and code.endswith(_CLOSED):
-                self.give_up(code)
+            if failure.lasting and failure.code in self._carrier.closed:
+                self.give_up(failure.code)
                 return True
-            if lasting and len(batch) > 1:
+            if failure.lasting and len(batch) > 1:
                 # The service refused the whole request without naming an entry, so send each alone.
                 self._alone = len(batch)
                 self._waiting.extendleft(reversed(batch))
                 return True
-            results = [Failure(code, lasting)] * len(batch)
+            results = [failure] * len(batch)
         return self._record(batch, results)
 
     def _take(self) -> list[Chain]:
-        if self._alone or _per_request(self._service) == 1:
+        if self._alone or self._carrier.max_entries == 1:
             self._alone = max(self._alone - 1, 0)
             return [self._waiting.popleft()]
         batch: list[Chain] = []
-        room = services.MAX_BYTES[self._service]
-        while self._waiting and len(batch) < services.MAX_ENTRIES:
-            room -= services.size(self._waiting[0].head)
+        room = self._carrier.max_bytes
+        while self._waiting and len(batch) < self._carrier.max_entries:
+            room -= self._carrier.size(self._waiting[0].head)
             if batch and room < 0:
                 break
             batch.append(self._waiting.popleft())
@@ -206,7 +159,7 @@ class _Sender:
                 self._last_error = result.code
                 self._waiting.append(chain)
                 retries += 1
-        # Chains that have begun go first. The stream's earliest records then finish first, and
-        # Lambda can move its checkpoint past them.
+        # Chains that have begun go first. The oldest outboxes then finish first, so if time runs
+        # out, a relay that reads a stream can move its checkpoint past them.
         self._waiting.extendleft(reversed(going_on))
         return retries < len(batch)

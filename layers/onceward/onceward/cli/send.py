@@ -102,7 +102,7 @@ def _send(
     attributes: dict[str, dict[str, str]],
 ) -> tuple[dict[int, str], dict[int, str]]:
     """Message ids and errors, by position. It stops soon after an error, so order is kept."""
-    from onceward._outbox import services
+    from onceward._outbox.services.sqs import queue_entry
     from onceward.cli.deployed.sending import to_queue
 
     ids: dict[int, str] = {}
@@ -110,7 +110,7 @@ def _send(
     # Give each message its own deduplication id, so that repeats reach the consumer too.
     prefix = uuid.uuid4().hex
     to_send = [
-        services.queue_entry(
+        queue_entry(
             entry.body,
             attributes=attributes,
             group=group,

@@ -7,7 +7,8 @@ from contextlib import suppress
 from typing import Any
 
 from onceward._core.stored import failure_records
-from onceward._outbox import delays, outgoing, parking
+from onceward._outbox import outgoing, parking, services
+from onceward._stores.dynamodb import schedules
 from onceward._stores.dynamodb.algebra import values
 from onceward._stores.dynamodb.algebra.values import Attributes
 from onceward.local.invocation import Invocation
@@ -21,7 +22,7 @@ from onceward.local.services.moto_patches import sqs
 from onceward.local.services.records import Records
 from onceward.local.services.tables import Change, Snapshot
 from onceward.local.template.blueprint import (
-    BUS,
+    EMULATED,
     FUNCTION,
     QUEUE,
     TABLE,
@@ -133,10 +134,12 @@ class Contents:
         """What functions have sent. The relay may send an id twice: `repeats` keeps both."""
         sent = list(messages.published(list(self._cloud.requests)))
         if destination is not None:
-            by_class = {"Queue": [QUEUE], "Topic": [TOPIC], "Bus": [BUS]}
-            types = by_class.get(type(destination).__name__, [QUEUE, TOPIC, BUS])
-            name = self.blueprint.find(destination, *types).name
-            sent = [message for message in sent if message.destination == name]
+            service = services.of(destination)
+            types = [service.resource_type] if service else services.BY_RESOURCE_TYPE
+            found = self.blueprint.find(destination, *types)
+            if found.type not in EMULATED:
+                raise StackError(f"a local stack cannot show what was sent to an {found.type}")
+            sent = [message for message in sent if message.destination == found.name]
         if repeats:
             return sent
         # Compare bodies too, so that a test notices an id that was reused for another message.
@@ -148,7 +151,7 @@ class Contents:
 
     def scheduled(self) -> list[Attributes]:
         """The delayed messages that wait for a schedule, in the order of their `due_at`."""
-        waiting = (item for item in self._relay_items(delays.PREFIX) if "messages" in item)
+        waiting = (item for item in self._relay_items(schedules.PREFIX) if "messages" in item)
         return sorted(waiting, key=lambda item: item["due_at"])
 
     def _relay_items(self, prefix: str) -> list[Attributes]:

@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar, Token
 
 from onceward._core.boundary.gate import Gate, Scope, scope_here
+from onceward._outbox.publishing import Prepared
 from onceward.errors import ConditionFailed, UsageError
 
 _opener: ContextVar[None] = ContextVar("opener")
@@ -55,7 +56,7 @@ class Scopes:
         self._open = 0
         self._any_savepoint = self._any_stranger = False
         self._published: dict[int, Block] = {}  # inside a savepoint, by the message's `id()`
-        self.outbox: list[str] = []
+        self.outbox: list[Prepared] = []
 
     @property
     def has_effects(self) -> bool:
@@ -85,11 +86,11 @@ class Scopes:
             )
         return block
 
-    def publish(self, encoded: str) -> None:
+    def publish(self, message: Prepared) -> None:
         if not (block := self.here()).dropped:
-            self.outbox.append(encoded)
+            self.outbox.append(message)
             if self._open:
-                self._published[id(encoded)] = block
+                self._published[id(message)] = block
             self._note_effect(innermost_open(block))
 
     def _note_decline(self, block: Block, error: ConditionFailed) -> None:

@@ -9,6 +9,7 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
+from onceward._outbox import services
 from onceward.cli.check.template import Resource, Undecided
 
 _ARITHMETIC: dict[type, Callable[[Any, Any], Any]] = {
@@ -54,7 +55,7 @@ class Code:
         return times
 
     def publishes(self) -> bool:
-        return any(any(self.calls(name)) for name in ("Queue", "Topic", "Bus"))
+        return any(any(self.calls(name)) for name in services.CLASS_NAMES)
 
     def relays(self) -> bool:
         return any(self.calls("Relay"))

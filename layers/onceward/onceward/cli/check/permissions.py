@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 
+from onceward._outbox import services
 from onceward.cli.check.findings import Problems
 from onceward.cli.check.sources import Source
 from onceward.cli.check.template import Undecided
@@ -36,11 +37,6 @@ _ANY_USE = {
                   "BatchGetItem", "BatchWriteItem", "ConditionCheckItem"),
     types.BUCKET: ("GetObject", "GetObjectVersion", "PutObject", "DeleteObject", "ListBucket"),
 }  # fmt: skip
-_SENDING = {
-    types.QUEUE: ("SendMessage",),
-    types.TOPIC: ("Publish",),
-    types.BUS: ("PutEvents", "DescribeEventBus"),
-}
 _ADD_DESTINATION = "For stacks/relay.yaml, add the ARN to its parameter Topics, Queues or Buses."
 
 
@@ -120,7 +116,8 @@ def relay(source: Source, sources: list[Source]) -> Problems:
         if other.is_stream or not other.has("table", source.table):
             continue
         for variable, resource in other.named.items():
-            if resource.type in _SENDING and other.usage.publishes_to(variable):
+            service = services.BY_RESOURCE_TYPE.get(resource.type)
+            if service and other.usage.publishes_to(variable):
                 why = f"which {other.function.name} publishes to"
-                for where, problem, fix in function.needs(_SENDING[resource.type], resource, why):
+                for where, problem, fix in function.needs(service.actions, resource, why):
                     yield where, problem, f"{fix} {_ADD_DESTINATION}"

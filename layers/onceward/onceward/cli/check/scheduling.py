@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from onceward._outbox import delays
+from onceward._outbox import services
+from onceward._outbox.services import sqs
+from onceward._stores.dynamodb import schedules
 from onceward.cli.check.findings import Problems
 from onceward.cli.check.permissions import Function
 from onceward.cli.check.sources import Source
@@ -22,15 +24,15 @@ def scheduler(source: Source, sources: list[Source]) -> Problems:
         return
     for relay in sources:
         if relay.is_stream and relay.is_relay and relay.has("table", source.table):
-            if relay.function.get(f"Environment.Variables.{delays.ROLE_VARIABLE}"):
+            if relay.function.get(f"Environment.Variables.{schedules.ROLE_VARIABLE}"):
                 yield from _roles(relay)
             elif any(needs):
                 yield (
                     relay.function,
                     f"{source.function.name} delays messages in a way that needs a schedule. "
                     "This relay has no role for schedules, so it would park them.",
-                    f"Set {delays.ROLE_VARIABLE} to a role like SchedulerRole in a new project's "
-                    "stacks/relay.yaml.",
+                    f"Set {schedules.ROLE_VARIABLE} to a role like SchedulerRole in a new "
+                    "project's stacks/relay.yaml.",
                 )
             else:
                 raise Undecided(f"{source.function.name} works out a delay when it runs")
@@ -40,15 +42,17 @@ def _needs_schedules(source: Source) -> list[bool]:
     """For each delay that may need a schedule, whether it is certain to."""
     needs = []
     for destination, after in source.usage.delays():
-        targets = [
-            each
+        limits = [
+            service.longest_wait(each.name)
             for variable, each in source.named.items()
-            if each.type != types.BUCKET and source.usage.comes_from(destination, variable)
+            if (service := services.BY_RESOURCE_TYPE.get(each.type))
+            if source.usage.comes_from(destination, variable)
         ]
-        plain = [each.type == types.QUEUE and not each.name.endswith(".fifo") for each in targets]
-        short = after is not None and after.total_seconds() <= delays.MAX_QUEUE_SECONDS
-        if not (short and plain and all(plain)):
-            needs.append(bool(plain and not any(plain)) or (after is not None and not short))
+        # A destination that the template does not show may be a standard queue, or may not.
+        least, most = min(limits, default=0), max(limits, default=sqs.MAX_DELAY_SECONDS)
+        seconds = None if after is None else after.total_seconds()
+        if not least or seconds is None or seconds > least:
+            needs.append(not most or (seconds is not None and seconds > most))
     return needs
 
 
@@ -56,13 +60,13 @@ def _roles(relay: Source) -> Problems:
     function = Function(relay)
     stack = function.stack
     yield from function.needs(["CreateSchedule"], _SCHEDULES, "which delayed messages need")
-    arn = stack.functions[relay.function.name].environment.get(delays.ROLE_VARIABLE)
+    arn = stack.functions[relay.function.name].environment.get(schedules.ROLE_VARIABLE)
     roles = stack.of_type(types.ROLE)
     role = next((each for each in roles if arn in (each.arn, each.name)), None)
     if role is None:
         raise Undecided(f"the scheduler role of {relay.function.name} is not in this template")
     if arn != role.arn:
-        problem = f"{delays.ROLE_VARIABLE} is a role's name, which Scheduler refuses."
+        problem = f"{schedules.ROLE_VARIABLE} is a role's name, which Scheduler refuses."
         yield relay.function, problem, f"Use !GetAtt {role.logical_id}.Arn."
     yield from function.needs(["PassRole"], role, "which its schedules run under")
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
+from onceward._outbox import services
 from onceward.cli.check.code import Code
 from onceward.cli.check.template import Resource, Template, Undecided
 from onceward.cli.check.usage import Usage
@@ -87,7 +88,7 @@ class Source:
         stack = self.template.blueprint
         if self.function.name not in stack.functions:
             raise Undecided(f"{self.function.name} is not deployed with these parameters")
-        kinds = (types.TABLE, types.BUCKET, types.QUEUE, types.TOPIC, types.BUS)
+        kinds = (types.TABLE, types.BUCKET, *services.BY_RESOURCE_TYPE)
         return {
             variable: resource
             for variable, value in stack.functions[self.function.name].environment.items()

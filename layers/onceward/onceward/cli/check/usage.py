@@ -6,6 +6,7 @@ import ast
 from collections.abc import Iterator
 from datetime import timedelta
 
+from onceward._outbox import services
 from onceward.cli.check.code import Code, duration
 from onceward.cli.check.template import Undecided
 
@@ -40,11 +41,11 @@ class Usage:
         return values
 
     def publishes_to(self, variable: str) -> bool:
-        """Whether a Queue, Topic or Bus that the code uses is made from this variable."""
+        """Whether a destination that the code uses is made from this variable."""
         names = self._made_from(variable)
         return self.uses(variable) is not None and any(
             _mentions(call, variable, names)
-            for kind in ("Queue", "Topic", "Bus")
+            for kind in services.CLASS_NAMES
             for _, call in self._code.calls(kind)
         )
 

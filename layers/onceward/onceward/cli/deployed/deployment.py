@@ -14,7 +14,7 @@ from botocore.config import Config
 
 from onceward._aws import sdk
 from onceward._concurrency import jobs
-from onceward._outbox import delays
+from onceward._stores.dynamodb import schedules
 from onceward._stores.dynamodb.api import layout
 from onceward._stores.dynamodb.api.layout import RecordTable
 from onceward.cli.common.output import CliError
@@ -223,7 +223,7 @@ class Deployment:
                 if f":table/{table.rpartition('/')[2]}/stream/" in mapping.get(
                     "EventSourceArn", ""
                 ):
-                    role = self._variables(mapping["FunctionArn"]).get(delays.ROLE_VARIABLE)
+                    role = self._variables(mapping["FunctionArn"]).get(schedules.ROLE_VARIABLE)
                     roles[table] = roles[table] or role
         return {self.store_named(table): role for table, role in roles.items()}
 

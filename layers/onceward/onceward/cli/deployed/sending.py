@@ -6,7 +6,8 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from onceward._outbox import sending
-from onceward._outbox.services import Entry, Failure
+from onceward._outbox.carriers import Entry, Failure
+from onceward._outbox.services.sqs import SQS
 from onceward.cli.deployed.deployment import Queue
 
 
@@ -15,7 +16,7 @@ def to_queue(queue: Queue, entries: Sequence[Entry]) -> list[str | Failure]:
     groups: dict[object, list[int]] = defaultdict(list)
     for index, entry in enumerate(entries):
         groups[entry["MessageGroupId"] if queue.fifo else index].append(index)
-    chains = [sending.Chain("sqs", queue.url, [entries[i] for i in g]) for g in groups.values()]
+    chains = [sending.Chain(SQS, queue.url, [entries[i] for i in g]) for g in groups.values()]
     sending.deliver(chains)
     results: dict[int, str | Failure] = {}
     for group, chain in zip(groups.values(), chains, strict=True):

@@ -11,7 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from onceward._core.stored.call_records import CallState
-from onceward._outbox import services
+from onceward._outbox.carriers import Entry
+from onceward._outbox.services.sqs import queue_entry
 from onceward.cli.common.output import note
 from onceward.cli.deployed.deployment import Queue
 from onceward.cli.deployed.sending import to_queue
@@ -157,12 +158,12 @@ class Redrive:
         return bool(deleted) or not sent
 
 
-def _copy(letter: Letter, queue: Queue, body: str | None) -> services.Entry:
+def _copy(letter: Letter, queue: Queue, body: str | None) -> Entry:
     # A FIFO queue drops a deduplication id that it saw in the last five minutes, so the copy needs
     # a new one. Deriving it from the message id makes it safe to repeat a killed redrive.
     # An edit is part of it, or a different copy that a killed redrive sent would hide this one.
     edit = "" if body is None else "-" + hashlib.sha256(body.encode()).hexdigest()[:16]
-    return services.queue_entry(
+    return queue_entry(
         body or letter.message["Body"],
         attributes=letter.attributes,
         group=letter.group,

@@ -10,7 +10,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from onceward._outbox import delays, outgoing, parking, sending
+from onceward._outbox import outgoing, parking, sending, services, unpacking
+from onceward._stores.dynamodb import schedules
 from onceward._stores.dynamodb.algebra.values import Attributes
 from onceward._stores.dynamodb.api.layout import RecordTable
 from onceward._stores.dynamodb.api.relay_items import AGAIN_PREFIX
@@ -77,8 +78,8 @@ class Replay:
                 table, item["id"], item["messages"], int(item["parked_at"]), parked=True
             )
             self._found.setdefault((table, item["receipt"]), []).append(stored)
-        elif item["id"].startswith(delays.PREFIX) and "messages" in item:
-            if item["due_at"] + delays.OVERDUE_SECONDS < time.time():  # its schedule has failed
+        elif item["id"].startswith(schedules.PREFIX) and "messages" in item:
+            if item["due_at"] + schedules.OVERDUE_SECONDS < time.time():  # its schedule has failed
                 due = int(item["due_at"])
                 stored = _Stored(table, item["id"], item["messages"], due, parked=True)
                 self._found[table, item["id"]] = [stored]
@@ -111,10 +112,8 @@ class Replay:
         parked_ids: set[str] = set()
         for stored in items:
             try:
-                scheduler = delays.Scheduler(
-                    stored.table.name, self._roles[stored.table], stored.table.layout
-                )
-                sequences = sending.unpack(stored.messages, scheduler)
+                delayer = schedules.Schedules(stored.table, self._roles[stored.table])
+                sequences = unpacking.unpack(stored.messages, delayer)
             except ValueError:
                 self.unreadable.append(stored.id)
                 continue
@@ -130,12 +129,13 @@ class Replay:
         for sequence, chain in longest.values():
             sent = sequence if dry_run else sequence[: len(chain.accepted)]
             parked = sum(message.id in parked_ids for message in sent)
-            tally = self.tallies.setdefault(chain.target, Tally(chain.target))
+            service, target = services.BY_NAME[sequence[0].service], sequence[0].target
+            tally = self.tallies.setdefault(target, Tally(target))
             tally.sent += len(sent)
             tally.parked += parked
             tally.failed += len(sequence) - len(sent)
             tally.reason = tally.reason or chain.error
-            self.fifo += len(sent) - parked if sequence[0].fifo else 0
+            self.fifo += len(sent) - parked if service.is_fifo(target) else 0
         finished = [
             stored
             for stored, keys in needs.items()

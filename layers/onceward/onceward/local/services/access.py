@@ -12,21 +12,14 @@ from contextlib import suppress
 from dataclasses import dataclass
 from urllib.parse import unquote, urlsplit
 
+from onceward._outbox import services
 from onceward.local.protocol import Request
-from onceward.local.template.blueprint import (
-    BUCKET,
-    BUS,
-    QUEUE,
-    ROLE,
-    TABLE,
-    TOPIC,
-    Blueprint,
-    Resource,
-    last_name,
-)
+from onceward.local.template.blueprint import BUCKET, ROLE, TABLE, Blueprint, Resource, last_name
 from onceward.local.template.policies import Role, Unseen
 
-_TYPES = {"dynamodb": TABLE, "sqs": QUEUE, "sns": TOPIC, "events": BUS, "s3": BUCKET, "iam": ROLE}
+_TYPES = {"dynamodb": TABLE, "s3": BUCKET, "iam": ROLE} | {
+    service.name: service.resource_type for service in services.ALL
+}
 _SCHEDULE = "AWS::Scheduler::Schedule"
 # IAM has no action for a transaction. It checks one of these for each member.
 _MEMBERS = {

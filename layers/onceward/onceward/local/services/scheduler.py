@@ -9,7 +9,8 @@ from typing import Any
 
 from moto.scheduler.models import scheduler_backends
 
-from onceward._outbox import delays
+from onceward._outbox.services import sqs
+from onceward._stores.dynamodb.schedules import SERVICE
 from onceward.local.names import ACCOUNT, REGION, StackError
 from onceward.local.protocol import Request
 from onceward.local.services.moto_patches import dynamodb
@@ -66,7 +67,7 @@ class Waits:
         """A timer that sets itself again is no fault, but it would keep `drain` going for ever."""
         fresh, self._seen = self._requests[self._seen :], len(self._requests)
         self._rounds += any(
-            each.service == delays.SERVICE or b'"DelaySeconds":' in each.body
+            each.service == SERVICE or b'"DelaySeconds":' in each.body
             for each in fresh
             if each.function and each.writes
         )
@@ -86,7 +87,7 @@ def postpone(seconds: float) -> None:
 
 
 def _is_near(schedule: Any) -> bool:
-    horizon: float = max(time.time(), schedule.creation_date + delays.MAX_QUEUE_SECONDS) + 1
+    horizon: float = max(time.time(), schedule.creation_date + sqs.MAX_DELAY_SECONDS) + 1
     return _fires_at(schedule) < horizon + 60 and _due_at(schedule) <= horizon
 
 

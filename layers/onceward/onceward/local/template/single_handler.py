@@ -8,11 +8,11 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from onceward._aws import responses
-from onceward._outbox import delays
+from onceward._outbox import services
+from onceward._stores.dynamodb import schedules
 from onceward._stores.dynamodb.algebra.items import Table
 from onceward._stores.dynamodb.api import layout as layouts
 from onceward.consumer import Consumer
-from onceward.destinations import Bus, Queue, Topic
 from onceward.local.names import StackError
 from onceward.local.template import blueprint as types
 from onceward.local.template.blueprint import Blueprint, Handler, Resource, last_name
@@ -56,7 +56,7 @@ def around(
     ours = {
         "IDEMPOTENCY_TABLE": table.name,
         layouts.VARIABLE: layout.text,
-        delays.ROLE_VARIABLE: role,
+        schedules.ROLE_VARIABLE: role,
     }
     written = (getattr(part, "payload_bucket", None) for part in parts)
     buckets = filter(None, (*sorted(read), *written))
@@ -130,12 +130,13 @@ def _table(table: Table, key_types: Mapping[str, str]) -> Resource:
 def _part(part: object, key_types: Mapping[str, str]) -> Resource:
     if isinstance(part, Table):
         return _table(part, key_types)
-    if isinstance(part, Queue):
-        return _queue(last_name(part.url) + "Queue", last_name(part.url))
-    if isinstance(part, Topic):
-        name = last_name(part.arn)
-        properties = {"FifoTopic": name.endswith(".fifo"), "Alias": part.arn}
-        return Resource(name + "Topic", types.TOPIC, name, properties)
-    if isinstance(part, Bus):
-        return Resource(last_name(part.name) + "Bus", types.BUS, last_name(part.name))
-    raise StackError(f"expected a Table, Queue, Topic or Bus, not {part!r}")
+    if (service := services.of(part)) is None:
+        raise StackError(f"expected one of Table, {', '.join(services.CLASS_NAMES)}, not {part!r}")
+    target = service.target(part)
+    name = last_name(target)
+    logical_id = name + service.destination.__name__
+    if service.resource_type == types.QUEUE:
+        return _queue(logical_id, name)
+    topic = {"FifoTopic": service.is_fifo(target), "Alias": target}
+    properties = topic if service.resource_type == types.TOPIC else {}
+    return Resource(logical_id, service.resource_type, name, properties)

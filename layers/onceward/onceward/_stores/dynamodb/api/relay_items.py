@@ -8,11 +8,13 @@ import json
 from typing import Any, NamedTuple
 
 from onceward._aws import sdk
+from onceward._outbox.outgoing import ATTRIBUTE
 from onceward._stores.dynamodb.api.layout import (
     DEFAULT,
     NAME_PREFIX,
     VARIABLE,
     Layout,
+    RecordTable,
     looks_like_id,
 )
 from onceward.errors import SetupError
@@ -28,7 +30,7 @@ class StreamRecord(NamedTuple):
     written: float  # in seconds
 
 
-def with_outbox(event: Any, attribute: str, layout: Layout) -> list[StreamRecord]:
+def with_outbox(event: Any, layout: Layout) -> list[StreamRecord]:
     """The records of receipts that hold an outbox, with one record for each outbox.
 
     An event of any other shape raises, because Lambda would take a return as success.
@@ -43,7 +45,7 @@ def with_outbox(event: Any, attribute: str, layout: Layout) -> list[StreamRecord
                 continue
             if "NewImage" not in change:
                 raise SetupError("the relay's stream needs the StreamViewType NEW_IMAGE")
-            stored = change["NewImage"].get(attribute, {}).get("S")
+            stored = change["NewImage"].get(ATTRIBUTE, {}).get("S")
             if stored is not None and (receipt := _id_of(change["NewImage"], layout)) is not None:
                 written = change.get("ApproximateCreationDateTime", 0)
                 first = StreamRecord(change["SequenceNumber"], receipt, stored, written)
@@ -71,11 +73,12 @@ def _typed(item: dict[str, Any]) -> dict[str, Any]:
     return {name: {"S" if isinstance(v, str) else "N": str(v)} for name, v in item.items()}
 
 
-def put(table: str, layout: Layout, item: dict[str, str | int]) -> None:
-    sdk.request("dynamodb", "put_item", TableName=table, Item=_typed(layout.stored(item)))
+def put(table: RecordTable, item: dict[str, str | int]) -> None:
+    stored = _typed(table.layout.stored(item))
+    sdk.request("dynamodb", "put_item", TableName=table.name, Item=stored)
 
 
-def put_back(table: str, layout: Layout, attribute: str, record: StreamRecord) -> None:
+def put_back(table: RecordTable, record: StreamRecord) -> None:
     """Copy an outbox to an item of its own, so that it comes again at the end of the stream.
 
     The item depends only on the record. Writing it twice changes nothing, so it comes only once.
@@ -83,15 +86,16 @@ def put_back(table: str, layout: Layout, attribute: str, record: StreamRecord) -
     digest = hashlib.sha256(f"{record.sequence} {record.receipt}".encode()).hexdigest()[:32]
     written = int(record.written)
     times = {"committed_at": written, "expiration": written + _AGAIN_SECONDS}
-    put(table, layout, {"id": AGAIN_PREFIX + digest, attribute: record.stored, **times})
+    put(table, {"id": AGAIN_PREFIX + digest, ATTRIBUTE: record.stored, **times})
 
 
-def release(table: str, layout: Layout, item_id: str, outbox: str, expires: int) -> str:
+def release(table: RecordTable, item_id: str, expires: int) -> str:
     """The UpdateItem request, as JSON, that turns a delayed message's item into an outbox.
 
     Made a second time, or for an item that a replay has taken, it changes nothing.
     """
-    names = {"#outbox": outbox, "#messages": layout.name("messages")}
+    layout = table.layout
+    names = {"#outbox": ATTRIBUTE, "#messages": layout.name("messages")}
     expiry = layout.expiry_attr
     if expiry != DEFAULT.expiry_attr:  # a name that the user chose may be a reserved word
         names["#expiry"], expiry = expiry, "#expiry"
@@ -99,7 +103,7 @@ def release(table: str, layout: Layout, item_id: str, outbox: str, expires: int)
     update = f"REMOVE #messages SET #outbox = #messages, {times}"
     return json.dumps(
         {
-            "TableName": table,
+            "TableName": table.name,
             "Key": _typed(layout.key(item_id)),
             "UpdateExpression": update,
             "ConditionExpression": "attribute_exists(#messages)",

@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 import hashlib
-import json
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
-from onceward._aws import sdk
+from onceward._aws import pointers, sdk
 from onceward._aws.error_codes import error_code
 from onceward._concurrency import jobs
-from onceward._outbox import outgoing
 from onceward._outbox.outgoing import Outgoing
 from onceward.errors import StoreError
 
@@ -20,7 +18,6 @@ from onceward.errors import StoreError
 INLINE_BYTES = 64 * 1024
 MIN_BYTES = 512  # a shorter body takes no more room than its pointer
 MAX_BYTES = 32 * 1024 * 1024  # for all that one message offloads; a consumer reads as much
-_POINTER_CLASS = "software.amazon.payloadoffloading.PayloadS3Pointer"
 
 
 class Upload(NamedTuple):
@@ -39,10 +36,9 @@ def offloaded(message: Outgoing, data: bytes, bucket: str, place: str) -> tuple[
     digest = hashlib.sha256(f"{place}\n".encode(errors="replace"))
     digest.update(data)
     key = f"onceward/{digest.hexdigest()}"
-    pointer = [_POINTER_CLASS, {"s3BucketName": bucket, "s3Key": key}]
-    attributes = {k: v for k, v in message.attributes.items() if k not in outgoing.SIZE_ATTRIBUTES}
-    attributes[outgoing.SIZE_ATTRIBUTES[0]] = {"DataType": "Number", "StringValue": str(len(data))}
-    body = json.dumps(pointer, separators=(",", ":"))
+    attributes = {k: v for k, v in message.attributes.items() if k not in pointers.SIZE_ATTRIBUTES}
+    attributes[pointers.SIZE_ATTRIBUTES[0]] = {"DataType": "Number", "StringValue": str(len(data))}
+    body = pointers.body_of(bucket, key)
     return replace(message, body=body, attributes=attributes), Upload(bucket, key, data)
 
 

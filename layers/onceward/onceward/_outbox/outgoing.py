@@ -13,7 +13,6 @@ TRACE_ATTRIBUTE = "X-Amzn-Trace-Id"  # SNS can carry a message's trace only as a
 ID_RESOURCE = "onceward:"
 # Leaves room in DynamoDB's 400 KB item for the rest of a receipt, or of a parked message.
 MAX_STORED_BYTES = 350 * 1024
-SIZE_ATTRIBUTES = ("ExtendedPayloadSize", "SQSLargePayloadSize")  # these mark a pointer to S3
 # A relay that reads only format version 1 knows nothing of delays, and parks a whole outbox if it
 # cannot read one field. So a delayed message is stored as an ordinary one for this queue, which
 # cannot exist, with its real address and its time in `source`. Such a relay parks it unchanged, and

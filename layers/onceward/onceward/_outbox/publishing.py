@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from datetime import datetime, timedelta
 from typing import Any, NamedTuple
 
+from onceward._aws import pointers
 from onceward._json import exact_json, plain
 from onceward._naming import naming
 from onceward._outbox import hops, offloading, outgoing, services
@@ -178,7 +179,7 @@ def _problem(message: Outgoing, service: Service[Any]) -> str | None:
     texts = [message.body, *(text for value in attributes.values() for text in value.values())]
     if any(not text or _REFUSED_TEXT.search(text) for text in texts):
         return "its body or an attribute is empty or holds a control character"
-    if len(attributes) - any(map(attributes.get, outgoing.SIZE_ATTRIBUTES)) > MAX_ATTRIBUTES:
+    if len(attributes) - any(map(attributes.get, pointers.SIZE_ATTRIBUTES)) > MAX_ATTRIBUTES:
         return f"it has more than {MAX_ATTRIBUTES} attributes"
     if not all(map(_ATTRIBUTE_NAME.fullmatch, attributes)):
         return "attribute names take letters, digits, '_', '-' and '.', and no 'AWS.' prefix"

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from aws_lambda_powertools.utilities.data_classes import EventBridgeEvent
 from aws_lambda_powertools.utilities.data_classes.sns_event import SNSMessage
 
-from onceward._core.decoding import pointers
+from onceward._aws import pointers
 from onceward._json import exact_json
 from onceward._outbox import outgoing
 from onceward.errors import InvalidMessage

@@ -7,11 +7,10 @@ from collections.abc import Iterable
 from contextlib import closing, suppress
 from functools import partial
 
-from onceward._aws import sdk
+from onceward._aws import pointers, sdk
 from onceward._aws.error_codes import error_code
+from onceward._aws.pointers import Pointer
 from onceward._concurrency import jobs
-from onceward._core.decoding import pointers
-from onceward._core.decoding.pointers import Pointer
 from onceward._core.deliveries import Delivery
 from onceward._core.settings import Settings
 from onceward._core.source import Source

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
@@ -19,6 +20,10 @@ class Pointer(NamedTuple):
     bucket: str
     key: str
     size: int | None  # in bytes, as the sender claims
+
+
+def body_of(bucket: str, key: str) -> str:
+    return json.dumps([_CLASSES[0], {BUCKET_FIELD: bucket, "s3Key": key}], separators=(",", ":"))
 
 
 def find(value: Any, attributes: Mapping[str, Any], buckets: Collection[str]) -> Pointer | None:

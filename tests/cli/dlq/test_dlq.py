@@ -1,6 +1,7 @@
 import itertools
 import json
 import os
+import threading
 import time
 from types import SimpleNamespace
 
@@ -118,17 +119,22 @@ def test_messages_stay_hidden_through_a_pass_that_outlasts_the_hold(shop, cli, m
     stack = shop()
     bury(stack, "a")
     monkeypatch.setattr(reader, "HOLD_SECONDS", 1)
-    renewals = stack.inject(lambda _, send: send(), "ChangeMessageVisibilityBatch", outside=True)
+    renewed, in_time = threading.Event(), []
+
+    def renew(request, send):
+        reply = send()
+        renewed.set()
+        return reply
 
     def wait_for_a_renewal(request, send):
-        for _ in range(500):
-            time.sleep(0 if renewals.fired else 0.01)
-        assert renewals.fired
+        in_time.append(renewed.wait(30))
         return send()
 
+    stack.inject(renew, "ChangeMessageVisibilityBatch", outside=True)
     reading = {"when": lambda request: b"onceward:failure" in request.body, "outside": True}
     stack.inject(wait_for_a_renewal, "BatchGetItem", **reading)
     assert (len(cli("dlq list --json").json["dead_letters"]), visible(stack)) == (1, 1)
+    assert in_time == [True]
 
 
 def test_redrive_by_reason_by_id_and_all(shop, cli):

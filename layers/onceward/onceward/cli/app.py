@@ -17,6 +17,7 @@ from onceward.cli.local import invoke, serve
 from onceward.cli.local.run import run as run_command
 from onceward.cli.outbox.command import replay
 from onceward.cli.receipt.command import receipt
+from onceward.errors import StoreError
 from onceward.local.names import StackError
 
 app = typer.Typer(
@@ -70,7 +71,7 @@ def run() -> None:
 
 def _is_expected(error: Exception) -> bool:
     """Whether the fault lies with the input, the machine or AWS, and so needs no traceback."""
-    if isinstance(error, CliError | OSError | StackError):
+    if isinstance(error, CliError | OSError | StackError | StoreError):
         return True
     from botocore.exceptions import BotoCoreError, ClientError
 

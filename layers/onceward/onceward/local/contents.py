@@ -6,20 +6,19 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
-from onceward._core.stored import failure_records
+from onceward._core.stored.records import Record
 from onceward._outbox import outgoing, parking, services
 from onceward._stores.dynamodb import schedules
-from onceward._stores.dynamodb.algebra import values
-from onceward._stores.dynamodb.algebra.values import Attributes
 from onceward.local.invocation import Invocation
 from onceward.local.made_calls import MadeCall
 from onceward.local.names import StackError
+from onceward.local.records import Kind, all_of
 from onceward.local.runtime.explanations import full_reason
 from onceward.local.services import messages, settling, tables
 from onceward.local.services.cloud import Cloud
 from onceward.local.services.messages import DeadLetter, Published
 from onceward.local.services.moto_patches import sqs
-from onceward.local.services.records import Records
+from onceward.local.services.records import LocalTable
 from onceward.local.services.tables import Change, Snapshot
 from onceward.local.template.blueprint import (
     EMULATED,
@@ -43,18 +42,15 @@ class Contents:
     def seed(self, table: object, *items: object) -> None:
         """Put items, each a mapping, a model or a dataclass."""
         resource = self.blueprint.find(table, TABLE)
-        for item in items:
-            attributes = values.fields(item)
-            if attributes is None:
-                raise StackError(f"an item is a mapping or a model, not a {type(item).__name__}")
-            with self._cloud.lock:
-                tables.put(resource.name, dict(attributes))
+        with self._cloud.lock:
+            for item in items:
+                tables.put(resource.name, item)
 
-    def item(self, table: object, *key: object) -> Attributes | None:
+    def item(self, table: object, *key: object) -> dict[str, Any] | None:
         with self._cloud.lock:
             return tables.get(self.blueprint.find(table, TABLE).name, key)
 
-    def items(self, table: object) -> list[Attributes]:
+    def items(self, table: object) -> list[dict[str, Any]]:
         """In the order of their keys."""
         with self._cloud.lock:
             return list(tables.scan(self.blueprint.find(table, TABLE).name).values())
@@ -69,7 +65,7 @@ class Contents:
                     found[table.logical_id] = tables.scan(table.name)
                 elif (records := self._records(table.logical_id)).is_shared:
                     items = tables.scan(table.name).items()
-                    found[table.logical_id] = {k: v for k, v in items if not records.read(v)}
+                    found[table.logical_id] = {k: v for k, v in items if not records.record_in(v)}
         return found
 
     def changes(self, since: Snapshot) -> list[Change]:
@@ -81,12 +77,12 @@ class Contents:
                 found = [
                     one
                     for one in found
-                    if one.table != table or not records.read(one.after or one.before or {})
+                    if one.table != table or not records.record_in(one.after or one.before or {})
                 ]
         return found
 
-    def _records(self, table: str) -> Records:
-        return Records(self.blueprint, table)
+    def _records(self, table: str) -> LocalTable:
+        return LocalTable(self.blueprint, table)
 
     @property
     def idempotency_tables(self) -> list[str]:
@@ -145,28 +141,27 @@ class Contents:
         # Compare bodies too, so that a test notices an id that was reused for another message.
         return list({(m.id or n, m.destination, m.body): m for n, m in enumerate(sent)}.values())
 
-    def parked(self) -> list[Attributes]:
+    def parked(self) -> list[Record]:
         """The messages that the relay could not send."""
         return self._relay_items(parking.PREFIX)
 
-    def scheduled(self) -> list[Attributes]:
+    def scheduled(self) -> list[Record]:
         """The delayed messages that wait for a schedule, in the order of their `due_at`."""
         waiting = (item for item in self._relay_items(schedules.PREFIX) if "messages" in item)
         return sorted(waiting, key=lambda item: item["due_at"])
 
-    def _relay_items(self, prefix: str) -> list[Attributes]:
+    def _relay_items(self, prefix: str) -> list[Record]:
         own = map(self._records, self.idempotency_tables)
         with self._cloud.lock:
-            return [item for records in own for item in records.all(prefix)]
+            return [item for records in own for item in all_of(records, Kind(prefix))]
 
     def stored(self, table: str) -> list[outgoing.Outgoing]:
         """The published messages in an idempotency table's receipts, sent or not."""
         with self._cloud.lock:
-            records = self._records(table).all()
+            records = all_of(self._records(table), Kind(having=outgoing.ATTRIBUTE))
         return [
             message
             for receipt in records
-            if outgoing.ATTRIBUTE in receipt
             for message in outgoing.decode(receipt[outgoing.ATTRIBUTE])
         ]
 
@@ -180,12 +175,12 @@ class Contents:
         """Each dead letter with the queue that it came from and the one that holds it."""
         wanted = None if queue is None else self._target(queue).name
         for source in self.blueprint.of_type(QUEUE):
-            store = sqs.backend().get_queue(source.name).dead_letter_queue
-            if store and wanted in (None, source.name, store.name):
-                for message in list(store.held):
+            holder = sqs.backend().get_queue(source.name).dead_letter_queue
+            if holder and wanted in (None, source.name, holder.name):
+                for message in list(holder.held):
                     # Queues may share a dead-letter queue, and tests may send straight to one.
                     if getattr(message, "source", source.name) == source.name:
-                        yield source, store, message
+                        yield source, holder, message
 
     def dead_letters(self, queue: object = None) -> list[DeadLetter]:
         with self._cloud.lock:
@@ -211,18 +206,14 @@ class Contents:
                     record,
                     reason,
                     explanation,
-                    tuple(failure.calls if failure else ()),
+                    tuple(failure.listed.calls if failure else ()),
                 )
             )
         return letters
 
-    def _failure(self, message_id: str) -> settling.Failure | None:
-        for records in map(self._records, self.idempotency_tables):
-            with self._cloud.lock:
-                if record := records.get(failure_records.record_id(message_id)):
-                    stored, calls = settling.read(records, record.get("receipts", ()))
-                    return settling.Failure(records, record, stored, calls)
-        return None
+    def _failure(self, message_id: str) -> settling.FailedMessage | None:
+        with self._cloud.lock:
+            return settling.failed_message(map(self._records, self.idempotency_tables), message_id)
 
     def unsettled_calls(self) -> list[MadeCall]:
         """The calls that `onceward calls list` would show, the oldest first."""
@@ -264,11 +255,12 @@ class Contents:
         ids = []
         with self._cloud.lock:
             dead = list(self._dead(queue))
-            failures = filter(None, (self._failure(message.id) for _, _, message in dead))
-            settling.settle_letters(failures, {} if calls is None else calls)
+            stores = list(map(self._records, self.idempotency_tables))
+            failed = (settling.failed_message(stores, message.id) for _, _, message in dead)
+            settling.settle_letters(filter(None, failed), {} if calls is None else calls)
             for source, _, each in dead:
                 ids.append(messages.send(source, each.body, each.group_id, each.message_attributes))
             moved = {message for _, _, message in dead}
-            for store in {store for _, store, _ in dead}:
-                store.held[:] = [message for message in store.held if message not in moved]
+            for holder in {holder for _, holder, _ in dead}:
+                holder.held[:] = [message for message in holder.held if message not in moved]
         return ids

@@ -7,29 +7,28 @@ from __future__ import annotations
 
 import re
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from decimal import Decimal
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from onceward._core.stored import call_records, receipts
 from onceward._core.stored.call_records import CallState
-from onceward._core.stored.records import Swap
-from onceward._stores.dynamodb.algebra.values import Attributes
-from onceward._stores.dynamodb.api import wire
-from onceward._stores.dynamodb.api.layout import RecordTable
-from onceward._stores.dynamodb.api.records import TableRecords
+from onceward._core.stored.records import Record, Records, Swap
+from onceward.local.records import Kind, OperatorRecords, all_of, existing
 
 REPEAT = "repeat"  # not a state: it restarts the 23 hours in which a doubt may be cleared up
 DECISIONS = (CallState.KEPT, CallState.UNDONE, REPEAT)
 EVERY_CALL = ""  # stands for a name in a decision about all the calls that are not named
 
-Items = Mapping[str, Attributes]  # by id
-
 
 class Unsettled(Exception):
     """A decision cannot be taken, or a message must stay a dead letter. The text says why."""
+
+
+class NotStored(Exception):
+    """The store failed, so a decision may or may not have been stored."""
 
 
 @dataclass(frozen=True)
@@ -47,7 +46,7 @@ class MadeCall:
     last_tried: float = field(repr=False)
     expired: bool = field(repr=False)
     allowed: bool = field(repr=False)  # settled as `repeat`, and not tried since
-    doubts: Sequence[Attributes] = field(repr=False, compare=False)  # records with no result
+    doubts: Sequence[Record] = field(repr=False, compare=False)  # records with no result
 
     @property
     def stands(self) -> bool:
@@ -64,32 +63,58 @@ class MadeCall:
         return {name: getattr(self, name) for name in (*shown, "running")}
 
 
-def is_listing(stored: Attributes | None) -> bool:
-    """Whether the item under a receipt's id is only the list of a message's calls."""
+class Listed(NamedTuple):
+    """What one store holds under some receipt ids."""
+
+    records: Records
+    stored: dict[str, Record]  # by id: receipts, and lists of calls
+    calls: list[MadeCall]
+
+
+def is_receipt_id(text: str) -> bool:
+    return re.search(r"#[0-9a-f]{32}\Z", text) is not None
+
+
+def is_listing(stored: Record | None) -> bool:
+    """Whether the record under a receipt's id is only the list of a message's calls."""
     listed = stored is not None and isinstance(stored.get("calls"), dict)
     return listed and not receipts.is_completed(stored)
 
 
-def read(stored: Items, get: Callable[[list[str]], Items]) -> dict[str, list[MadeCall]]:
-    """The calls listed under each of these receipt ids, oldest first. `get` reads items by id."""
+def listing_ids(records: OperatorRecords) -> list[str]:
+    """Every receipt id that has calls listed under it."""
+    found = all_of(records, Kind(having="calls", fields=["calls", "status"]))
+    return [
+        one["id"] for one in found if is_listing(one) and one["calls"] and is_receipt_id(one["id"])
+    ]
+
+
+def read(records: Records, receipt_ids: Iterable[str]) -> Listed:
+    stored = existing(records, receipt_ids)
+    calls = [call for each in listed_in(records, stored).values() for call in each]
+    return Listed(records, stored, calls)
+
+
+def listed_in(records: Records, stored: Mapping[str, Record]) -> dict[str, list[MadeCall]]:
+    """The calls that each of these records lists, the oldest first."""
     listings = {key: item for key, item in stored.items() if is_listing(item)}
     page_ids = {key: _page_ids(item) for key, item in listings.items()}
-    pages = get([one for ids in page_ids.values() for one in ids])
+    pages = existing(records, [one for ids in page_ids.values() for one in ids])
     states = {
         key: call_records.merged(map(pages.get, page_ids[key]), item["calls"])
         for key, item in listings.items()
     }
     places = {(key, digest): _ids(key, digest) for key in states for digest in states[key]}
-    records = get([one for pair in places.values() for one in pair])
+    found = existing(records, [one for pair in places.values() for one in pair])
     calls: dict[str, list[MadeCall]] = {key: [] for key in listings}
     for (key, digest), (own, undo) in places.items():
-        if record := records.get(own):  # a call that said NotMade has no record
+        if record := found.get(own):  # a call that said NotMade has no record
             state = states[key][digest]
-            calls[key].append(_call(listings[key], digest, state, record, records.get(undo)))
+            calls[key].append(_call(listings[key], digest, state, record, found.get(undo)))
     return {key: sorted(each, key=lambda call: call.first_tried) for key, each in calls.items()}
 
 
-def _page_ids(listing: Attributes) -> list[str]:
+def _page_ids(listing: Record) -> list[str]:
     # A consumer ignores a list that has expired. An operator must still see what it names.
     lasting = listing | {"expiration": None}
     return call_records.pages_of(lasting)
@@ -102,7 +127,7 @@ def _ids(receipt: str, digest: str) -> tuple[str, str]:
 
 
 def _call(
-    listing: Attributes, digest: str, state: str, record: Attributes, undo: Attributes | None
+    listing: Record, digest: str, state: str, record: Record, undo: Record | None
 ) -> MadeCall:
     if receipts.is_completed(undo):
         state = CallState.UNDONE.value  # the list goes on saying that it is being undone
@@ -211,10 +236,10 @@ def check_redrive(
             )
 
 
-def changes_to(stored: Items, decided: Mapping[MadeCall, str]) -> dict[str, Swap]:
-    """By item id, the writes that store these decisions if each item is still as it was read.
+def write(records: Records, stored: Mapping[str, Record], decided: Mapping[MadeCall, str]) -> None:
+    """Store these decisions, if each record is still as it was read.
 
-    Each gets a new revision, so a run that read the old item can neither call nor commit on it.
+    Each gets a new revision, so a run that read the old record can neither call nor commit on it.
     """
     changes: dict[str, Swap] = {}
     lists: dict[str, dict[str, str]] = {}
@@ -228,20 +253,16 @@ def changes_to(stored: Items, decided: Mapping[MadeCall, str]) -> dict[str, Swap
         changes[key] = call_records.replacing(
             key, listing, listing | {"calls": listing["calls"] | states}
         )
-    return changes
+    for end in records.swap([[swap] for swap in changes.values()]):
+        if isinstance(end, Exception):
+            raise NotStored(end)
+        if not end:
+            raise Unsettled("its calls changed while this command ran; look at them again")
 
 
-def _restarted(record: Attributes) -> Swap:
+def _restarted(record: Record) -> Swap:
     # A record of format version 1 or 2 has no `since`. With `bound`, it is still known for one.
     old = {} if "since" in record else {"bound": None}
     return call_records.replacing(
         record["id"], record, old | record | {"since": Decimal(int(time.time()))}
     )
-
-
-def store(table: RecordTable, changes: Mapping[str, Swap]) -> None:
-    for end in TableRecords(wire.records(table)).swap([[swap] for swap in changes.values()]):
-        if isinstance(end, Exception):
-            raise end
-        if not end:
-            raise Unsettled("its calls changed while this command ran; look at them again")

@@ -11,11 +11,9 @@ from collections.abc import Iterator, Sequence
 from itertools import islice, permutations
 from typing import Any
 
-from onceward._stores.dynamodb.api import layout
 from onceward.local.invocation import Invocation
-from onceward.local.protocol import Request
 from onceward.local.runtime.pollers import Poller, QueuePoller
-from onceward.local.services import tables
+from onceward.local.services.records import receipts_in
 from onceward.local.template.blueprint import last_name
 
 # Message ids differ from run to run, so a message is named by its queue and its body.
@@ -46,15 +44,6 @@ def candidates(invocations: Sequence[Invocation]) -> Iterator[Order]:
     yield likeliest
     yield tuple(dict.fromkeys(names.values()))
     yield from islice(permutations(likeliest), GUESSES)
-
-
-def receipts_in(request: Request) -> Iterator[str]:
-    """The ids of the messages whose receipts this request would store."""
-    if request.operation == "TransactWriteItems":
-        for _, item in tables.named_items(request):
-            for prefix in ("", layout.NAME_PREFIX):
-                if f"{prefix}committed_at" in item and f"{prefix}message_id" in item:
-                    yield item[f"{prefix}message_id"].get("S")
 
 
 def deliver_next(pollers: Sequence[Poller], order: Order) -> Invocation | None:

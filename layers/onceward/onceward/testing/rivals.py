@@ -10,22 +10,19 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from onceward._core.stored import call_records, receipts
 from onceward._core.stored.call_records import CallState
-from onceward._stores.dynamodb.algebra.values import Attributes
-from onceward._stores.dynamodb.api import wire
+from onceward._core.stored.records import Record
 from onceward.local.faults import Send
 from onceward.local.invocation import Invocation
 from onceward.local.protocol import Request, Response
+from onceward.local.records import existing
 from onceward.local.services import tables
 from onceward.local.services.moto_patches.dynamodb import backend, image
-from onceward.local.services.records import Records
-from onceward.testing.orders import receipts_in
-
-if TYPE_CHECKING:
-    from onceward.testing.kit import KitStack
+from onceward.local.services.records import LocalTable, receipts_in
+from onceward.local.stack import LocalStack
 
 MAX_ITEMS = 10  # of one commit. Each costs up to six runs of the scenario.
 _CALL = "#call#"  # the id of a call's record has this before its digest, a hash of its name
@@ -49,7 +46,7 @@ class Rival:
         parts = ", ".join(str(part) for value in self.key.values() for part in value.values())
         return f"another writer {self.change} {self.table}[{parts}]"
 
-    def prepare(self, stack: KitStack) -> None:
+    def prepare(self, stack: LocalStack) -> None:
         """Called just before its invocation."""
         if self.early:
             self._write()
@@ -81,7 +78,7 @@ class Rival:
         return value
 
 
-def for_each_call(stack: KitStack) -> Iterator[tuple[Rival, set[str]]]:
+def for_each_call(stack: LocalStack) -> Iterator[tuple[Rival, set[str]]]:
     """The rivals to try, each with the calls that it follows, given a run that met none."""
     for index, invocation in enumerate(stack.invocations):
         commits = [request for request in invocation.requests if any(receipts_in(request))]
@@ -94,14 +91,14 @@ def for_each_call(stack: KitStack) -> Iterator[tuple[Rival, set[str]]]:
                 yield Rival(index, table, key, change), calls
 
 
-def _record(stack: KitStack, table: str, item: dict[str, Any]) -> Attributes | None:
+def _record(stack: LocalStack, table: str, item: dict[str, Any]) -> Record | None:
     """Our record that a request writes, or None for a business item."""
     if table not in map(stack.physical_id, stack.idempotency_tables):
         return None
-    return Records(stack.blueprint, table).read(wire.from_wire(item))
+    return LocalTable(stack.blueprint, table).record_sent(item)
 
 
-def _written(stack: KitStack, invocation: Invocation) -> Iterator[tuple[str, Attributes]]:
+def _written(stack: LocalStack, invocation: Invocation) -> Iterator[tuple[str, Record]]:
     """Each of our records that it writes, after its table."""
     for request in invocation.requests:
         if request.service == "dynamodb" and request.writes:
@@ -110,18 +107,19 @@ def _written(stack: KitStack, invocation: Invocation) -> Iterator[tuple[str, Att
                     yield table, record
 
 
-def attempted(stack: KitStack, invocation: Invocation) -> set[str]:
+def attempted(stack: LocalStack, invocation: Invocation) -> set[str]:
     """The digest of each call that it claimed."""
     names = (record["id"] for _, record in _written(stack, invocation))
     return {name.rpartition(_CALL)[2] for name in names if _CALL in name}
 
 
-def made(stack: KitStack, invocation: Invocation) -> set[str]:
+def made(stack: LocalStack, invocation: Invocation) -> set[str]:
     """Those of its calls that have a result, and were not undone."""
     completed, undone = set(), set()
     for table, record in _written(stack, invocation):
         name = record["id"]
-        if _CALL in name and receipts.is_completed(Records(stack.blueprint, table).get(name)):
+        now = existing(LocalTable(stack.blueprint, table), [name]) if _CALL in name else {}
+        if receipts.is_completed(now.get(name)):
             completed.add(name.rpartition(_CALL)[2])
         for digest, state in record.get("calls", {}).items():
             if state == CallState.UNDOING:  # its undo has a record too, which is no call

@@ -2,25 +2,22 @@
 
 from __future__ import annotations
 
-import re
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field, replace
 from datetime import timedelta
-from typing import TYPE_CHECKING
 
 from onceward.local import faults
 from onceward.local.invocation import Invocation
 from onceward.local.names import StackError
 from onceward.local.protocol import Request
-from onceward.local.services import messages, tables
+from onceward.local.services import messages
 from onceward.testing import orders, rivals
 from onceward.testing.orders import Order
 from onceward.testing.rivals import Rival
 from onceward.testing.states import EndState
-
-if TYPE_CHECKING:
-    from onceward.testing.kit import KitStack
+from onceward.testing.strict_stack import StrictStack
+from onceward.testing.trials import Aim, Trial, kind_of
 
 # The scenario runs up to six times for each of its requests, so the time grows with their square.
 MAX_REQUESTS = 200
@@ -33,9 +30,6 @@ _WORDS = {
     "conflict": "{function} meets a transaction conflict at {request}",
     "server error": "{function} gets a server error for {request}",
 }
-_UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
-# A REST request's operation is its path, and a schedule's name there differs from run to run.
-_MADE_UP = re.compile(r"[0-9a-f]{8,}")
 
 
 class NotExactlyOnce(AssertionError):
@@ -54,45 +48,11 @@ class Report:
     stuck: list[str] = field(default_factory=list)
 
 
-@dataclass(frozen=True)
-class Aim:
-    """Which request meets a fault: the `nth` of its kind.
-
-    Threads make requests in no fixed order, so a request's kind includes the items that it names.
-    """
-
-    fault: str
-    kind: tuple[str, ...]
-    nth: int
-
-    def matches(self, request: Request) -> bool:
-        return _kind(request)[: len(self.kind)] == self.kind
-
-
-@dataclass(frozen=True)
-class Trial:
-    """What is different about one run of the scenario."""
-
-    words: str = ""
-    aims: tuple[Aim, ...] = ()  # tried in turn, until one of them meets its request
-    crash_at: int | None = None  # the invocation that is never acknowledged
-    copies: int = 1
-    redrive: bool = False
-    order: Order | None = None  # deliver the messages one at a time, in this order
-    rival: Rival | None = None
-    delay: timedelta = timedelta()
-
-
-def _kind(request: Request) -> tuple[str, ...]:
-    keys = sorted(_UUID.sub("*", key) for key in tables.named_keys(request))
-    return request.function or "", _MADE_UP.sub("*", request.operation), *keys, ""
-
-
 @dataclass
 class Sweep:
-    stack: KitStack
-    scenario: Callable[[KitStack], object]
-    observe: Callable[[KitStack], object] | None
+    stack: StrictStack
+    scenario: Callable[[], object]
+    observe: Callable[[], object] | None
     ignore: Collection[str]
     resend: bool
     outside_aws: Collection[str]  # grows as handlers use sockets, databases and processes
@@ -172,7 +132,7 @@ class Sweep:
             )
         seen: Counter[tuple[str, ...]] = Counter()
         for request in requests:
-            kinds = (kind := _kind(request), kind[:2])
+            kinds = (kind := kind_of(request), kind[:2])
             seen.update(kinds)
             named = f"its {kind[1]} number {seen[kind[:2]]}"
             if keys := kind[2:-1]:
@@ -210,13 +170,13 @@ class Sweep:
             self._injection = stack.inject(aim.fault, when=aim.matches, nth=aim.nth)
         try:
             stack.clock.advance(trial.delay if trial else 0)
-            self.scenario(stack)
+            self.scenario()
             # A scenario that calls drain() has already said how many dead letters it expects.
             allowed = None if stack.drained else 0
             stack.drain(dead_letters=allowed, parked=allowed)
             if trial and trial.redrive:
                 self._redrive()
-            observed = self.observe(stack) if self.observe else None
+            observed = self.observe() if self.observe else None
         except Exception as error:
             if trial is None and not self.outside_aws:
                 raise

@@ -145,7 +145,6 @@ def settle(
 ) -> None:
     """Store what became of a message's calls. For a dead letter, use `dlq redrive --calls`."""
     from onceward.cli.calls.finding import find, without_calls
-    from onceward.errors import OncewardError
     from onceward.local import made_calls
 
     decisions, ids = decisions_of(words, "--as"), [key.strip() for key in receipts]
@@ -155,11 +154,11 @@ def settle(
             raise made_calls.Unsettled(f"{key}: {why}")
         plans = [(each, made_calls.decide(each.calls, decisions)) for each in found if each.calls]
         for each, decided in () if dry_run else plans:
-            made_calls.store(each.table, made_calls.changes_to(each.stored, decided))
+            made_calls.write(each.records, each.stored, decided)
     except made_calls.Unsettled as error:
         note(f"Not settled: {error}.")
         raise typer.Exit(1) from None
-    except OncewardError as error:
+    except made_calls.NotStored as error:
         raise CliError(f"the decision may not have been stored ({error})") from None
     settled = [
         call.summary() | {"state": decision}

@@ -3,53 +3,28 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import partial
-from typing import Any, NamedTuple
 
-from onceward._stores.dynamodb.algebra.values import Attributes
-from onceward._stores.dynamodb.api.layout import RecordTable, looks_like_id
 from onceward.cli.common.output import CliError
 from onceward.cli.deployed.deployment import Deployment
-from onceward.cli.deployed.items import get_items, scan
 from onceward.local import made_calls
-from onceward.local.made_calls import MadeCall
+from onceward.local.made_calls import Listed
 
 
-class Found(NamedTuple):
-    table: RecordTable
-    stored: dict[str, Attributes]  # the items under the receipt ids
-    calls: list[MadeCall]
-
-
-def find(deployment: Deployment, receipt_ids: Sequence[str]) -> list[Found]:
+def find(deployment: Deployment, receipt_ids: Sequence[str]) -> list[Listed]:
     """The calls under these receipt ids. With none given, scan for all."""
     for key in receipt_ids:
-        if not looks_like_id(key):
+        if not made_calls.is_receipt_id(key):
             raise CliError(
                 f"{key!r} is not a receipt id, which ends in # and 32 hex digits. "
                 "The log and `onceward calls list` give it"
             )
-    found = []
-    for table in deployment.stores():
-        get = partial(get_items, deployment.dynamodb, table)
-        stored = get(receipt_ids or _listing_ids(deployment.dynamodb, table))
-        calls = [call for each in made_calls.read(stored, get).values() for call in each]
-        found.append(Found(table, stored, calls))
-    return found
+    return [
+        made_calls.read(table, receipt_ids or made_calls.listing_ids(table))
+        for table in deployment.tables()
+    ]
 
 
-def _listing_ids(dynamodb: Any, table: RecordTable) -> list[str]:
-    ids = []
-
-    def visit(item: Attributes) -> None:
-        if made_calls.is_listing(item) and item["calls"] and looks_like_id(item["id"]):
-            ids.append(item["id"])
-
-    scan(dynamodb, table, ["calls"], visit, having="calls")
-    return ids
-
-
-def without_calls(found: Sequence[Found], receipt_ids: Sequence[str]) -> dict[str, str]:
+def without_calls(found: Sequence[Listed], receipt_ids: Sequence[str]) -> dict[str, str]:
     """Those of the receipt ids that have no calls, each with why."""
     called = {call.receipt for each in found for call in each.calls}
     committed = {

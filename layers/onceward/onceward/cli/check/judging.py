@@ -7,13 +7,13 @@ from contextlib import suppress
 from onceward.cli.check import responses
 from onceward.cli.check.findings import Finding, Report
 from onceward.cli.check.rules import CONSUMER_RULES, RELAY_RULES
-from onceward.cli.check.sources import Source, sources_of
+from onceward.cli.check.sources import EventSource, sources_of
 from onceward.cli.check.template import Resource, Template, Undecided
 
 
 def apply_rules(template: Template) -> Report:
     report = Report()
-    sources: list[Source] = []
+    sources: list[EventSource] = []
     for resource in template.resources.values():
         try:
             sources.extend(sources_of(template, resource))
@@ -28,7 +28,7 @@ def apply_rules(template: Template) -> Report:
     return judge(sources, report)
 
 
-def judge(sources: list[Source], report: Report) -> Report:
+def judge(sources: list[EventSource], report: Report) -> Report:
     for source in sources:
         if source.is_stream and not source.is_relay:
             continue

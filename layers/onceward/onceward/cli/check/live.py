@@ -10,7 +10,7 @@ from typing import Any
 from botocore.exceptions import ClientError
 
 from onceward.cli.check.code import Code
-from onceward.cli.check.sources import Source
+from onceward.cli.check.sources import EventSource
 from onceward.cli.check.template import Resource, Template, Undecided
 from onceward.cli.deployed.deployment import Deployment, function_name
 from onceward.local.template.blueprint import FUNCTION, MAPPING, QUEUE, TABLE, Blueprint, last_name
@@ -61,7 +61,7 @@ class _Account(Template):
         return {**dynamodb.describe_table(TableName=name)["Table"], "TimeToLiveSpecification": ttl}
 
 
-class _LiveSource(Source):
+class _LiveEventSource(EventSource):
     @cached_property
     def code(self) -> Code:
         raise Undecided("a deployed function's code is not read")
@@ -71,7 +71,7 @@ class _LiveSource(Source):
         return self.is_stream  # `sources` gives no other reader of a stream
 
 
-def sources(deployment: Deployment) -> Iterator[Source]:
+def sources(deployment: Deployment) -> Iterator[EventSource]:
     """The consumers' event sources, and those of the relays on their idempotency tables."""
     account = _Account(deployment)
     tables = {last_name(source.table) for source in deployment.sources}
@@ -86,4 +86,4 @@ def sources(deployment: Deployment) -> Iterator[Source]:
         origin, target = mapping["EventSourceArn"], mapping["FunctionArn"]
         name = f"{function_name(target)}'s mapping {mapping['UUID']}"
         resource = Resource(name, MAPPING, 0, mapping)
-        yield _LiveSource(account, resource, "/stream/" in origin, origin, target)
+        yield _LiveEventSource(account, resource, "/stream/" in origin, origin, target)

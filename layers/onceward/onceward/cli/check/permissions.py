@@ -10,7 +10,7 @@ from contextlib import suppress
 
 from onceward._outbox import services
 from onceward.cli.check.findings import Problems
-from onceward.cli.check.sources import Source
+from onceward.cli.check.sources import EventSource
 from onceward.cli.check.template import Undecided
 from onceward.local.template import blueprint as types
 from onceward.local.template.policies import Role, Unseen
@@ -43,7 +43,7 @@ _ADD_DESTINATION = "For stacks/relay.yaml, add the ARN to its parameter Topics, 
 class Function:
     """A function with its role."""
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: EventSource) -> None:
         self.source = source
         self.stack = stack = source.template.blueprint
         name = source.function.name
@@ -66,7 +66,7 @@ class Function:
             )
 
 
-def consumer(source: Source, sources: list[Source]) -> Problems:
+def consumer(source: EventSource, sources: list[EventSource]) -> Problems:
     function = Function(source)
     for mapping in function.stack.queue_mappings:
         if mapping.function == source.function.name:
@@ -98,7 +98,7 @@ def consumer(source: Source, sources: list[Source]) -> Problems:
             )
 
 
-def _on_counters(source: Source, variable: str, methods: set[str]) -> Iterator[str]:
+def _on_counters(source: EventSource, variable: str, methods: set[str]) -> Iterator[str]:
     """Each write to a queried table updates a counter, and each query checks one."""
     with suppress(Undecided):
         if methods & _WRITES and True in source.usage.table_option(variable, "queried"):
@@ -107,7 +107,7 @@ def _on_counters(source: Source, variable: str, methods: set[str]) -> Iterator[s
         yield "ConditionCheckItem"
 
 
-def relay(source: Source, sources: list[Source]) -> Problems:
+def relay(source: EventSource, sources: list[EventSource]) -> Problems:
     function = Function(source)
     stack = function.stack
     receipts = stack.resources.get(source.table.name)

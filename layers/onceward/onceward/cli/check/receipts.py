@@ -8,7 +8,7 @@ from typing import Any
 from onceward._stores.dynamodb.api import layout as layouts
 from onceward._stores.dynamodb.api.layout import VARIABLE, Layout
 from onceward.cli.check.findings import Problems
-from onceward.cli.check.sources import Source
+from onceward.cli.check.sources import EventSource
 from onceward.cli.check.template import Resource, Undecided
 from onceward.errors import SetupError
 
@@ -29,14 +29,14 @@ def _parsed(function: Resource) -> Layout:
     return layouts.of({VARIABLE: text})
 
 
-def _layout(source: Source) -> Layout:
+def _layout(source: EventSource) -> Layout:
     try:
         return _parsed(source.function)
     except SetupError:
         raise Undecided(f"{source.function.name}'s {VARIABLE} is not valid") from None
 
 
-def layout(source: Source, sources: list[Source]) -> Problems:
+def layout(source: EventSource, sources: list[EventSource]) -> Problems:
     try:
         own = _parsed(source.function)
     except SetupError as error:
@@ -59,7 +59,7 @@ def layout(source: Source, sources: list[Source]) -> Problems:
                 return
 
 
-def ttl(source: Source, _: list[Source]) -> Problems:
+def ttl(source: EventSource, _: list[EventSource]) -> Problems:
     table, expiry = source.table, _layout(source).expiry_attr
     fix = f"Set TimeToLiveSpecification: {{AttributeName: {expiry}, Enabled: true}}."
     if table.type == "AWS::Serverless::SimpleTable":
@@ -86,7 +86,7 @@ def _key(table: Resource, schema: Any) -> dict[str, str]:
     return key
 
 
-def key(source: Source, _: list[Source]) -> Problems:
+def key(source: EventSource, _: list[EventSource]) -> Problems:
     table = source.table
     if table.type == "AWS::Serverless::SimpleTable":
         return  # the rule `ttl` refuses it
@@ -101,7 +101,7 @@ def key(source: Source, _: list[Source]) -> Problems:
     yield table, f"Its key is {described}, so {source.function.name} cannot store a receipt.", fix
 
 
-def indexes(source: Source, _: list[Source]) -> Problems:
+def indexes(source: EventSource, _: list[EventSource]) -> Problems:
     """An index holds every item that has its key attributes, and refuses one of another type."""
     table, own = source.table, _layout(source)
     written = {

@@ -7,7 +7,7 @@ from contextlib import suppress
 
 from onceward._aws.responses import VARIABLE
 from onceward.cli.check.findings import Problems
-from onceward.cli.check.sources import Source
+from onceward.cli.check.sources import EventSource
 from onceward.cli.check.template import Undecided
 from onceward.local.template.blueprint import is_true
 from onceward.local.template.evaluator import UNKNOWN
@@ -15,7 +15,7 @@ from onceward.local.template.evaluator import UNKNOWN
 _ANY_OUTBOX = '{"dynamodb":{"NewImage":{"outbox":{"S":[{"exists":true}]}}}}'
 
 
-def partial(source: Source, _: list[Source]) -> Problems:
+def partial(source: EventSource, _: list[EventSource]) -> Problems:
     declared = _declared(source)
     if not _is_on(source):
         fix = "Add FunctionResponseTypes: [ReportBatchItemFailures]."
@@ -40,7 +40,7 @@ def partial(source: Source, _: list[Source]) -> Problems:
         )
 
 
-def notes(source: Source, sources: list[Source]) -> Iterator[str]:
+def notes(source: EventSource, sources: list[EventSource]) -> Iterator[str]:
     """Where leaving the variable out does no harm, it is no finding."""
     with suppress(Undecided):
         own = [other for other in sources if other.has("function", source.function)]
@@ -51,7 +51,7 @@ def notes(source: Source, sources: list[Source]) -> Iterator[str]:
             )
 
 
-def _harm(source: Source) -> str | None:
+def _harm(source: EventSource) -> str | None:
     """What an undeclared relay suffers on this mapping. It copies unsent outboxes, or raises."""
     if not source.is_stream:
         return None
@@ -63,14 +63,14 @@ def _harm(source: Source) -> str | None:
     return None
 
 
-def _is_on(source: Source) -> bool:
+def _is_on(source: EventSource) -> bool:
     types = source.mapping.get("FunctionResponseTypes", [])
     if isinstance(types, list) and UNKNOWN in types:
         raise source.mapping.undecided("FunctionResponseTypes")
     return isinstance(types, list) and "ReportBatchItemFailures" in types
 
 
-def _declared(source: Source) -> str | None:
+def _declared(source: EventSource) -> str | None:
     """The variable in lower case: empty if it is not set, None if the template does not tell."""
     with suppress(Undecided):
         return str(source.function.get(f"Environment.Variables.{VARIABLE}", "")).lower()

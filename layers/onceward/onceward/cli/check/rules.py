@@ -8,7 +8,7 @@ from itertools import product
 
 from onceward.cli.check import permissions, receipts, responses, scheduling
 from onceward.cli.check.findings import Problems
-from onceward.cli.check.sources import Source
+from onceward.cli.check.sources import EventSource
 from onceward.cli.check.template import Resource, Undecided
 from onceward.local.template.blueprint import TABLE
 
@@ -19,7 +19,7 @@ _WRITES = {"put", "update", "add", "delete"}
 TIME_TO_NOTICE = 3 * DAY
 
 
-def visibility(source: Source, _: list[Source]) -> Problems:
+def visibility(source: EventSource, _: list[EventSource]) -> Problems:
     timeout = source.function.number("Timeout", 3)
     needed = 6 * timeout + source.mapping.number("MaximumBatchingWindowInSeconds", 0)
     if (actual := source.queue.number("VisibilityTimeout", 30)) < needed:
@@ -31,7 +31,7 @@ def visibility(source: Source, _: list[Source]) -> Problems:
         )
 
 
-def redrive_policy(source: Source, _: list[Source]) -> Problems:
+def redrive_policy(source: EventSource, _: list[EventSource]) -> Problems:
     if source.queue.get("RedrivePolicy.deadLetterTargetArn") is None:
         yield (
             source.queue,
@@ -40,7 +40,7 @@ def redrive_policy(source: Source, _: list[Source]) -> Problems:
         )
 
 
-def receives(source: Source, _: list[Source]) -> Problems:
+def receives(source: EventSource, _: list[EventSource]) -> Problems:
     if (count := source.queue.number("RedrivePolicy.maxReceiveCount", 10)) < FEWEST_RECEIVES:
         yield (
             source.queue,
@@ -50,7 +50,7 @@ def receives(source: Source, _: list[Source]) -> Problems:
         )
 
 
-def dead_letter_retention(source: Source, _: list[Source]) -> Problems:
+def dead_letter_retention(source: EventSource, _: list[EventSource]) -> Problems:
     if source.dead_letters is None:
         return
     # In a standard dead-letter queue, a message's age includes its time in the source queue.
@@ -63,7 +63,7 @@ def dead_letter_retention(source: Source, _: list[Source]) -> Problems:
         yield source.dead_letters, f"A dead letter can expire {after}.", f"{fix}."
 
 
-def receipt_expiry(source: Source, _: list[Source]) -> Problems:
+def receipt_expiry(source: EventSource, _: list[EventSource]) -> Problems:
     # By default, receipts last longer than any queue and its dead-letter queue can hold a message.
     if not (chosen := source.code.keep_receipts()):
         return
@@ -81,7 +81,7 @@ def receipt_expiry(source: Source, _: list[Source]) -> Problems:
         )
 
 
-def concurrency(source: Source, sources: list[Source]) -> Problems:
+def concurrency(source: EventSource, sources: list[EventSource]) -> Problems:
     function = source.function
     if function.get("ReservedConcurrentExecutions") is None:
         return
@@ -104,7 +104,7 @@ def concurrency(source: Source, sources: list[Source]) -> Problems:
         )
 
 
-def fifo(source: Source, _: list[Source]) -> Problems:
+def fifo(source: EventSource, _: list[EventSource]) -> Problems:
     queue = source.queue
     is_fifo = queue.flag("FifoQueue")
     if is_fifo and source.mapping.number("MaximumBatchingWindowInSeconds", 0):
@@ -126,7 +126,7 @@ def fifo(source: Source, _: list[Source]) -> Problems:
             )
 
 
-def event_filter(source: Source, _: list[Source]) -> Problems:
+def event_filter(source: EventSource, _: list[EventSource]) -> Problems:
     if source.mapping.get("FilterCriteria.Filters"):
         yield (
             source.mapping,
@@ -135,7 +135,7 @@ def event_filter(source: Source, _: list[Source]) -> Problems:
         )
 
 
-def relay(source: Source, sources: list[Source]) -> Problems:
+def relay(source: EventSource, sources: list[EventSource]) -> Problems:
     with suppress(Undecided):
         if any(
             other.is_relay and other.has("table", source.table)
@@ -155,7 +155,7 @@ def relay(source: Source, sources: list[Source]) -> Problems:
         )
 
 
-def table_options(source: Source, sources: list[Source]) -> Problems:
+def table_options(source: EventSource, sources: list[EventSource]) -> Problems:
     """A write that skips a table's version or its query counter gets past other readers' guards."""
     others = [other for other in sources if not other.is_stream and other is not source]
     for variable, table in source.named.items() if others else ():
@@ -177,7 +177,7 @@ def table_options(source: Source, sources: list[Source]) -> Problems:
                 )
 
 
-def stream(source: Source, _: list[Source]) -> Problems:
+def stream(source: EventSource, _: list[EventSource]) -> Problems:
     if source.mapping.get("StartingPosition") != "TRIM_HORIZON":
         yield (
             source.mapping,
@@ -211,7 +211,7 @@ def _span(seconds: float) -> str:
     return f"{seconds / size:.3g} {unit}{'' if seconds == size else 's'}"
 
 
-Rules = dict[str, Callable[[Source, list[Source]], Problems]]
+Rules = dict[str, Callable[[EventSource, list[EventSource]], Problems]]
 CONSUMER_RULES: Rules = {
     "partial-responses": responses.partial,
     "visibility": visibility,

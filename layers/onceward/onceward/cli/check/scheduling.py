@@ -9,7 +9,7 @@ from onceward._outbox.services import sqs
 from onceward._stores.dynamodb import schedules
 from onceward.cli.check.findings import Problems
 from onceward.cli.check.permissions import Function
-from onceward.cli.check.sources import Source
+from onceward.cli.check.sources import EventSource
 from onceward.cli.check.template import Undecided
 from onceward.local.template import blueprint as types
 from onceward.local.template.policies import Role, Unseen
@@ -18,7 +18,7 @@ _SCHEDULES = types.Resource("schedules", "AWS::Scheduler::Schedule", "default/on
 _PRINCIPAL = "scheduler.amazonaws.com"
 
 
-def scheduler(source: Source, sources: list[Source]) -> Problems:
+def scheduler(source: EventSource, sources: list[EventSource]) -> Problems:
     needs = _needs_schedules(source)
     if not needs:
         return
@@ -38,7 +38,7 @@ def scheduler(source: Source, sources: list[Source]) -> Problems:
                 raise Undecided(f"{source.function.name} works out a delay when it runs")
 
 
-def _needs_schedules(source: Source) -> list[bool]:
+def _needs_schedules(source: EventSource) -> list[bool]:
     """For each delay that may need a schedule, whether it is certain to."""
     needs = []
     for destination, after in source.usage.delays():
@@ -56,7 +56,7 @@ def _needs_schedules(source: Source) -> list[bool]:
     return needs
 
 
-def _roles(relay: Source) -> Problems:
+def _roles(relay: EventSource) -> Problems:
     function = Function(relay)
     stack = function.stack
     yield from function.needs(["CreateSchedule"], _SCHEDULES, "which delayed messages need")

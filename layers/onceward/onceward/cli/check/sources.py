@@ -19,7 +19,7 @@ FUNCTIONS = ("AWS::Serverless::Function", "AWS::Lambda::Function")
 
 
 @dataclass(frozen=True)
-class Source:
+class EventSource:
     """One queue or stream and the function that it feeds.
 
     A property raises Undecided if the template does not define that part.
@@ -105,13 +105,13 @@ class Source:
         return found
 
 
-def sources_of(template: Template, resource: Resource) -> Iterator[Source]:
+def sources_of(template: Template, resource: Resource) -> Iterator[EventSource]:
     if resource.type == "AWS::Lambda::EventSourceMapping":
         given = resource.properties if isinstance(resource.properties, dict) else {}
         # Skip Kafka and MQ, which name topics or queues. Only a stream has a starting position.
         if not {"Queues", "Topics"} & given.keys():
             origin, target = given.get("EventSourceArn"), given.get("FunctionName")
-            yield Source(template, resource, "StartingPosition" in given, origin, target)
+            yield EventSource(template, resource, "StartingPosition" in given, origin, target)
     elif resource.type == "AWS::Serverless::Function":
         events = resource.get("Events", {})
         if not isinstance(events, dict):
@@ -135,4 +135,6 @@ def sources_of(template: Template, resource: Resource) -> Iterator[Source]:
                     continue
                 case _:
                     raise resource.undecided(f"Events.{name}")
-            yield Source(template, replace(mapping, properties=given), is_stream, origin, resource)
+            yield EventSource(
+                template, replace(mapping, properties=given), is_stream, origin, resource
+            )

@@ -1,21 +1,20 @@
-"""What consumers have stored about themselves. Release 1 stored nothing, so it may be empty."""
+"""What consumers have stored about themselves. One that has not run yet has stored nothing."""
 
 from __future__ import annotations
 
-import json
 from typing import Any
 
 from onceward._core.stored import registry
-from onceward._stores.dynamodb.api.layout import RecordTable
-from onceward.cli.deployed.deployment import Source
-from onceward.cli.deployed.items import get_items
+from onceward._core.stored.records import Records
+from onceward.cli.deployed.deployment import SourceQueue
+from onceward.local.records import existing
 
 
-def entries_of(dynamodb: Any, table: RecordTable, ids: list[str]) -> list[Any]:
-    items = get_items(dynamodb, table, ids)
-    return [entry for key in ids if key in items for entry in json.loads(items[key]["entries"])]
+def entries_of(records: Records, ids: list[str]) -> list[Any]:
+    found = existing(records, ids)
+    return [entry for id in ids for entry in registry.entries_in(found.get(id))]
 
 
-def consumer_names(dynamodb: Any, source: Source) -> list[str]:
+def consumer_names(source: SourceQueue) -> list[str]:
     """The names under which this queue's messages have had receipts, the latest last."""
-    return entries_of(dynamodb, source.store, [registry.QUEUE_PREFIX + source.queue.arn])
+    return entries_of(source.records, [registry.QUEUE_PREFIX + source.queue.arn])

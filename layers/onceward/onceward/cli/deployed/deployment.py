@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any
@@ -15,10 +15,8 @@ from botocore.config import Config
 from onceward._aws import sdk
 from onceward._concurrency import jobs
 from onceward._stores.dynamodb import schedules
-from onceward._stores.dynamodb.api import layout
-from onceward._stores.dynamodb.api.layout import RecordTable
 from onceward.cli.common.output import CliError
-from onceward.errors import SetupError
+from onceward.cli.deployed.table import DeployedTable
 from onceward.local.names import choose, short_name
 
 _CONFIG = Config(
@@ -47,7 +45,7 @@ class Queue:
 
 
 @dataclass(frozen=True)
-class Source:
+class SourceQueue:
     """A queue and the consumer that it feeds."""
 
     name: str
@@ -55,22 +53,16 @@ class Source:
     queue: Queue
     table: str
     mapping: dict[str, Any] = field(compare=False)  # as Lambda lists it
-    variables: dict[str, str] = field(compare=False, repr=False)  # its function's
+    # `check` reports a layout that is not valid, so it is only read when a command needs records.
+    _open: Callable[[], DeployedTable] = field(compare=False, repr=False)
 
-    @property
-    def store(self) -> RecordTable:
-        return _store(self.name, self.variables)
+    @cached_property
+    def records(self) -> DeployedTable:
+        return self._open()
 
     @property
     def state(self) -> str:
         return str(self.mapping["State"])
-
-
-def _store(function: str, variables: dict[str, str]) -> RecordTable:
-    try:
-        return RecordTable(variables["IDEMPOTENCY_TABLE"], layout.of(variables))
-    except SetupError as error:
-        raise CliError(f"{function}'s {error}") from None
 
 
 def function_name(arn: str) -> str:
@@ -97,7 +89,7 @@ class Deployment:
         session = boto3.Session(profile_name=profile, region_name=region)
         if not session.region_name:
             raise CliError("no region is set: give --region, or set AWS_REGION")
-        # These commands send messages with the layer's code, which uses boto3's default session.
+        # The layer's code, which sends messages and reads records, uses boto3's default session.
         session.client = partial(session.client, endpoint_url=endpoint_url)
         boto3.DEFAULT_SESSION = session
         sdk.reset()
@@ -153,7 +145,7 @@ class Deployment:
         return self._function in names
 
     @cached_property
-    def sources(self) -> list[Source]:
+    def sources(self) -> list[SourceQueue]:
         found = []
         for mapping in filter(self._covers, self.mappings):
             arn, function = mapping.get("EventSourceArn", ""), function_name(mapping["FunctionArn"])
@@ -173,14 +165,12 @@ class Deployment:
             queue_id = self._logical.get(("AWS::SQS::Queue", queue.name), queue.name)
             names = (logical, function_name(mapping["FunctionArn"]), queue.name, queue_id)
             name = name if uses[name] == 1 else queue.name
-            others, variables = (
-                (*names, self._function or name),
-                self._variables(mapping["FunctionArn"]),
-            )
-            sources.append(Source(name, others, queue, table, mapping, variables))
+            others = (*names, self._function or name)
+            records = partial(self._table, name, mapping["FunctionArn"])
+            sources.append(SourceQueue(name, others, queue, table, mapping, records))
         return sorted(sources, key=lambda source: source.name)
 
-    def named(self, consumer: str | None) -> list[Source]:
+    def named(self, consumer: str | None) -> list[SourceQueue]:
         """The sources that a command's CONSUMER stands for. A function may read several queues."""
         sources = self.sources
         return sources if consumer is None or self._function else [pick(sources, consumer)]
@@ -195,29 +185,32 @@ class Deployment:
         reply = self.sqs.list_dead_letter_source_queues(QueueUrl=dead.url)
         return len(reply.get("queueUrls", ())) > known
 
-    def stores(self) -> list[RecordTable]:
+    def tables(self) -> list[DeployedTable]:
         """The idempotency tables that the functions use, once for each layout."""
         functions = [name for kind, name in self._logical if kind == "AWS::Lambda::Function"]
         if self._function:
             functions = [one["FunctionArn"] for one in self.mappings if self._covers(one)]
         names = functions or filter(None, [self._function])
-        stores = {_store(name, self._variables(name)) for name in names if self.table_of(name)}
-        if not stores:
+        tables = {self._table(name, name) for name in names if self.table_of(name)}
+        if not tables:
             raise CliError(
                 f"found no function with the variable IDEMPOTENCY_TABLE for {self.label}"
             )
-        return sorted(stores, key=lambda store: (store.name, store.layout.text))
+        return sorted(tables, key=lambda table: (table.name, table.layout.text))
 
-    def store_named(self, table: str) -> RecordTable:
+    def table_named(self, name: str) -> DeployedTable:
         """For what the relay stores, which is the same in every partition's layout."""
-        first, *others = (store for store in self.stores() if store.name == table)
-        if not all(first.layout.agrees_with(other.layout) for other in others):
-            raise CliError(f"the functions that use {table} differ in {layout.VARIABLE}")
+        first, *others = (table for table in self.tables() if table.name == name)
+        for other in others:
+            first.check_agrees_with(other)
         return first
 
-    def scheduler_roles(self) -> dict[RecordTable, str | None]:
+    def _table(self, label: str, function: str) -> DeployedTable:
+        return DeployedTable.of(label, self._variables(function), self.dynamodb)
+
+    def scheduler_roles(self) -> dict[DeployedTable, str | None]:
         """Each idempotency table, with the role that its relay gives to schedules, if any."""
-        roles: dict[str, str | None] = {store.name: None for store in self.stores()}
+        roles: dict[str, str | None] = {table.name: None for table in self.tables()}
         for mapping in self.mappings:
             for table in roles:
                 if f":table/{table.rpartition('/')[2]}/stream/" in mapping.get(
@@ -225,7 +218,7 @@ class Deployment:
                 ):
                     role = self._variables(mapping["FunctionArn"]).get(schedules.ROLE_VARIABLE)
                     roles[table] = roles[table] or role
-        return {self.store_named(table): role for table, role in roles.items()}
+        return {self.table_named(table): role for table, role in roles.items()}
 
     def table_of(self, function: str) -> str | None:
         return self._variables(function).get("IDEMPOTENCY_TABLE")
@@ -247,7 +240,7 @@ class Deployment:
                 yield (kind, physical.rpartition("/")[2]), resource["LogicalResourceId"]
 
 
-def pick(sources: list[Source], typed: str | None) -> Source:
+def pick(sources: list[SourceQueue], typed: str | None) -> SourceQueue:
     """The consumer that the user named. A stack's only consumer needs no name."""
     by_name = {source.name: source for source in sources}
     if typed is not None:

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from typing import Any
 
+from onceward._core.stored.records import Record
 from onceward._outbox import outgoing, parking
-from onceward._stores.dynamodb.algebra.values import Attributes
 from onceward.cli.deployed.deployment import Deployment, function_name
-from onceward.cli.deployed.items import scan
+from onceward.local.records import Kind
 
 LAG_MINUTES = 15
 
@@ -56,18 +56,12 @@ def count_parked(deployment: Deployment, table: str, pages: int | None) -> tuple
     """How many messages are parked, and whether the whole table was read to count them."""
     counts: list[int] = []
 
-    def visit(item: Attributes) -> None:
+    def visit(record: Record) -> None:
         try:
-            counts.append(len(outgoing.decode(item["messages"])))
+            counts.append(len(outgoing.decode(record["messages"])))
         except ValueError:  # an outbox that the relay could not read either
             counts.append(1)
 
-    whole = scan(
-        deployment.dynamodb,
-        deployment.store_named(table),
-        ["messages"],
-        visit,
-        parking.PREFIX,
-        pages,
-    )
+    parked = Kind(parking.PREFIX, fields=["messages"])
+    whole = deployment.table_named(table).scan(parked, visit, pages)
     return sum(counts), whole

@@ -80,7 +80,7 @@ def redrive(
     deployment = connect(stack, consumer, profile, region, endpoint_url)
     selection = Selection(deployment, consumer, ids, reason)
     originals = save or dated("originals")
-    job = Redrive(EditCheck(deployment.dynamodb), originals, dry_run, rate, decisions, bodies)
+    job = Redrive(EditCheck(), originals, dry_run, rate, decisions, bodies)
     job.run(selection)
     saved = job.originals if job.edited and not dry_run else None
     if as_json:

@@ -15,14 +15,13 @@ from typing import Any
 
 from onceward._core.decoding.envelopes import Payload
 from onceward._core.stored.receipts import is_completed, receipt_id
+from onceward._core.stored.records import Record
 from onceward._json import exact_json
-from onceward._stores.dynamodb.algebra.values import Attributes
-from onceward._stores.dynamodb.api.layout import RecordTable
-from onceward.cli.deployed.items import get_items, scan
 from onceward.cli.dlq.edits import pretty
 from onceward.cli.dlq.keys import payloads_of
 from onceward.cli.dlq.letters import Letter
 from onceward.local.made_calls import MadeCall, Unsettled
+from onceward.local.records import Kind, OperatorRecords, existing
 
 _COMMITTED = (
     "its key has a receipt, so an edit could repeat committed effects; if it is another event,"
@@ -35,15 +34,14 @@ _CALLED = (
 
 
 class EditCheck:
-    def __init__(self, dynamodb: Any) -> None:
-        self._dynamodb = dynamodb
-        self._unlisted: dict[RecordTable, set[str]] = {}
+    def __init__(self) -> None:
+        self._unlisted: dict[OperatorRecords, set[str]] = {}
 
     def check(self, letter: Letter, body: str, standing: Collection[MadeCall]) -> None:
         """Raises Unsettled unless the edit is safe. `standing` are the calls not undone."""
         if pretty(body) is None and pretty(letter.message["Body"]) is not None:
             raise Unsettled("the letter is JSON, and its corrected body is not")
-        if letter.verdict.committed == "unknown":
+        if letter.table is None or letter.verdict.committed == "unknown":
             raise Unsettled(
                 f"an edit could repeat effects, as it may have committed ({letter.verdict.why});"
                 " redrive it unchanged, and edit it if it comes back"
@@ -59,28 +57,31 @@ class EditCheck:
         # deploy may have accepted a copy of it, so look under the key that the body spells.
         unparsed = letter.record is not None and letter.record.error_type == "InvalidMessage"
         guesses = places.keys() - letter.receipt_ids if unparsed else set()
-        guessed = get_items(self._dynamodb, letter.table, guesses)
+        guessed = existing(letter.table, guesses)
         stored, called = letter.stored | guessed, {call.receipt for call in standing}
         for key in [*letter.receipt_ids, *guesses]:
             pairs = [(old[n], new[n]) for n in places[key] if len(old) == len(new)]
             kept = pairs and all(_key(letter, a) == _key(letter, b) for a, b in pairs)
             if is_completed(stored.get(key)) and not (kept and all(starmap(_same, pairs))):
                 raise Unsettled(_COMMITTED)
-            if not kept and (key in called or key in guessed or self._has_unlisted(letter, key)):
+            if not kept and (
+                key in called or key in guessed or self._has_unlisted(letter.table, key)
+            ):
                 raise Unsettled(_CALLED)
 
-    def _has_unlisted(self, letter: Letter, key: str) -> bool:
-        """Release 1 kept no list of a message's calls, so only a scan can find their records."""
-        if letter.table not in self._unlisted:
-            found = self._unlisted[letter.table] = set()
+    def _has_unlisted(self, table: OperatorRecords, key: str) -> bool:
+        """Format version 1 had no list of a message's calls, so only a scan finds their records."""
+        if table not in self._unlisted:
+            found: set[str] = set()
 
-            def visit(item: Attributes) -> None:
-                receipt, is_call, _ = item["id"].rpartition("#call#")
-                if is_call and "name" not in item:  # listing a call gives its record a name
+            def visit(record: Record) -> None:
+                receipt, is_call, _ = record["id"].rpartition("#call#")
+                if is_call and "name" not in record:  # listing a call gives its record a name
                     found.add(receipt)
 
-            scan(self._dynamodb, letter.table, ["id", "name"], visit)
-        return key in self._unlisted[letter.table]
+            table.scan(Kind(fields=["name"]), visit)
+            self._unlisted[table] = found
+        return key in self._unlisted[table]
 
 
 def changes_key(letter: Letter, body: str) -> bool:

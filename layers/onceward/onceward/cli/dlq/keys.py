@@ -17,7 +17,7 @@ from onceward._core.deploys.identity import UNTYPED, Deployed, Scheme
 from onceward._core.stored import registry
 from onceward._sources.sqs import bodies
 from onceward.cli.deployed.consumers import consumer_names, entries_of
-from onceward.cli.deployed.deployment import Source
+from onceward.cli.deployed.deployment import SourceQueue
 from onceward.cli.dlq.reader import Received
 from onceward.errors import InvalidMessage
 from onceward.local import made_calls
@@ -48,10 +48,10 @@ class KeyRules:
     names: Sequence[str] = ()  # those that the consumer has had
 
     @classmethod
-    def load(cls, dynamodb: Any, source: Source) -> KeyRules:
-        names = consumer_names(dynamodb, source)
+    def load(cls, source: SourceQueue) -> KeyRules:
+        names = consumer_names(source)
         ids = [registry.CONSUMER_PREFIX + name for name in reversed(names)]
-        readers = entries_of(dynamodb, source.store, ids)
+        readers = entries_of(source.records, ids)
         return cls(next((one for one in readers if source.queue.arn in one["queues"]), None), names)
 
     @property

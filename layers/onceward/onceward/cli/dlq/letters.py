@@ -5,24 +5,22 @@ from __future__ import annotations
 import time
 from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 from onceward._core.stored import failure_records
 from onceward._core.stored.failure_records import FailureRecord
 from onceward._core.stored.receipts import is_completed, receipt_id
-from onceward._stores.dynamodb.algebra.values import Attributes
-from onceward._stores.dynamodb.api.layout import RecordTable
+from onceward._core.stored.records import Record
 from onceward.cli.common.output import timestamp
-from onceward.cli.deployed.deployment import Source
-from onceward.cli.deployed.items import get_items
+from onceward.cli.deployed.deployment import SourceQueue
+from onceward.cli.deployed.table import DeployedTable
 from onceward.cli.dlq.keys import KeyRules, payloads_of
 from onceward.cli.dlq.reader import Received
 from onceward.local import made_calls
 from onceward.local.made_calls import MadeCall
 from onceward.local.names import short_name
-
-_UNKNOWN = RecordTable("")
+from onceward.local.records import OperatorRecords, existing
 
 
 @dataclass(frozen=True)
@@ -38,12 +36,12 @@ class Verdict:
 @dataclass
 class Letter:
     message: Received
-    source: Source | None  # None when it cannot be told which queue it came from
-    table: RecordTable  # the idempotency table. Its name is "" if that is not known either.
+    source: SourceQueue | None  # None when it cannot be told which queue it came from
+    table: OperatorRecords | None  # None when neither its queue nor a failure record says which
     record: FailureRecord | None
     rules: KeyRules
     # What the table holds under its receipt ids: receipts, and lists of calls.
-    stored: dict[str, Attributes] = field(default_factory=dict)
+    stored: dict[str, Record] = field(default_factory=dict)
     calls: list[MadeCall] = field(default_factory=list)
 
     @cached_property
@@ -63,7 +61,7 @@ class Letter:
             return set()
         prefixes = self.rules.by_message_id
         found = {key for key in self.stored if key.rpartition("#")[0] in prefixes}
-        # Release 1 did not store its key expressions, so try the SQS id as a key too.
+        # The consumer may not have stored its key expressions, so try the SQS id as a key too.
         records = len(payloads_of(self.message))
         return found | made_calls.keyed_on(self.id, records, self.stored)
 
@@ -133,33 +131,32 @@ class Letter:
 class Letters:
     """Makes letters of the messages in the dead-letter queue that `sources` share."""
 
-    def __init__(self, dynamodb: Any, sources: Sequence[Source], *, shared: bool) -> None:
+    def __init__(self, sources: Sequence[SourceQueue], *, shared: bool) -> None:
         """`shared` says that other queues use it too."""
         self._sole = not shared and len({source.queue.arn for source in sources}) == 1
-        self._get = partial(get_items, dynamodb)
         self._sources = sources
-        self._rules = {source: KeyRules.load(dynamodb, source) for source in sources}
+        self._rules = {source: KeyRules.load(source) for source in sources}
 
     def of(self, page: Sequence[Received]) -> list[Letter]:
         wanted = [failure_records.record_id(message["MessageId"]) for message in page]
-        records: dict[str, tuple[RecordTable, FailureRecord]] = {}
-        for table in {source.store for source in self._sources}:
-            for item in self._get(table, wanted).values():
-                records[item["message_id"]] = table, FailureRecord.from_item(item)
+        records: dict[str, tuple[DeployedTable, FailureRecord]] = {}
+        for each in {source.records for source in self._sources}:
+            for item in existing(each, wanted).values():
+                records[item["message_id"]] = each, FailureRecord.from_item(item)
         letters = []
         for message in page:
-            table, record = records.get(message["MessageId"], (_UNKNOWN, None))
+            table, record = records.get(message["MessageId"], (None, None))
             source = self._origin(message, record)
             # Sources can share a table and differ in the partition that holds their receipts.
-            if source and table.name in ("", source.table):
-                table = source.store
+            if source and (table is None or table.name == source.table):
+                table = source.records
             rules = self._rules[source] if source else KeyRules()
             letters.append(Letter(message, source, table, record, rules))
-        for table in {letter.table for letter in letters} - {_UNKNOWN}:
-            self._look_up(table, [letter for letter in letters if letter.table == table])
+        for used in {letter.table for letter in letters if letter.table}:
+            self._look_up(used, [letter for letter in letters if letter.table == used])
         return letters
 
-    def _origin(self, message: Received, record: FailureRecord | None) -> Source | None:
+    def _origin(self, message: Received, record: FailureRecord | None) -> SourceQueue | None:
         if arn := message.get("Attributes", {}).get("DeadLetterQueueSourceArn"):
             return next((source for source in self._sources if source.queue.arn == arn), None)
         if self._sole:
@@ -171,17 +168,16 @@ class Letters:
                 return source
         return None
 
-    def _look_up(self, table: RecordTable, letters: list[Letter]) -> None:
-        get = partial(self._get, table)
-        stored = get(key for letter in letters for key in letter.receipt_ids)
-        calls = made_calls.read(stored, get)
+    def _look_up(self, table: OperatorRecords, letters: list[Letter]) -> None:
+        stored = existing(table, (key for letter in letters for key in letter.receipt_ids))
+        calls = made_calls.listed_in(table, stored)
         for letter in letters:
             letter.stored = {key: stored[key] for key in letter.receipt_ids if key in stored}
             letter.calls = [call for key in letter.stored for call in calls.get(key, ())]
 
 
 def verdict_of(
-    record: FailureRecord, receipts: Mapping[str, Attributes], by_sqs_id: Container[str] = ()
+    record: FailureRecord, receipts: Mapping[str, Record], by_sqs_id: Container[str] = ()
 ) -> Verdict:
     each = [
         _judge(receipts.get(key), fingerprint, key in by_sqs_id)
@@ -207,7 +203,7 @@ def verdict_of(
     return Verdict("partly", f"{answers.count('yes')} of its records committed", repeats)
 
 
-def _judge(receipt: Attributes | None, fingerprint: str, by_sqs_id: bool) -> Verdict:
+def _judge(receipt: Record | None, fingerprint: str, by_sqs_id: bool) -> Verdict:
     if receipt is None or made_calls.is_listing(receipt):
         return Verdict("no", "its key has no receipt")
     if not is_completed(receipt):

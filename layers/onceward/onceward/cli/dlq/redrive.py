@@ -21,9 +21,8 @@ from onceward.cli.dlq.edits import difference
 from onceward.cli.dlq.letters import Letter
 from onceward.cli.dlq.saving import save
 from onceward.cli.dlq.selection import Page, Selection
-from onceward.errors import OncewardError
 from onceward.local import made_calls
-from onceward.local.made_calls import Unsettled
+from onceward.local.made_calls import NotStored, Unsettled
 
 _BEHIND = "behind an earlier dead letter of the same FIFO group"
 _MORE_CALLS = (
@@ -103,13 +102,12 @@ class Redrive:
             if body is not None:
                 standing = [c for c in letter.calls if states.get(c, c.state) != CallState.UNDONE]
                 self.edit_check.check(letter, body, standing)
-            changes = made_calls.changes_to(letter.stored, states)
-            if not self.dry_run:
-                made_calls.store(letter.table, changes)
+            if letter.table and not self.dry_run:
+                made_calls.write(letter.table, letter.stored, states)
         except Unsettled as error:
             return str(error)
-        except OncewardError as error:
-            return f"the decision about its calls was not stored ({error})"
+        except NotStored as error:
+            return f"the decision about its calls may not have been stored ({error})"
         self._settled_receipts.update(call.receipt for call in states)
         self.settled += [
             {"id": letter.id, "name": call.name, "provider_key": call.provider_key, "state": state}

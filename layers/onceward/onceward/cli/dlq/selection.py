@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from onceward.cli.common.output import CliError, count, note, progress
-from onceward.cli.deployed.deployment import Deployment, Queue, Source
+from onceward.cli.deployed.deployment import Deployment, Queue, SourceQueue
 from onceward.cli.dlq.letters import Letter, Letters
 from onceward.cli.dlq.reader import HOLD_SECONDS, MOST_HELD, QueueReader
 
@@ -40,7 +40,7 @@ class Selection:
         named = deployment.named(consumer)
         self._only = set() if consumer is None else {source.queue.arn for source in named}
         wanted = {source.queue.dead_letter_arn for source in named}
-        self._queues: dict[str, list[Source]] = defaultdict(list)
+        self._queues: dict[str, list[SourceQueue]] = defaultdict(list)
         for source in sources:
             arn = source.queue.dead_letter_arn
             if arn and arn in wanted:
@@ -65,7 +65,7 @@ class Selection:
         for arn, sources in self._queues.items():
             queue = self._deployment.queue(arn)
             shared = self._deployment.has_other_sources(queue, len({s.queue.arn for s in sources}))
-            maker = Letters(self._deployment.dynamodb, sources, shared=shared)
+            maker = Letters(sources, shared=shared)
             with (
                 QueueReader(self._deployment.sqs, queue) as reader,
                 progress(f"{label} {queue.name}", queue.waiting) as advance,

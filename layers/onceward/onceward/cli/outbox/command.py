@@ -58,7 +58,7 @@ def replay(
         raise CliError(f"--since ({timestamp(start)}) is in the future or after --until")
 
     deployment = connect(None if function else stack, function, profile, region, endpoint_url)
-    job = Replay(deployment.dynamodb, start, end)
+    job = Replay(start, end)
     job.find(deployment.scheduler_roles())
     job.send(dry_run)
     rows = [vars(tally) for tally in job.tallies.values()]

@@ -8,15 +8,14 @@ from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
+from onceward._core.stored.records import Record
 from onceward._outbox import outgoing, parking, sending, services, unpacking
 from onceward._stores.dynamodb import schedules
-from onceward._stores.dynamodb.algebra.values import Attributes
-from onceward._stores.dynamodb.api.layout import RecordTable
 from onceward._stores.dynamodb.api.relay_items import AGAIN_PREFIX
 from onceward.cli.common.output import CliError, progress, timestamp
-from onceward.cli.deployed.items import key_of, scan
+from onceward.cli.deployed.table import DeployedTable
+from onceward.local.records import Kind
 
 _RECEIPT_NAMES = ("id", "committed_at", "expiration", outgoing.ATTRIBUTE)
 _PARKED_NAMES = ("messages", "receipt", "parked_at", "due_at")
@@ -36,7 +35,7 @@ class Tally:
 
 @dataclass(frozen=True, slots=True)
 class _Stored:
-    table: RecordTable
+    table: DeployedTable
     id: str
     messages: str
     time: int
@@ -44,23 +43,23 @@ class _Stored:
 
 
 class Replay:
-    def __init__(self, dynamodb: Any, since: float | None, until: float | None) -> None:
-        self._dynamodb, self._since = dynamodb, since
+    def __init__(self, since: float | None, until: float | None) -> None:
+        self._since = since
         self._until = math.inf if until is None else until
         # For each (table, receipt id): the messages stored in the receipt, and any that were
         # parked.
-        self._found: dict[tuple[RecordTable, str], list[_Stored]] = {}
+        self._found: dict[tuple[DeployedTable, str], list[_Stored]] = {}
         self._lifetimes: set[tuple[int, str]] = set()
-        self._roles: Mapping[RecordTable, str | None] = {}
+        self._roles: Mapping[DeployedTable, str | None] = {}
         self.tallies: dict[str, Tally] = {}
         self.unreadable: list[str] = []
         self.fifo = 0  # messages that a FIFO destination may have dropped as repeats
 
-    def find(self, tables: Mapping[RecordTable, str | None]) -> None:
+    def find(self, tables: Mapping[DeployedTable, str | None]) -> None:
         """`tables` gives each idempotency table with the role that its schedules run under."""
         now, self._roles = time.time(), tables
         for table in tables:
-            scan(self._dynamodb, table, _RECEIPT_NAMES + _PARKED_NAMES, partial(self._visit, table))
+            table.scan(Kind(fields=_RECEIPT_NAMES + _PARKED_NAMES), partial(self._visit, table))
         # A subscriber whose receipts have expired would repeat its effects. We cannot tell which
         # consumers subscribe, so go by the one whose receipts expire soonest.
         lifetime, consumer = min(self._lifetimes, default=(_USUAL_LIFETIME, "a consumer"))
@@ -72,7 +71,7 @@ class Replay:
                 f" {timestamp(earliest)} could miss some messages and repeat others' effects"
             )
 
-    def _visit(self, table: RecordTable, item: Attributes) -> None:
+    def _visit(self, table: DeployedTable, item: Record) -> None:
         if item["id"].startswith(parking.PREFIX):
             stored = _Stored(
                 table, item["id"], item["messages"], int(item["parked_at"]), parked=True
@@ -112,7 +111,7 @@ class Replay:
         parked_ids: set[str] = set()
         for stored in items:
             try:
-                delayer = schedules.Schedules(stored.table, self._roles[stored.table])
+                delayer = schedules.Schedules(stored.table.address, self._roles[stored.table])
                 sequences = unpacking.unpack(stored.messages, delayer)
             except ValueError:
                 self.unreadable.append(stored.id)
@@ -145,4 +144,4 @@ class Replay:
             list(pool.map(self._unpark, finished))
 
     def _unpark(self, stored: _Stored) -> None:
-        self._dynamodb.delete_item(TableName=stored.table.name, Key=key_of(stored.table, stored.id))
+        stored.table.delete(stored.id)

@@ -15,40 +15,40 @@ from typing import Any
 
 from onceward._core.decoding.keys import is_incomplete
 from onceward._core.stored.receipts import receipt_id
+from onceward._core.stored.records import Record
 from onceward._json import exact_json
-from onceward._stores.dynamodb.algebra.values import Attributes
 from onceward.cli.common.output import CliError, note
 from onceward.cli.deployed.consumers import consumer_names
 from onceward.cli.deployed.deployment import Deployment
-from onceward.cli.deployed.items import get_items, scan
 from onceward.errors import InvalidMessage
 from onceward.local.names import choose, short_name
+from onceward.local.records import Kind, existing
 
 _MOST_KEYS = 5000
 
 
 def find_receipts(
     deployment: Deployment, consumer: str, kind: str | None, parts: list[str], search: bool
-) -> list[tuple[Any, Attributes]]:
+) -> list[tuple[Any, Record]]:
     """Each receipt that was found, with the key that matched it."""
     keys = {receipt_id("key", key).partition("#")[2]: key for key in possible_keys(parts)}
-    tables = deployment.stores()
+    tables = deployment.tables()
 
-    def read(ids: list[str]) -> list[tuple[Any, Attributes]]:
+    def read(ids: list[str]) -> list[tuple[Any, Record]]:
         return [
             (keys[item_id.rpartition("#")[2]], item)
             for table in tables
-            for item_id, item in get_items(deployment.dynamodb, table, ids).items()
+            for item_id, item in existing(table, ids).items()
         ]
 
-    def read_under(name: str) -> list[tuple[Any, Attributes]]:
+    def read_under(name: str) -> list[tuple[Any, Record]]:
         prefix = name if kind is None else f"{name}#{kind}"
         return read([f"{prefix}#{digest}" for digest in keys])
 
     if found := read_under(consumer):
         return found
     # The user may have typed the name of the function or the queue.
-    stored = {source: consumer_names(deployment.dynamodb, source) for source in deployment.sources}
+    stored = {source: consumer_names(source) for source in deployment.sources}
     typed = [source for source in stored if consumer in (source.name, *source.other_names)]
     own = sorted({name for source in typed for name in stored[source]})
     found = [pair for name in own for pair in read_under(name)]
@@ -59,7 +59,7 @@ def find_receipts(
     # appear in receipt ids, so scan the table for them.
     hits: dict[str, list[str]] = {}
 
-    def visit(item: Attributes) -> None:
+    def visit(item: Record) -> None:
         item_id = item["id"]
         if not item_id.startswith("onceward:") and "#call#" not in item_id[-38:]:
             ids = hits.setdefault(item_id.partition("#")[0], [])
@@ -67,7 +67,7 @@ def find_receipts(
                 ids.append(item_id)
 
     for table in tables:
-        scan(deployment.dynamodb, table, ["id"], visit)
+        table.scan(Kind(fields=["id"]), visit)
     names: dict[str, tuple[str, ...]] = dict.fromkeys(hits, ())
     for source in deployment.sources:
         name = next((name for name in hits if short_name(name) == source.name), source.name)

@@ -1,22 +1,28 @@
-"""Our own records in the local idempotency tables, under their usual names in any layout."""
+"""A local idempotency table as `OperatorRecords`. Only this module knows how it is laid out.
+
+It uses moto's storage directly, so that a test's own looks are not recorded and meet no faults.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
 
-from onceward._core.stored.records import Swap
-from onceward._stores.dynamodb.algebra.values import Attributes
+from onceward._core.stored.records import Found, Record, Swap, version_of
 from onceward._stores.dynamodb.api import layout as layouts
+from onceward._stores.dynamodb.api import wire
 from onceward._stores.dynamodb.api.layout import Layout
 from onceward.errors import SetupError
 from onceward.local.names import StackError
+from onceward.local.protocol import Request
+from onceward.local.records import Kind
 from onceward.local.services import tables
 from onceward.local.services.moto_patches.dynamodb import backend
 from onceward.local.template.blueprint import TABLE, Blueprint
 
 
-class Records:
-    """One idempotency table. Use it with the cloud's lock held."""
+class LocalTable:
+    """One idempotency table. While a function may be running, hold the cloud's lock to use it."""
 
     def __init__(self, blueprint: Blueprint, table: str) -> None:
         self.name = blueprint.find(table, TABLE).name
@@ -28,38 +34,63 @@ class Records:
         # Each function may keep its receipts in a partition of its own.
         self._layouts = list(dict.fromkeys(found))
 
+    def get(self, ids: Iterable[str]) -> Found:
+        return Found({id: self._find(id)[1] for id in ids}, None)
+
+    def swap(self, chains: Sequence[Sequence[Swap]]) -> list[bool]:
+        return [all(map(self._swap, chain)) for chain in chains]
+
+    def _swap(self, swap: Swap) -> bool:
+        is_as_read = version_of(self._find(swap.id)[1]) == version_of(swap.before)
+        if is_as_read:
+            self.put({swap.id: swap.after})
+        return is_as_read
+
+    def put(self, records: Mapping[str, Record | None]) -> Callable[[], dict[str, str]]:
+        for id, record in records.items():
+            layout = self._find(id)[0]
+            if record is None:
+                tables.delete(self.name, layout.key(id))
+            else:
+                tables.put(self.name, layout.stored(record))
+        return dict
+
+    def scan(
+        self, kind: Kind, visit: Callable[[Record], None], most_pages: int | None = None
+    ) -> bool:
+        for record in map(self.record_in, tables.scan(self.name, kind.prefix).values()):
+            if record and (not kind.having or kind.having in record):
+                visit(record)
+        return True
+
     @property
     def is_shared(self) -> bool:
         """Whether it may hold business items too."""
         return self._layouts != [layouts.DEFAULT]
 
-    def read(self, stored: Attributes) -> Attributes | None:
+    def record_in(self, item: Mapping[str, Any]) -> Record | None:
         """The record that this item is, or None if it is a business item."""
         for layout in self._layouts:
-            if record_id := layout.id_of(stored):
-                return layout.record(record_id, stored)
+            if record_id := layout.id_of(item):
+                return layout.record(record_id, item)
         return None
 
-    def all(self, prefix: str = "") -> list[Attributes]:
-        """`prefix` picks one kind by its id, and begins with "onceward:"."""
-        return list(filter(None, map(self.read, tables.scan(self.name, prefix).values())))
+    def record_sent(self, typed: Mapping[str, Any]) -> Record | None:
+        """As `record_in`, for an item as a request spells it."""
+        return self.record_in(wire.from_wire(typed))
 
-    def get(self, record_id: str) -> Attributes | None:
-        layout, stored = self._find(record_id)
-        return stored and layout.record(record_id, stored)
-
-    def replace(self, record: Attributes) -> None:
-        tables.put(self.name, self._find(record["id"])[0].stored(record))
-
-    def apply(self, changes: Mapping[str, Swap]) -> None:
-        """Each replaces a record. The lock keeps other writers out, so no guard is needed."""
-        for swap in changes.values():
-            assert swap.after is not None
-            self.replace(swap.after)
-
-    def _find(self, record_id: str) -> tuple[Layout, Attributes | None]:
+    def _find(self, record_id: str) -> tuple[Layout, Record | None]:
         keys = tuple(backend().get_table(self.name).table_key_attrs)
         for layout in (one for one in self._layouts if one.key_names == keys):
-            if stored := tables.get(self.name, tuple(layout.key(record_id).values())):
-                return layout, stored
+            if item := tables.get(self.name, tuple(layout.key(record_id).values())):
+                return layout, layout.record(record_id, item)
         return self._layouts[0], None
+
+
+def receipts_in(request: Request) -> Iterator[str]:
+    """The ids of the messages whose receipts this request would store."""
+    if request.operation == "TransactWriteItems":
+        for _, item in tables.named_items(request):
+            for prefix in ("", layouts.NAME_PREFIX):
+                if f"{prefix}committed_at" in item and f"{prefix}message_id" in item:
+                    yield item[f"{prefix}message_id"].get("S")

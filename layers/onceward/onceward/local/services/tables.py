@@ -70,13 +70,19 @@ def _raw(typed: dict[str, Any]) -> dict[str, Any]:
     return {kind: b64decode(content)} if kind == "B" else typed
 
 
-def put(name: str, item: Attributes) -> None:
+def put(name: str, item: object) -> None:
+    if (attributes := values.fields(item)) is None:
+        raise StackError(f"an item is a mapping or a model, not a {type(item).__name__}")
     try:
-        typed = _to_wire(item)
+        typed = _to_wire(dict(attributes))
         validate_put_has_empty_keys(typed, backend().get_table(name))
         backend().put_item(name, typed)
     except (DynamodbException, InvalidEffect) as error:
         raise StackError(f"cannot seed {name}: {getattr(error, 'message', error)}") from error
+
+
+def delete(name: str, key: Attributes) -> None:
+    backend().delete_item(name, _to_wire(key))
 
 
 def get(name: str, key: tuple[Any, ...]) -> Attributes | None:

@@ -10,12 +10,12 @@ from typing import Any
 from onceward._aws import responses
 from onceward._outbox import services
 from onceward._stores.dynamodb import schedules
-from onceward._stores.dynamodb.algebra.items import Table
 from onceward._stores.dynamodb.api import layout as layouts
 from onceward.consumer import Consumer
 from onceward.local.names import StackError
 from onceward.local.template import blueprint as types
 from onceward.local.template.blueprint import Blueprint, Handler, Resource, last_name
+from onceward.tables import Table
 
 IDEMPOTENCY_TABLE = "idempotency"
 _FILTER = '{"dynamodb": {"NewImage": {"outbox": {"S": [{"exists": true}]}}}}'

@@ -1,0 +1,109 @@
+"""A local stack that fails the test when a message is unexpectedly dead-lettered or parked."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import Any
+
+from onceward.local.invocation import Invocation
+from onceward.local.runtime.explanations import from_own_code
+from onceward.local.runtime.sandbox import Sandbox
+from onceward.local.services import scheduler
+from onceward.local.stack import LocalStack
+from onceward.testing import orders
+from onceward.testing.trials import Trial
+from onceward.testing.unguarded import warning_of_unguarded_reads
+
+SHOWN = 5  # dead letters or parked messages, in one failure's text
+
+
+class StrictStack(LocalStack):
+    """It also plays its part in the `trial` that the exactly-once check gives it."""
+
+    trial: Trial | None = None  # what the exactly-once check is doing to this run
+    # A module from `load` may import or read its environment while it runs, not only at first.
+    _sandbox: Sandbox | None = None
+    _checking = False
+
+    def reset(self) -> None:
+        super().reset()
+        self.drained = False
+
+    def send(self, *bodies: object, **where: Any) -> list[str]:
+        copies = self.trial.copies if self.trial else 1
+        return super().send(*(body for body in bodies for _ in range(copies)), **where)[::copies]
+
+    def poll(self) -> list[Invocation]:
+        if self.trial is None or self.trial.order is None:
+            return super().poll()
+        pollers = [poller for poller in self.pollers if poller.enabled]
+        invocation = orders.deliver_next(pollers, self.trial.order)
+        return [invocation] if invocation else []
+
+    def _skip(self, seconds: float) -> None:
+        """A run with a fault waits for redeliveries, and so takes longer than one without.
+
+        A timer could then fire in only one of the two. During the check, a long delay therefore
+        counts only the time that the scenario itself adds.
+        """
+        if self._checking and seconds > 0:
+            with self._cloud.lock:
+                scheduler.postpone(seconds)
+        super()._skip(seconds)
+
+    def invoke(self, function: object, event: Any) -> Invocation:
+        if self.trial and self.trial.crash_at == len(self.invocations):
+            self.crash_before_ack(function)
+        if self.trial and (rival := self.trial.rival) and rival.invocation == len(self.invocations):
+            rival.prepare(self)
+        sandbox = self._sandbox.entered() if self._sandbox else nullcontext()
+        with warning_of_unguarded_reads(), sandbox:
+            invocation = super().invoke(function, event)
+        if denied := [f"  {each}" for each in self.denied() if each.has_policy]:
+            lines = ["AWS would refuse these requests. Allow them in the template:", *denied]
+            raise AssertionError("\n".join(lines))
+        return invocation
+
+    def drain(
+        self,
+        on_invocation: Callable[[Invocation], object] | None = None,
+        *,
+        dead_letters: int | None = 0,
+        parked: int | None = 0,
+    ) -> list[Invocation]:
+        """Deliver everything, and fail on any other count of these. None allows any number."""
+        __tracebackhide__ = True
+        invocations = super().drain(on_invocation)
+        self.drained = True
+        if self.trial:  # the check compares dead letters itself
+            return invocations
+        for each in self.denied():
+            warnings.warn(f"{each}: the template gives it no policy", stacklevel=2)
+        if removed := self.filtered():
+            queues = ", ".join(sorted({message.queue for message in removed}))
+            warnings.warn(
+                f"a filter removed {len(removed)} of the messages in {queues}", stacklevel=2
+            )
+        letters = self.dead_letters()
+        if dead_letters not in (None, len(letters)):
+            errors = {
+                r.message_id: r.error for each in self.invocations for r in each.results if r.error
+            }
+            lines = [f"expected {dead_letters} dead letters, found {len(letters)}"]
+            for letter in letters[:SHOWN]:
+                lines.append(f"  {letter.queue}: {letter.body[:200]!r}")
+                lines.append(f"    after {letter.receives} receives: {letter.explanation}")
+            cause = next((errors[each.id] for each in letters if each.id in errors), None)
+            raise AssertionError("\n".join(lines)) from cause and from_own_code(cause)
+        if parked not in (None, len(unsent := self.parked())):
+            lines = [f"expected {parked} parked messages, found {len(unsent)}"]
+            lines += [f"  {str(item)[:400]}" for item in unsent[:SHOWN]]
+            raise AssertionError("\n".join([*lines, "Is each destination part of the stack?"]))
+        if parked is not None and (stranded := self.stranded()):
+            raise AssertionError(
+                f"a message for {stranded[0].target} is stored and will never be sent: "
+                "no Relay reads the idempotency table's stream"
+            )
+        return invocations

@@ -142,7 +142,7 @@ def endless(body):
         (raising(ValueError("secret")), "failed", "ValueError"),
         (raising(SystemExit("secret")), "failed", "SystemExit"),
         (raising(Pause()), "failed", "Pause"),
-        (raising(KeyError("secret")), "poison", "KeyError"),
+        (raising(KeyError("secret" * 2)), "poison", "KeyError"),
         (raising(Poison("no")), "poison", "Poison"),
         (raising(Discard("no")), "discarded", "Discard"),
         (returning, "failed", "UsageError"),

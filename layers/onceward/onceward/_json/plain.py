@@ -7,7 +7,8 @@ from __future__ import annotations
 
 import dataclasses
 from collections import deque
-from collections.abc import ItemsView, Mapping, Set, ValuesView
+from collections.abc import Callable, ItemsView, Mapping, Set, ValuesView
+from contextlib import suppress
 from datetime import date, time
 from decimal import Decimal
 from enum import Enum
@@ -16,12 +17,14 @@ from typing import Any
 
 from boto3.dynamodb.types import Binary
 from pydantic import BaseModel, PydanticUserError, RootModel, TypeAdapter
+from pydantic.dataclasses import is_pydantic_dataclass
 from pydantic_core import to_jsonable_python
 
 SCALARS = frozenset({str, int, float, Decimal, bool, bytes, type(None)})
 _AS_IT_IS = SCALARS | {dict, list, set}
 # A subclass may override __str__ and the like, so its value is read by the base class's method.
 _BASES: dict[type, Any] = {str: str.__str__, int: int.__int__, float: float.__float__}
+adapter: Callable[[Any], TypeAdapter[Any]] = lru_cache(maxsize=256)(TypeAdapter)
 
 
 class Refused(ValueError):
@@ -71,11 +74,9 @@ def dumped(record: Any) -> Any:
         return _dumped_model(record)
     if hasattr(record, "model_dump"):
         return record.model_dump()
-    if serializer := vars(type(record)).get("__pydantic_serializer__"):
-        try:
-            return serializer.to_python(record, warnings=False)
-        except TypeError:  # see _dumped_model
-            pass
+    if is_pydantic_dataclass(kind := type(record)):
+        with suppress(TypeError):  # see _dumped_model
+            return adapter(kind).dump_python(record, warnings=False)
     return attributes_of(record)
 
 
@@ -150,12 +151,8 @@ def masked(secret: Any) -> Refused:
     return Refused(f"a {name}, which would be written as asterisks: use get_secret_value()")
 
 
-_adapter = lru_cache(maxsize=256)(TypeAdapter)
-
-
 def _by_its_own_schema(value: Any) -> Any:
-    kind: Any = type(value)
-    return _adapter(kind).dump_python(value, mode="json", warnings=False)
+    return adapter(type(value)).dump_python(value, mode="json", warnings=False)
 
 
 def key_text(key: Any) -> str:

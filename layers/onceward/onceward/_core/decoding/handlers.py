@@ -14,7 +14,7 @@ from pydantic import BaseModel, PydanticUserError, TypeAdapter, ValidationError
 
 from onceward._core import reasons
 from onceward._core.decoding import annotations as forms
-from onceward._core.decoding import fail_fast, instances, keys
+from onceward._core.decoding import instances, keys, validators
 from onceward._core.decoding.envelopes import Payload
 from onceward._json import exact_json
 from onceward.errors import InvalidMessage, OncewardError, SetupError
@@ -39,18 +39,18 @@ class Handler:
         self.function = function
         self.prefix = prefix
         self.name = getattr(function, "__name__", repr(function))
-        self._kind = self._message_type()
+        self.kind = self._message_type()
         try:
-            self._adapter: TypeAdapter[Any] = TypeAdapter(self._kind)
+            self._adapter: TypeAdapter[Any] = TypeAdapter(self.kind)
             self._adapter.rebuild()
         except (PydanticUserError, NameError) as error:
-            raise self._mistake(f"cannot parse messages into {self._kind!r}") from error
-        if model := forms.model_for_one(self._kind):
+            raise self._mistake(f"cannot parse messages into {self.kind!r}") from error
+        if model := forms.model_for_one(self.kind):
             raise self._mistake(f"it gets one message, not Lambda's whole event: use {model}")
-        self._envelope = forms.envelope_of(self._kind)
+        self._envelope = forms.envelope_of(self.kind)
         self._unpacks = forms.unpacks(self._adapter.core_schema)
-        self.takes_a_list = forms.is_list(self._kind)
-        self._names = keys.field_names(self._kind) if isinstance(self._kind, type) else {}
+        self.takes_a_list = forms.is_list(self.kind)
+        self._names = keys.field_names(self.kind) if isinstance(self.kind, type) else {}
         self._key = self._expression("key", key)
         if self._key.is_constant:
             raise self._mistake(f"{self._key.label} is the same for every message: name a field")
@@ -79,23 +79,23 @@ class Handler:
 
     def _expression(self, setting: str, text: str) -> keys.Expression:
         expression = keys.Expression(setting, text)
-        if self._kind is str and expression.fields:
+        if self.kind is str and expression.fields:
             raise self._mistake(f"text has no fields: use {setting}='@' or 'message_id()'")
         names = self._names
         if setting == "fingerprint":  # it looks at the body, where a field goes by its alias
             aliased = {field for name, field in names.items() if name != field}
             names = {name: field for name, field in names.items() if name not in aliased}
-        is_open = getattr(self._kind, "model_config", {}).get("extra") == "allow"
+        is_open = getattr(self.kind, "model_config", {}).get("extra") == "allow"
         if names and not is_open and (unknown := expression.fields - names.keys()):
             raise self._mistake(
-                f"{expression.label} names {unknown.pop()!r}, which {self._kind.__name__} lacks. "
+                f"{expression.label} names {unknown.pop()!r}, which {self.kind.__name__} lacks. "
                 f"Its fields are: {', '.join(names)}"
             )
         return expression
 
     def _body(self, payload: Payload) -> Any:
         """What the annotation is validated against."""
-        if self._kind is str:
+        if self.kind is str:
             return payload.as_text()
         if self._envelope and (envelope := payload.inside(self._envelope)) is not None:
             return envelope
@@ -132,11 +132,11 @@ class Handler:
 
     @cached_property
     def _taker(self) -> instances.Taker:
-        return instances.Taker(self._adapter.core_schema)
+        return instances.Taker(self._adapter)
 
     @cached_property
     def _fail_fast(self) -> Any:
-        return fail_fast.validator(self._adapter)
+        return validators.failing_fast(self._adapter)
 
     @cached_property
     def schema_words(self) -> set[str]:
@@ -183,11 +183,13 @@ class Handler:
             parsed.fingerprint = (
                 payload.text if payload.not_json else exact_json.canonical(payload.value)
             )
-        elif payload.stated is not None and self._kind is not str:
-            parsed.fingerprint = exact_json.canonical(payload.stated)
+        elif (original := payload.original) is not None and self.kind is not str:
+            self._taker.require_converted_once(body, original, message)
+            if payload.stated is not None:
+                parsed.fingerprint = exact_json.canonical(payload.stated)
+            if self.fingerprint:
+                whole = instances.with_own_names(whole, original)
         if self.fingerprint:
-            if payload.original is not None and not in_envelope:
-                whole = instances.with_own_names(whole, payload.original)
             # One that finds nothing would make every reuse of a key a silent duplicate.
             narrowed = self.fingerprint.search(self._by_alias(whole), payload)
             parsed.fingerprint_missed = keys.is_nothing(narrowed)

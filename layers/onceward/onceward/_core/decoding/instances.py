@@ -1,7 +1,8 @@
 """Models and dataclasses in a message that came from `process` or `decode`.
 
-Such a message is written as JSON for its type and its fingerprint. But a model does not always read
-back what it writes, so the handler gets the instances themselves wherever it takes their class.
+Such a message is its JSON, which gives its type and its fingerprint. But a validator that turns
+euros into cents has already run, and must not run on that JSON again. So a handler gets a copy of
+each instance whose class it takes, and is refused if a class of its own repeats a conversion.
 """
 
 from __future__ import annotations
@@ -14,11 +15,11 @@ from contextlib import suppress
 from functools import cache
 from typing import Any, NamedTuple
 
-from pydantic import BaseModel, RootModel
-from pydantic_core import SchemaValidator, core_schema
+from pydantic import BaseModel, RootModel, TypeAdapter
 
-from onceward._core.decoding import fail_fast
+from onceward._core.decoding import validators
 from onceward._json import exact_json, plain
+from onceward.errors import UsageError
 
 
 class _Field(NamedTuple):
@@ -38,7 +39,7 @@ def _fields(kind: type) -> list[_Field]:
             name,
             field.serialization_alias or name,
             field.validation_alias if isinstance(field.validation_alias, str) else name,
-            bool(field.exclude or getattr(field, "exclude_if", None)),
+            bool(field.exclude or field.exclude_if),
         )
         for name, field in declared.items()
     ]
@@ -73,6 +74,7 @@ def _descend(visit: Callable[[Any, Any], Any], value: Any, source: Any) -> Any:
 
 
 def _own(source: Any) -> list[_Field]:
+    """The fields that its JSON has by name. There are none unless it is a model or a dataclass."""
     kind: type = type(source)
     return _fields(kind) if _is_instance(source) and not isinstance(source, RootModel) else []
 
@@ -104,6 +106,7 @@ def _secrets(value: Any) -> Iterator[Any]:
 
 
 def _completed(value: Any, source: Any) -> Any:
+    """The JSON `value`, with the secrets and excluded fields that `source` holds."""
     if value == "" and plain.is_secret(source):
         return as_json(source.get_secret_value())
     if isinstance(value, dict):
@@ -162,10 +165,8 @@ def _was_given(model: BaseModel, name: str) -> bool:
 class Taker:
     """Which instances one handler's annotation takes as they are."""
 
-    def __init__(self, schema: Any) -> None:
-        classes: list[type] = []
-        self.validator = SchemaValidator(_sparing(schema, classes), _use_prebuilt=False)
-        self._classes = tuple(classes)
+    def __init__(self, adapter: TypeAdapter[Any]) -> None:
+        self.validator, self._classes = validators.sparing_instances(adapter)
         fields = [field for kind in self._classes for field in _fields(kind)]
         self._read_as = {field.name: field.read_as for field in fields}
         self._read = {field.read_as for field in fields}
@@ -186,28 +187,40 @@ class Taker:
                 value.setdefault(self._read_as[field.name], value.pop(field.written_as))
         return value
 
+    def require_converted_once(self, value: Any, source: Any, message: Any) -> None:
+        """The handler's `message` was read from `value`, which is the JSON of `source`.
 
-def _sparing(node: Any, classes: list[type]) -> Any:
-    """The schema, changed so that an instance passes its class's validators untouched.
+        A subclass or a look-alike may have the validator that has already converted a field. That
+        shows when it changes the field just as the instance's own class would a second time.
+        """
+        if not self._classes or isinstance(source, self._classes):
+            return
+        once = got = with_own_names(value, source)
+        with suppress(TypeError, ValueError):  # a validator may have made what is not data
+            got = with_own_names(as_json(message), message)
+        if once != got and _is_repeated(once, _read_again(once, source), got):
+            raise UsageError(
+                "a validator has converted a field of the model that was given, and the handler's "
+                "model would convert it again: give an instance of the handler's class, or a dict"
+            )
 
-    They have run once already, and one that turns euros into cents must not run twice. Each class
-    that is met is added to `classes`.
-    """
-    if type(node) in (list, tuple):
-        return type(node)(_sparing(child, classes) for child in node)
-    if type(node) is not dict:
-        return node
-    is_schema = isinstance(node.get("type"), str)  # else its keys are the names of fields
-    kept = fail_fast.NOT_SCHEMAS if is_schema else ()
-    node = {key: part if key in kept else _sparing(part, classes) for key, part in node.items()}
-    inner = node
-    while is_schema and inner["type"] in ("function-before", "function-after", "function-wrap"):
-        inner = inner["schema"]
-    # Pydantic puts a class's `ref` on the outermost of the class's own validators.
-    if not (is_schema and "ref" in node and inner["type"] in ("model", "dataclass")):
-        return node
-    classes.append(kind := inner["cls"])
-    ref = node.pop("ref")
-    return core_schema.no_info_wrap_validator_function(
-        lambda value, validate: value if isinstance(value, kind) else validate(value), node, ref=ref
-    )
+
+def _read_again(value: Any, source: Any) -> Any:
+    """The JSON `value`, after the class of each instance has validated its part once more."""
+    if _is_instance(source):
+        with suppress(Exception):  # a validator need not accept its own result
+            again = plain.adapter(type(source)).validate_python(
+                exact_json.copy(value), strict=False, extra="ignore", by_name=True
+            )
+            return with_own_names(as_json(again), again)
+    return _descend(_read_again, value, source)
+
+
+def _is_repeated(*forms: Any) -> bool:
+    once, twice, got = forms
+    if all(isinstance(form, dict) for form in forms):
+        names = once.keys() & twice.keys() & got.keys()
+        return any(_is_repeated(once[name], twice[name], got[name]) for name in names)
+    if all(isinstance(form, list) for form in forms):
+        return any(map(_is_repeated, *forms))
+    return once != twice and str(twice) == str(got)  # a model writes a Decimal as text

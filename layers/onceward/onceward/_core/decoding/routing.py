@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import inspect
 import re
 from collections.abc import Callable, Sequence, Set
 from dataclasses import dataclass
@@ -13,7 +12,7 @@ from typing import Any
 
 from onceward._core.decoding import key_types, keys
 from onceward._core.decoding.envelopes import Payload
-from onceward._core.decoding.handlers import Handler, Parsed, annotation_of
+from onceward._core.decoding.handlers import Handler, Parsed
 from onceward.errors import Discard, InvalidMessage, SetupError
 
 
@@ -131,9 +130,8 @@ class Handlers:
             raise SetupError(f"there are two handlers for type={kind!r}")
 
     def _describe(self, handler: Handler, key: str) -> str:
-        message = next(iter(inspect.signature(handler.function).parameters.values()))
-        types = key_types.describe(key, annotation_of(handler.function, message.annotation))
-        # Release 1 handed a pointer to the handler as if it were the message.
+        types = key_types.describe(key, handler.kind)
+        # A receipt of format 1 may be keyed on a pointer to S3, and not on the payload.
         if self._fetches and handler.could_key_a_pointer:
             types += AFTER_FETCH
         return types + AFTER_DECODE if self._decodes else types

@@ -1,6 +1,7 @@
 """Two changes to a client's connections, for which botocore has no setting.
 
-These are the only private names of botocore's that we use.
+They use private names of botocore's, so requirements.txt allows no minor version of boto3 that has
+not been tested. Each boto3 requires the botocore of its own minor version.
 """
 
 from __future__ import annotations

@@ -65,7 +65,10 @@ def client(service: str) -> Any:
 
 
 def _drop_retry_hooks(made: Any) -> None:
-    """botocore never retries for us, yet it would sign its retry headers and judge each reply."""
+    """botocore never retries for us, yet it would sign its retry headers and judge each reply.
+
+    This only saves time. If botocore renames a hook, it stays, and `_CONFIG` still allows one try.
+    """
     events, service = made.meta.events, made.meta.service_model.service_id.hyphenize()
     events.unregister(f"needs-retry.{service}", unique_id=f"retry-config-{service}")
     events.unregister(f"request-created.{service}", unique_id=f"seed-max-attempts-{service}")

@@ -57,9 +57,6 @@ READER = {
     "prefixes": ["pinned", "pinned#job"],
     "type_fields": ["type"],
     "watched": "type",
-    "code": [],
-    "taken": [],
-    "taken_any": True,
 }
 
 
@@ -74,12 +71,12 @@ def test_this_release_writes_them_as_pinned(onceward):
     ]
 
 
-def test_unchanged_code_accepts_version_2_and_marks_its_taken_types_as_incomplete(onceward):
+def test_unchanged_code_accepts_version_2_and_keeps_all_that_it_holds(onceward):
     stack = restored(onceward(pinned()))
     assert deliver(stack).results[0].outcome == "committed"
     consumer, queue = records(stack)
     (before,) = json.loads(STORED["consumer record"]["entries"]["S"])
-    added = {"functions": READER["functions"], "taken_any": True}
+    added = {"functions": READER["functions"]}
     assert json.loads(consumer["entries"]["S"]) == [before | added]
     assert queue == STORED["queue record"]
 
@@ -94,12 +91,3 @@ def test_unchanged_code_accepts_version_2_and_marks_its_taken_types_as_incomplet
 )
 def test_changed_code_is_judged_by_them(onceward, change, words):
     assert words in deliver(restored(onceward(pinned(**change)))).results[0].reason
-
-
-def test_no_type_counts_as_taken_if_every_handler_has_one(onceward):
-    consumer = Consumer("pinned")
-    consumer.handler(type="job", key="id")(job)
-    stack = onceward(consumer)
-    deliver(stack)
-    (reader,) = json.loads(records(stack)[0]["entries"]["S"])
-    assert reader["taken_any"] is False  # or format 2's code would look for the untyped handler

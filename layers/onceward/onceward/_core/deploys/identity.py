@@ -42,10 +42,6 @@ class Deployed(TypedDict):
     prefixes: list[str]  # those of the code deployed last
     type_fields: list[str]  # those that have chosen among typed handlers
     watched: str  # the one of those that was deployed last
-    # Only the code of format 2 reads these, after a rollback.
-    code: NotRequired[list[str]]
-    taken: NotRequired[list[str]]  # types that the handler without a type has taken
-    taken_any: NotRequired[bool]  # it may have taken others too
 
 
 @dataclass(frozen=True)
@@ -100,7 +96,7 @@ def join_name(
     dropped = [prefix for prefix in reader["prefixes"] if prefix not in prefixes]
     for route in handlers.routes.values():
         reader["schemes"][route.type or UNTYPED] = _join_route(known, route, dropped, direct)
-    reader["prefixes"], reader["taken_any"] = sorted(prefixes), UNTYPED in reader["schemes"]
+    reader["prefixes"] = sorted(prefixes)
     reader["queues"] = _remember(reader["queues"], queues)
     reader["functions"] = _remember(reader.get("functions", []), {function})
     rest = handlers.routes.get(None)
@@ -121,8 +117,8 @@ def _add(readers: list[Deployed], partners: list[Deployed], handlers: Handlers) 
     fields = list(dict.fromkeys(field for one in partners for field in one["type_fields"]))
     watched = fields[-1] if fields else handlers.type_field
     reader = Deployed(queues=[], schemes={}, prefixes=[], type_fields=fields, watched=watched)
-    readers.append(reader | {"code": [], "taken": []})
-    return readers[-1]
+    readers.append(reader)
+    return reader
 
 
 def _join_type_field(reader: Deployed, field: str, declared: Declared) -> None:

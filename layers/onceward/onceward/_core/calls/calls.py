@@ -1,4 +1,4 @@
-"""`tx.call`: effects outside the store, which cannot be rolled back.
+"""One run's uses of `tx.call`, and which calls its outcome rests on.
 
 A call that was made, or may have been, must belong to the run that commits. If that run leaves it
 out, changes its arguments or does not wait for it, then its undo runs, or else the message fails
@@ -7,8 +7,7 @@ and says which call was made. No run commits while a call is in doubt.
 
 from __future__ import annotations
 
-import hashlib
-import inspect
+import itertools
 import json
 import threading
 from collections.abc import Coroutine
@@ -18,17 +17,17 @@ from functools import partial
 from typing import Any
 
 from onceward._concurrency import jobs
-from onceward._core.boundary.gate import Gate, Scope, calling
+from onceward._core.boundary.gate import Gate, Scope
 from onceward._core.boundary.scopes import Scopes
-from onceward._core.calls import call_checks, call_results
+from onceward._core.calls import call_checks, call_results, closures
+from onceward._core.calls.advice import KEEP, Problem
 from onceward._core.calls.call_checks import Function
-from onceward._core.calls.closures import Carried, closed_over, short_hash
-from onceward._core.calls.ledger import Call, Claim, Host, Ledger, Memory, Tools
-from onceward._core.calls.making import KEEP, REVERSE, Maker, Problem, Unwanted
+from onceward._core.calls.closures import Carried, short_hash
+from onceward._core.calls.ledger import Host, Ledger, Memory, Tools
+from onceward._core.calls.life import Call, Progress, Unwanted, undo_all
 from onceward._core.stored import call_records
 from onceward._core.stored.call_records import CallState
 from onceward._core.stored.records import Record
-from onceward._json import exact_json
 from onceward.errors import CallInDoubt, InvalidEffect, UsageError
 
 
@@ -67,7 +66,6 @@ class Calls:
         self.receipt_id = memory.receipt_id
         self.time = memory.time
         self._ledger = Ledger(memory, gate, host, tools)
-        self._maker = Maker(memory, gate, self._ledger, tools)
         self._lock = threading.Lock()
         self._tries: dict[str, _Try] = {}  # the latest under each name
         self._remade_at = Decimal(0)  # the latest claim of a call that replaced an undone one
@@ -75,7 +73,7 @@ class Calls:
     @property
     def doubts(self) -> list[str]:
         """What became of each call that this run has tried, and left in doubt."""
-        states, doubts = self._memory.states, self._maker.doubts.copy()
+        states, doubts = self._memory.states, self._ledger.doubts.copy()
         return [text for digest, text in doubts.items() if states.get(digest) != CallState.KEPT]
 
     def make(self, name: str, function: Function, args: Any, kwargs: Any) -> Any:
@@ -83,10 +81,9 @@ class Calls:
         use, _ = self._admit(name, label, function, args, kwargs)
         try:
             with jobs.deadline(self._tools.deadline):  # the handler's own threads have none
-                if claim := self._claim(use, function):
+                if call := self._claim(use, function):
                     bound = partial(function, *args, **kwargs)
-                    result = self._maker.perform(claim, bound, partial(self._is_wanted, use))
-                    self._maker.returned(claim, result, function)
+                    call.complete(call.run(bound, partial(self._is_wanted, use)), function)
             return self._result(use, function)
         except BaseException:
             use.given_up = True
@@ -108,7 +105,8 @@ class Calls:
         under_way = self._gate.calls_under_way
         try:
             use, earlier = self._admit(name, label, function, args, kw)
-            work = self._carry_out(use, under_way.get(earlier), function, args, kw)
+            bound = partial(function, *args, **kw)
+            work = self._make_after(under_way.get(earlier), use, function, bound)
             task = under_way[use] = asyncio.create_task(work)
             task.add_done_callback(lambda _: under_way.pop(use))
             task.add_done_callback(lambda done: done.cancelled() or done.exception())
@@ -119,34 +117,24 @@ class Calls:
             except BaseException:
                 use.given_up = True
                 raise
-        except Unwanted:  # its savepoint is rolled back, which a TaskGroup must take calmly
+        except Unwanted:
+            # Its savepoint is rolled back. Any other exception would make a TaskGroup fail.
             raise asyncio.CancelledError from None
 
-    async def _carry_out(
-        self, use: _Try, earlier: Any, function: Function, args: Any, kwargs: Any
+    async def _make_after(
+        self, earlier: Any, use: _Try, function: Function, bound: Function
     ) -> None:
-        """As in `make`. No thread waits for an async function, so a fan-out cannot use them up."""
+        """`earlier` is the task of a try under this name that the handler stopped waiting for."""
         import asyncio
 
         from onceward._concurrency.event_loop import OUR_THREADS, STORING_THREADS, in_thread
 
-        if earlier is not None:  # a try under this name that the handler stopped waiting for
+        if earlier is not None:
             await asyncio.wait([earlier])
         with jobs.deadline(self._tools.deadline):
-            if not (claim := await in_thread(partial(self._claim, use, function), OUR_THREADS)):
-                return
-            bound, is_wanted = partial(function, *args, **kwargs), partial(self._is_wanted, use)
-            start = partial(self._maker.start, claim, bound, is_wanted)
-            calling.set(self._gate)
-            try:
-                result = (
-                    start() if inspect.iscoroutinefunction(function) else await in_thread(start)
-                )
-                result = await result if inspect.isawaitable(result) else result
-            except BaseException as error:
-                await in_thread(partial(self._maker.raised, claim, error), STORING_THREADS)
-                raise
-            await in_thread(partial(self._maker.returned, claim, result, function), STORING_THREADS)
+            if call := await in_thread(partial(self._claim, use, function), OUR_THREADS):
+                result = await call.run_async(bound, partial(self._is_wanted, use))
+                await in_thread(partial(call.complete, result, function), STORING_THREADS)
 
     def _admit(
         self, name: str, label: str, function: Function, args: Any, kwargs: Any
@@ -197,34 +185,27 @@ class Calls:
     def _is_wanted(self, use: _Try) -> bool:
         return use.counts and not self._gate.returned
 
-    def _claim(self, use: _Try, function: Function) -> Claim | None:
+    def _claim(self, use: _Try, function: Function) -> Call | None:
         """None if the call has its result. One that has other arguments is undone first."""
-        memory, ledger, undone = self._memory, self._ledger, 0
-        ledger.read_list()
-        while True:
+        self._ledger.read_list()
+        for undone in itertools.count():  # how many calls of this name were made and undone
             if not self._is_wanted(use):
                 raise Unwanted
             key = [use.name, undone] if undone else use.name
-            call = ledger.identify(key, use.arguments, use.about)
-            if (state := memory.states.get(call.digest)) != CallState.UNDONE:
-                record = ledger.look_up(call)
-                change = self._change(call, function, record) if record else None
-                if state == CallState.KEPT or not (change or state == CallState.UNDOING):
-                    break
-                # Kept without a result, it would be repeated with other arguments under its key.
-                problem = Problem(change or "and its undo has begun", in_doubt=REVERSE)
-                self._maker.undo([call.digest], problem)
-            undone += 1
+            call = Call.keyed(self._ledger, key, use.arguments, use.about)
+            if call.take_up(partial(self._change, call, function)):
+                break
         use.digest = call.digest
-        claim = None if call_records.has_result(record) else ledger.claim(call)
-        if undone and (record := memory.record(call.digest)):
+        if needs_making := call.progress is not Progress.COMPLETED:
+            call.claim()
+        if undone and (record := call.record):
             self._remade_at = max(self._remade_at, record["claimed_at"])
-        return claim
+        return call if needs_making else None
 
     def _change(self, call: Call, function: Function, record: Record) -> str | None:
         """How this run's call differs from the stored one, if it does."""
         if "since" not in record or "bound" in record:  # format version 2 compared less
-            rebound = record.get("bound") not in (None, _bound_numbers(function))
+            rebound = record.get("bound") not in (None, closures.bound_numbers(function))
         else:
             rebound = record.get("carried") != call.about.get("carried")
         if rebound or record["validation"] != call.identity.fingerprint:
@@ -288,10 +269,10 @@ class Calls:
         if left_out := [digest for digest in memory.standing() if digest not in kept]:
             problem = Problem("but this run does not make it")
             if any(use.digest in left_out for use in tries):
-                # Declared undone, it would be made and dropped again by the next run.
+                # If an operator declared it undone, the next run would make it and drop it again.
                 text = "but its savepoint was rolled back, or its `await` was cancelled"
                 problem = Problem(text, with_result=KEEP)
-            self._maker.undo(left_out, problem)
+            undo_all(self._ledger, left_out, problem)
 
     def _is_undone_by(self, use: _Try, others: list[_Try]) -> bool:
         """Whether the handler has called its undo on its result. Ours would refund it twice."""
@@ -306,16 +287,8 @@ class Calls:
     def take_back(self) -> None:
         """The message is refused for good. Undo each of its calls that can be undone."""
         self._ledger.read_list()
-        self._maker.undo(self._memory.standing(), None)
+        undo_all(self._ledger, self._memory.standing(), None)
 
 
 def _given(use: _Try) -> object:
     return use.arguments, use.about.get("carried")
-
-
-def _bound_numbers(function: Any) -> str:
-    """What format version 2 stored as `bound`."""
-    is_partial = isinstance(function, partial)
-    found = (*function.args, *function.keywords.values()) if is_partial else closed_over(function)
-    numbers = [exact_json.canonical(each) for each in found if type(each) in (int, Decimal)]
-    return hashlib.sha256(repr(numbers).encode()).hexdigest()[:16]

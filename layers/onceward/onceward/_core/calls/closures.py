@@ -12,6 +12,7 @@ import json
 from collections.abc import Iterator
 from contextlib import suppress
 from datetime import date, time, timedelta
+from decimal import Decimal
 from enum import Enum
 from functools import partial
 from itertools import chain
@@ -23,7 +24,7 @@ from uuid import UUID
 from pydantic import BaseModel
 
 from onceward._core.calls.call_checks import Function, comparable
-from onceward._json import plain
+from onceward._json import exact_json, plain
 from onceward.errors import UsageError
 
 _IMMUTABLE = (type(None), Number, str, bytes, date, time, timedelta, UUID, Enum)
@@ -56,7 +57,7 @@ class Carried:
         elif not (id(value) in self._seen or _is_at_module_level(value)):
             self._seen.add(id(value))  # a function can close over itself
             defaults = (*(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values())
-            for each in (*closed_over(value), *defaults):
+            for each in (*_closed_over(value), *defaults):
                 self._look_into(each, in_closure=True)
 
     def _take(self, value: Any) -> bool:
@@ -70,9 +71,20 @@ class Carried:
 
         The module may hold it by name, or in another module or object, as in `clients.payments`.
         """
-        outside = (*getattr(self._handler, "__globals__", {}).values(), *closed_over(self._handler))
+        outside = (
+            *getattr(self._handler, "__globals__", {}).values(),
+            *_closed_over(self._handler),
+        )
         members = (member for each in outside for member in _members(each))
         return any(value is each for each in chain(outside, members))
+
+
+def bound_numbers(function: Any) -> str:
+    """What format version 2 stored as `bound`, in place of all that a function carries."""
+    is_partial = isinstance(function, partial)
+    found = (*function.args, *function.keywords.values()) if is_partial else _closed_over(function)
+    numbers = [exact_json.canonical(each) for each in found if type(each) in (int, Decimal)]
+    return hashlib.sha256(repr(numbers).encode()).hexdigest()[:16]
 
 
 def _members(holder: Any) -> list[Any]:
@@ -81,7 +93,7 @@ def _members(holder: Any) -> list[Any]:
     return []
 
 
-def closed_over(function: Any) -> Iterator[Any]:
+def _closed_over(function: Any) -> Iterator[Any]:
     for cell in getattr(function, "__closure__", None) or ():
         with suppress(ValueError):  # the variable has no value yet
             yield cell.cell_contents

@@ -1,21 +1,12 @@
-"""The life of one call in the store. `stored/call_records.py` has the stored form.
-
-    no record --claim--> claimed --its function returns--> completed, with the result
-        ^                   |
-        +------NotMade------+--anything else--> in doubt --claim, under the same key--> ...
-
-A claim that has lapsed, as after a crash, is in doubt too. Only a result ends a doubt.
-"""
+"""What is known of a message's calls, and how a run reads and writes their records and list."""
 
 from __future__ import annotations
 
-import hashlib
 import threading
-import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from decimal import Decimal
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 from onceward._core.boundary.endings import Again, Failed
 from onceward._core.boundary.gate import Gate
@@ -23,9 +14,8 @@ from onceward._core.calls.call_checks import Undo
 from onceward._core.pace import Pace
 from onceward._core.stored import call_records, receipts
 from onceward._core.stored.call_records import CallRecords, CallState
-from onceward._core.stored.receipts import Idempotency, Identity
+from onceward._core.stored.receipts import Idempotency
 from onceward._core.stored.records import Record, version_of
-from onceward.errors import CallInDoubt, Retry
 
 
 class Host(Protocol):
@@ -65,7 +55,7 @@ class Memory:
     # On a first receive there are almost never any earlier calls, so their records are not read.
     # If that is wrong, the claim's conditions fail and this is turned off.
     presumed_new: bool = False
-    claims: set[str] = field(default_factory=set)  # the revisions of those that it has written
+    claims: set[str] = field(default_factory=set)  # the revision of each claim written from here
     stored: Record | None = None  # the item under the receipt's id
     unread_pages: Sequence[str] = ()  # of the list of calls
     states: dict[str, str] = field(default_factory=dict)  # by digest
@@ -94,157 +84,64 @@ class Memory:
         ]
 
 
-class Call(NamedTuple):
-    """A call or an undo. `about` is what its record holds besides Powertools' own attributes."""
-
-    identity: Identity
-    digest: str
-    about: Record
-
-    @property
-    def label(self) -> str:
-        return str(self.about["label"])
-
-
-class Claim(NamedTuple):
-    call: Call
-    record: Record
-    was_in_doubt: bool  # before this try
-
-
 class Ledger:
     """One run's view of its message's calls. The handler's threads may use it at once."""
 
     def __init__(self, memory: Memory, gate: Gate, host: Host, tools: Tools) -> None:
-        self._memory, self._gate, self._host, self._tools = memory, gate, host, tools
+        self.memory, self.gate, self.host, self.tools = memory, gate, host, tools
+        self.doubts: dict[str, str] = {}  # how each call that this run has left in doubt ended
         self._lock = threading.RLock()  # held while the list of calls is read or written
 
-    def identify(self, key: str | list[Any], arguments: Any, about: Record) -> Call:
-        receipt_id = self._memory.receipt_id
-        prefix = call_records.prefix_of(receipt_id)
-        identity = self._tools.idempotency.identify(prefix, key, arguments)
-        source = f"{receipt_id}\n{key}" if isinstance(key, str) else identity.id
-        remote_key = hashlib.sha256(source.encode()).hexdigest()[:32]
-        return Call(identity, identity.id.rpartition("#")[2], about | {"key": remote_key})
-
     def read_list(self) -> None:
-        memory = self._memory
+        memory = self.memory
         with self._lock:
             if pages := memory.unread_pages:
-                found = self._host.permit(pages, paced=False)
+                found = self.host.permit(pages, paced=False)
                 memory.states = call_records.merged([found[page] for page in pages], memory.states)
                 memory.unread_pages = ()
 
     def read(self, digests: Sequence[str]) -> None:
-        """Have the engine check this run's guards, and read these calls' records."""
-        memory = self._memory
+        """Have the store check what this run has staged, and read these calls' records."""
+        memory = self.memory
         ids = {digest: call_records.record_id(memory.receipt_id, digest) for digest in digests}
         with self._lock:
             paced = any(digest not in memory.states for digest in digests)
-            found = self._host.permit([memory.receipt_id, *ids.values()], paced=paced)
+            found = self.host.permit([memory.receipt_id, *ids.values()], paced=paced)
             if memory.learn(found[memory.receipt_id]):
-                self._gate.stop(Again())  # this run began without knowing of earlier calls
+                self.gate.stop(Again())  # this run began without knowing of earlier calls
             for digest, id in ids.items():
                 if not call_records.has_result(memory.record(digest)):
                     memory.records[digest] = found[id]
 
-    def look_up(self, call: Call) -> Record | None:
-        """Unless the call has a result, this also gets the engine's leave to make it."""
-        memory = self._memory
-        listed = call.digest in memory.states
+    def look_up(self, digest: str) -> bool:
+        """Bring a call's record into `memory`, and return whether the call is on the list.
+
+        Unless the call has a result, this also waits until the store allows it to be made.
+        """
+        memory = self.memory
+        listed = digest in memory.states
         if memory.presumed_new and not listed:
-            self._host.permit([], paced=True)
-            memory.records.setdefault(call.digest, None)
+            self.host.permit([], paced=True)
+            memory.records.setdefault(digest, None)
         else:
             with self._lock:
-                if not (listed and call_records.has_result(memory.record(call.digest))):
+                if not (listed and call_records.has_result(memory.record(digest))):
                     # The run will probably come to its other listed calls too.
-                    self.read([call.digest, *(memory.states.keys() - memory.records.keys())])
-        record = memory.record(call.digest)
-        self.require_idle(record, call.label)
-        if record and not listed:
-            # Format version 1 kept no list. Add this call, so that no later run can drop it.
-            known = {name: call.about[name] for name in ("name", "label", "key")}
-            record = known | {"claimed_at": _microseconds()} | record
-            return self._write(call.digest, record, {call.digest: CallState.MADE})
-        return record
-
-    def require_idle(self, record: Record | None, label: str) -> None:
-        """A claim of our own is from a run that was cut off, as when the event loop was blocked."""
-        ours = self._memory.claims
-        if record and call_records.is_running(record) and record.get("revision") not in ours:
-            left = float(record.get("in_progress_expiration", 0)) / 1000 - time.time()
-            problem = f"tx.call({label}) is in progress in another invocation"
-            self._gate.fail(Retry(problem, after=max(left, 0) + 1))
-
-    def claim(self, call: Call, undoes: str | None = None) -> Claim:
-        """Store that the call is about to be made, and wait for its turn."""
-        memory = self._memory
-        earlier = memory.record(call.digest)
-        since = call_records.in_doubt_since(earlier, memory.time)
-        if call_records.is_too_old(since):
-            made = "settle the call" if undoes else "reverse it, and settle it"
-            self._gate.fail(
-                CallInDoubt(
-                    f"tx.call({call.label}) has been in doubt for over 23 hours, and the provider "
-                    "may have forgotten its key. Look that key up there. If it was not made, "
-                    f"settle the call as `repeat`. If it was, {made} as `undone`. "
-                    "See `onceward calls --help`"
-                )
-            )
-        claims: list[Any] = []
-        self._tools.idempotency.run(call.identity, None, claims.append)
-        ours = {"claimed_at": _microseconds(), "since": since}
-        state = memory.states.get(call.digest, CallState.MADE)
-        listed = {undoes: CallState.UNDOING} if undoes else {call.digest: state}
-        attributes = call.about | receipts.attributes_of(claims[0]) | ours
-        claim = Claim(call, self._write(call.digest, attributes, listed), earlier is not None)
-        try:
-            self._host.make_way()
-            self._tools.pace.await_call()
-            if self._gate.ending or time.monotonic() >= self._tools.pace.run_by:
-                self._gate.stop(Again())
-        except BaseException:
-            self.release(claim, not_made=True)
-            raise
-        return claim
-
-    def complete(self, claim: Claim, result: Any) -> Record:
-        call, memory = claim.call, self._memory
-        completed = self._tools.idempotency.run(call.identity, None, lambda _: result)
-        assert completed is not None
-        gone = ("in_progress_expiration", "revision", "arguments")
-        record = {name: value for name, value in claim.record.items() if name not in gone}
-        memory.records[call.digest] = record = record | receipts.attributes_of(completed)
-        self._tools.records.store(record)
-        return record
-
-    def release(self, claim: Claim, *, not_made: bool) -> bool:
-        """Let a call that has no result be tried again. Returns whether it is in doubt.
-
-        An SDK's own retry can be refused after its first try has worked, and so can ours. So a try
-        that did nothing says nothing about an earlier one.
-        """
-        in_doubt, digest = claim.was_in_doubt or not not_made, claim.call.digest
-        left = self._tools.records.release(claim.record, in_doubt=in_doubt)
-        if not self._gate.cut_off:  # or else a later run may have taken the call over
-            self._memory.records[digest] = left
-        return in_doubt
-
-    def spoil(self, record: Record) -> None:
-        self._tools.records.store(call_records.spoilt(record))
+                    self.read([digest, *(memory.states.keys() - memory.records.keys())])
+        return listed
 
     def note_undone(self, digest: str) -> None:
         """The stored list goes on saying UNDOING. The undo's completed record tells the rest."""
         with self._lock:
-            self._memory.states[digest] = CallState.UNDONE
+            self.memory.states[digest] = CallState.UNDONE
 
-    def _write(self, digest: str, attributes: Record, listed: Mapping[str, str]) -> Record:
-        memory = self._memory
+    def write(self, digest: str, attributes: Record, listed: Mapping[str, str]) -> Record:
+        """Store a call's record and put these states on the list, or else end the run."""
+        memory = self.memory
         id = call_records.record_id(memory.receipt_id, digest)
         with self._lock:
             if len(memory.states) >= call_records.MAX_CALLS and listed.keys() - memory.states:
-                self._gate.misuse(f"a message can make at most {call_records.MAX_CALLS} calls")
+                self.gate.misuse(f"a message can make at most {call_records.MAX_CALLS} calls")
             claim = call_records.replacing(id, memory.records[digest], attributes)
             listing = call_records.adding(
                 memory.receipt_id, memory.stored, listed, memory.time, attributes
@@ -252,16 +149,12 @@ class Ledger:
             record = claim.after
             assert record is not None
             memory.claims.add(record["revision"])
-            if (end := self._tools.records.claim([claim, *listing])) is True:
+            if (end := self.tools.records.claim([claim, *listing])) is True:
                 memory.stored, memory.records[digest] = listing[-1].after, record
                 memory.states.update(listed)
                 return record
         memory.presumed_new = False
         # The claim may have stored the record and then failed on the list. Take the record back.
         if not receipts.is_completed(record):
-            self._tools.records.release(record, in_doubt=bool(memory.record(digest)))
-        return self._gate.stop(Again() if isinstance(end, bool) else Failed(end))
-
-
-def _microseconds() -> Decimal:
-    return Decimal(time.time_ns() // 1000)
+            self.tools.records.release(record, in_doubt=bool(memory.record(digest)))
+        return self.gate.stop(Again() if isinstance(end, bool) else Failed(end))

@@ -11,7 +11,6 @@ To Powertools, and to releases that know no such list, that record looks like a 
 
 from __future__ import annotations
 
-import json
 import secrets
 import time
 from collections.abc import Iterable, Mapping, Sequence
@@ -115,9 +114,9 @@ def merged(pages: Iterable[Record | None], latest: Mapping[str, str]) -> dict[st
 
 
 def has_result(record: Record | None) -> bool:
-    """Format version 2 also completed the record of a call whose result could not be stored."""
+    """Format version 2 completed a record with `{"lost": why}` if it could not store the result."""
     return bool(
-        record and receipts.is_completed(record) and "lost" not in json.loads(record["data"])
+        record and receipts.is_completed(record) and not record["data"].startswith('{"lost"')
     )
 
 
@@ -145,10 +144,17 @@ def replacing(id: str, stored: Record | None, attributes: Record) -> Swap:
     return Swap(id, stored, attributes | {"id": id, "revision": secrets.token_hex(8)})
 
 
+def completed(claim: Record, attributes: Record) -> Record:
+    """The record of a call that has its result, given Powertools' attributes for that."""
+    gone = ("in_progress_expiration", "revision", "arguments")
+    return {name: value for name, value in claim.items() if name not in gone} | attributes
+
+
 def spoilt(record: Record) -> Record:
     """The record of a call that is undone.
 
-    After a rollback, code that knows of no undo would reuse its result. This makes it fail instead.
+    If a deployment is rolled back to a release that has no undos, that release would reuse the
+    result. With this hash of its arguments, it fails instead.
     """
     return record | {"validation": "undone"}
 

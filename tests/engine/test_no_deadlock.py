@@ -1,4 +1,4 @@
-"""Our locks and threads never wait for a handler's, and only one thread runs the engine."""
+"""Our locks and threads never wait for a handler's, and only one thread runs the core."""
 
 import asyncio
 import contextlib
@@ -14,6 +14,7 @@ import pytest
 from onceward import NotMade
 from onceward._concurrency import event_loop
 from onceward._stores.dynamodb.batching.committer import Committer
+from tests.engine.test_async_handlers import wait_until_free
 from tests.support import count, ids, items, value
 
 
@@ -156,18 +157,20 @@ def test_a_call_that_a_blocked_loop_holds_up_is_made_on_the_spare_one(consume):
         if message["id"] == "caller":
             await tx.call("charge", charge)
         else:
+            loops.append(asyncio.get_running_loop())
             await calling.wait()
             wake.wait(10)
 
-    stack, loop = consume(handler, timeout=3), event_loop._current()
+    stack, loops = consume(handler, timeout=3), []
     stack.send(*ids("blocker", "caller"))
     outcomes = stack.deliver().outcomes
     wake.set()
-    assert (outcomes[1], len(set(keys)), loop.responsive.wait(5)) == ("committed", 1, True)
+    wait_until_free(loops[0])
+    assert (outcomes[1], len(set(keys))) == ("committed", 1)
 
 
 @pytest.fixture
-def engine_threads(monkeypatch):
+def core_threads(monkeypatch):
     seen, send = set(), Committer.send
 
     def noting(*args, **kwargs):
@@ -180,7 +183,7 @@ def engine_threads(monkeypatch):
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnhandledThreadExceptionWarning")
 @pytest.mark.parametrize("kind", [ThreadPoolExecutor, ThreadPool])
-def test_a_handlers_threads_read_and_call_without_running_the_engine(consume, engine_threads, kind):
+def test_a_handlers_threads_read_and_call_without_running_the_core(consume, core_threads, kind):
     def handler(message: dict, tx):
         def work(name):
             tx.get(items[name])
@@ -192,11 +195,11 @@ def test_a_handlers_threads_read_and_call_without_running_the_engine(consume, en
     stack = consume(handler)
     stack.send(*ids(*range(3)))
     assert (stack.deliver().outcomes, value(stack)) == (["committed"] * 3, 6)
-    assert engine_threads == {threading.current_thread()}
+    assert core_threads == {threading.current_thread()}
 
 
 @pytest.mark.filterwarnings("ignore::onceward.testing.UnguardedRead")
-def test_nor_does_a_thread_that_reads_with_boto3(consume, engine_threads):
+def test_nor_does_a_thread_that_reads_with_boto3(consume, core_threads):
     runs = Counter()
 
     def read():
@@ -212,7 +215,7 @@ def test_nor_does_a_thread_that_reads_with_boto3(consume, engine_threads):
     stack.send(*ids(*range(8)))
     with ThreadPoolExecutor(1) as pool:
         assert (stack.deliver().outcomes, value(stack)) == (["committed"] * 8, 8)
-    assert (engine_threads, max(runs.values())) == ({threading.current_thread()}, 2)
+    assert (core_threads, max(runs.values())) == ({threading.current_thread()}, 2)
 
 
 @pytest.mark.parametrize("is_async", [False, True])

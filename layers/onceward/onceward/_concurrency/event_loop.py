@@ -1,7 +1,7 @@
 """The event loop that async handlers and async calls run on.
 
 It has a thread of its own and lives as long as the process, because clients such as httpx's keep
-connections that belong to the loop that opened them. The engine itself is not async: one of its
+connections that belong to the loop that opened them. The core itself is not async: one of its
 threads waits here for each coroutine.
 """
 
@@ -42,7 +42,7 @@ class Slots:
 
 
 # A user's function may wait for a lock whose holder is reading or claiming. If both needed the same
-# slots, neither could go on. Our own work waits only for the engine, which waits for no handler.
+# slots, neither could go on. Our own work waits only for the store, which waits for no handler.
 # Claims can wait long for their pace, and a result must be stored before the deadline.
 USERS_THREADS, OUR_THREADS, STORING_THREADS = Slots(275), Slots(100), Slots(100)
 
@@ -63,7 +63,9 @@ class _Loop:
         Context().run(threads.start, partial(_spin, self.loop))  # it outlives the current run
 
 
-# Normally just one. A spare stands in only for as long as the ones before it are blocked.
+# Normally just one. A thread cannot be stopped, so a handler that blocks the loop for good would
+# otherwise hang every async handler in later invocations too, until innocent messages were
+# dead-lettered. A spare stands in only for as long as the ones before it are blocked.
 _loops: list[_Loop] = []
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_loops.clear)  # a fork keeps no threads

@@ -145,7 +145,7 @@ class Run:
         if not self._discarded:
             leftovers.require_awaited(gate)
             scopes.require_clear()
-            leftovers.require_let_go(gate, held, settings.older_threads)
+            leftovers.require_let_go(gate, scopes, held, settings.older_threads)
         self._calls.finish(discarding=bool(self._discarded))
 
     def _call_handler(self, tx: Any) -> Any:

@@ -6,6 +6,7 @@ import math
 import threading
 import time
 from collections.abc import Awaitable, Callable, Coroutine
+from contextlib import suppress
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 from weakref import WeakSet
@@ -56,20 +57,22 @@ class Gate:
     """
 
     def __init__(self) -> None:
+        self.staging = threading.RLock()  # held by whichever of its threads is using `tx`
+        self.on_use: Callable[[], None] | None = None  # a further check of each use of `tx`
+
+        # How far the run has got towards its end.
+        self._lock = threading.RLock()
         self.ending: Ending | None = None
         self.shut_at = math.inf
-        self.any_rollback = False
         self.returned = False  # the handler has returned or raised
         self.used_late = False  # and something has tried to use `tx` since
         self.cut_off = False  # its time is up, so not even its calls are waited for
-        self.jobs: list[Job[Any]] = []  # its coroutines that are running on the event loop
+
+        # What it has under way, which must be waited for or cancelled when it ends.
+        self.calls_under_way: dict[object, Task[Any] | None] = {}  # with its task, if it has one
+        self.jobs: dict[Job[Any], bool] = {}  # on the event loop. True for the handler itself.
         self.tasks: dict[Task[Any], Scope | None] = {}  # the unfinished ones that it has begun
         self.awaitables: list[tuple[str, Scope | None, Coroutine[Any, Any, Any]]] = []  # from `tx`
-        self.calls_under_way: dict[object, Task[Any] | None] = {}  # with its task, if it has one
-        self.on_use: Callable[[], None] | None = None  # a further check of each use of `tx`
-        self._handler: Job[Any] | None = None
-        self._lock = threading.RLock()
-        self.staging = threading.RLock()  # held by whichever of its threads is using `tx`
 
     def shut(self, ending: Ending) -> None:
         """Any thread may call this. Calls that have started go on to their end."""
@@ -77,8 +80,9 @@ class Gate:
             first, self.ending = self.ending is None, self.ending or ending
         if first:
             self.shut_at = time.monotonic()
-            if handler := self._handler:
-                handler.cancel()
+            for job, is_handler in self.jobs.copy().items():
+                if is_handler:
+                    job.cancel()
 
     def cut(self, ending: Ending) -> None:
         """Shut the gate, and cancel the run's calls too.
@@ -135,23 +139,24 @@ class Gate:
 
     def wait_for(self, awaitable: Awaitable[T], *, is_handler: bool = False) -> T:
         """From an ordinary thread, run a coroutine on the event loop."""
-        from onceward._concurrency import (
-            event_loop,  # importing asyncio would slow every cold start
-        )
+        # It is imported only now, because importing asyncio would slow every cold start.
+        from onceward._concurrency import event_loop
 
         event_loop.on_task.set(self._note_task)
         job = event_loop.Job(awaitable)
-        self.jobs.append(job)
-        self._handler = job if is_handler else self._handler
+        self.jobs[job] = is_handler
         if self.cut_off or (is_handler and self.ending):
             job.cancel()
         try:
             return job.run()
         finally:
-            self.jobs.remove(job)
-            self._handler = None if is_handler else self._handler
+            del self.jobs[job]
 
     def _note_task(self, task: Task[Any]) -> None:
+        # A handler may leave every use of `tx` to its tasks, so starting one counts as a use.
+        if check := self.on_use:
+            with suppress(UsageError):  # the gate is shut by then, and asyncio expects no error
+                check()
         self.tasks[task] = scope_here.get()
         task.add_done_callback(self.tasks.pop)
 
@@ -162,5 +167,7 @@ class Gate:
         return self.to_await(what, event_loop.in_thread(function, event_loop.OUR_THREADS))
 
     def to_await(self, what: str, coroutine: Coroutine[Any, Any, T]) -> Coroutine[Any, Any, T]:
+        # Python's own warning shows this name if the coroutine is never awaited.
+        coroutine.__qualname__ = what  # type: ignore[attr-defined]
         self.awaitables.append((what, scope_here.get(), coroutine))
         return coroutine

@@ -7,13 +7,13 @@ from __future__ import annotations
 
 import gc
 import inspect
-import itertools
 import threading
 import time
 from collections.abc import Callable, Set
 
 from onceward._concurrency import threads
 from onceward._core.boundary.gate import Gate, is_dropped, outliving
+from onceward._core.boundary.scopes import Scopes
 
 # How many seconds to wait for `tx` to be let go. A pool holds a job's arguments for a moment after
 # its result is out. A task that the handler has cancelled or rolled back needs time to unwind.
@@ -29,12 +29,15 @@ def require_awaited(gate: Gate) -> None:
             gate.misuse(f"the handler returned without awaiting {what}")
 
 
-def require_let_go(gate: Gate, tx: Callable[[], object], older: Set[threading.Thread]) -> None:
+def require_let_go(
+    gate: Gate, scopes: Scopes, tx: Callable[[], object], older: Set[threading.Thread]
+) -> None:
     """`tx` is a weak reference. `older` has threads that are taken to do no work for handlers.
 
     Libraries leave background tasks of their own, so an unfinished task alone is no fault.
     """
-    if (tx() is not None and _stays_held(gate, tx, older)) or gate.used_late:
+    seconds = _TO_UNWIND if scopes.any_rollback else _MOMENT
+    if (tx() is not None and _stays_held(gate, tx, older, seconds)) or gate.used_late:
         gate.misuse(
             "the handler returned while a task or thread was unfinished and "
             "something still held tx: wait for each one that uses tx, and store no reference "
@@ -42,22 +45,23 @@ def require_let_go(gate: Gate, tx: Callable[[], object], older: Set[threading.Th
         )
 
 
-def _stays_held(gate: Gate, tx: Callable[[], object], older: Set[threading.Thread]) -> bool:
-    until = time.monotonic() + (_TO_UNWIND if gate.any_rollback else _MOMENT)
-    for look in itertools.count(1):
-        if tx() is None or not _may_be_at_work(gate, older):
-            return False
+def _stays_held(
+    gate: Gate, tx: Callable[[], object], older: Set[threading.Thread], seconds: float
+) -> bool:
+    """Wait until `tx` is let go, or nothing is left that could use it. True if neither happens."""
+    until, looks = time.monotonic() + seconds, 0
+    while tx() is not None and _may_be_at_work(gate, older):
         # A task of a rolled-back savepoint lets go when it next uses `tx`, however late that is.
         unwinding = any(map(is_dropped, list(gate.tasks.values())))
         if gate.cut_off or (time.monotonic() > until and not unwinding):
-            break
-        # A caught exception often holds `tx` in a reference cycle, through its traceback. Looking
-        # through the oldest objects is slow, so that is done ever less often.
-        if look.bit_count() == 1:
-            gc.collect(1 if look < 16 else 2)
+            gc.collect()
+            return tx() is not None
+        # A caught exception often holds `tx` in a reference cycle, which only the garbage collector
+        # frees. It is slow, so it runs at looks 1, 2, 4 and so on, at first on young objects only.
+        if (looks := looks + 1).bit_count() == 1:
+            gc.collect(1 if looks < 16 else 2)
         threads.rest()
-    gc.collect()
-    return tx() is not None
+    return False
 
 
 def _may_be_at_work(gate: Gate, older: Set[threading.Thread]) -> bool:

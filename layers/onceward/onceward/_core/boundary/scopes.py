@@ -54,7 +54,8 @@ class Scopes:
         self._gate = gate
         self._run = Block(gate, None)
         self._open = 0
-        self._any_savepoint = self._any_stranger = False
+        self._any_savepoint = self.any_rollback = False
+        self._any_stranger = False  # `tx` was used from a thread that lacks the run's context
         self._published: dict[int, Block] = {}  # inside a savepoint, by the message's `id()`
         self.outbox: list[Prepared] = []
 
@@ -130,7 +131,7 @@ class Scopes:
             yield
         except BaseException:
             with self._gate.staging:
-                block.rolled_back = self._gate.any_rollback = True
+                block.rolled_back = self.any_rollback = True
                 if not (self._gate.returned or self._gate.ending):
                     self._roll_back(block)
             raise

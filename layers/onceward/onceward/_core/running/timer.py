@@ -1,6 +1,6 @@
 """Limits how long the user's code may run, and turns whatever it raises into an ending.
 
-On the main thread, SIGALRM interrupts it. Code on another thread cannot be interrupted: the engine
+On the main thread, SIGALRM interrupts it. Code on another thread cannot be interrupted: the core
 shuts its gate and carries on without it.
 """
 
@@ -98,7 +98,7 @@ class Timer:
 
     def _ring(self, _: int, frame: FrameType | None) -> None:
         watch, now = self._watched, time.monotonic()
-        # While a run waits for the engine, the code that would be interrupted is the engine's.
+        # While a run waits for the store, the code that would be interrupted is our own.
         if watch is None or watch.parked:
             return
         # Before its time is up, only a run that has already ended is unwound, and not in a call.
@@ -111,7 +111,7 @@ class Timer:
 
 
 class Watch:
-    """Times one piece of the user's code. Waiting for the engine does not count."""
+    """Times one piece of the user's code. Waiting for the store does not count."""
 
     def __init__(self, timer: Timer, task: Task, started: float, limit: float) -> None:
         self._timer = timer
@@ -120,9 +120,9 @@ class Watch:
         self.task = task
         self.limit = limit
         self.gate = Gate()
-        self.inline = False  # it runs on the engine's own thread
+        self.inline = False  # it runs on the core's own thread
         self.needs_a_thread = False
-        self.parked: set[object] = set()  # its questions that the engine has not answered yet
+        self.parked: set[object] = set()  # its questions that the store has not answered yet
 
     @property
     def seconds(self) -> float:

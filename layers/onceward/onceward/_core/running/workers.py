@@ -1,4 +1,4 @@
-"""Where runs execute: on the engine's own thread, or on threads of their own."""
+"""Where runs execute: on the core's own thread, or on threads of their own."""
 
 from __future__ import annotations
 
@@ -38,8 +38,8 @@ class Run(Protocol):
 class Workers:
     def __init__(self, deadlines: Deadlines, pace: Pace, *, inline: bool) -> None:
         self._deadlines, self._pace = deadlines, pace
-        self.inline = inline  # whether runs execute on the engine's own thread
-        self._engines_thread = threading.get_ident()
+        self.inline = inline  # whether runs execute on the core's own thread
+        self._cores_thread = threading.get_ident()
         self._inbox: threads.Mailbox[Callable[[], object]] = threads.Mailbox()
         self.running: dict[Task, Run] = {}
         self.plain_runs = 0  # those among them that are not async
@@ -61,13 +61,13 @@ class Workers:
             self._inbox.put(partial(_raise, error))
 
     def when_done(self, job: Future[Any], then: Callable[[Future[Any]], object]) -> None:
-        """Have `wait` call this, on the engine's thread."""
+        """Have `wait` call this, on the core's thread."""
         job.add_done_callback(lambda done: self._inbox.put(partial(then, done)))
 
     def ask(self, ask: Ask, answer_here: Callable[[Ask], None]) -> Any:
         """Called by a handler's thread. It unwinds the handler if its run has been ended.
 
-        If that is the engine's own thread, nobody else can answer, so `answer_here` has to.
+        If that is the core's own thread, nobody else can answer, so `answer_here` has to.
         """
         # A thread that the handler started has none of our context, and so no deadline.
         with jobs.deadline(self._deadlines.commit_by):
@@ -77,9 +77,9 @@ class Workers:
         return answer
 
     def _await_answer(self, ask: Ask, answer_here: Callable[[Ask], None]) -> Any:
-        if ask.watch.inline and threading.get_ident() != self._engines_thread:
-            # The engine's thread is inside the handler, which is probably waiting for this thread.
-            # No other may run the engine, so the handler starts again on a thread of its own.
+        if ask.watch.inline and threading.get_ident() != self._cores_thread:
+            # The core's thread is inside the handler, which is probably waiting for this thread.
+            # No other may run the core, so the handler starts again on a thread of its own.
             ask.watch.move_to_a_thread()
             return None
         if ask.watch.gate.ending:
@@ -131,7 +131,7 @@ class Workers:
         return min((instant - now for instant in instants if instant > now), default=0)
 
     def busy(self) -> bool:
-        """Whether any handler is at work on another thread, and not waiting for the engine."""
+        """Whether any handler is at work on another thread, and not waiting for the store."""
         if self.inline:
             return False
         if len(self.running) > len(self.asks):
@@ -153,32 +153,32 @@ class Workers:
             for run in self.running.values()
             if now >= run_by or (now >= run.watch.limit and not run.watch.parked)
         ]
-        victims = self._victims_of_a_blocked_loop() if any(r.is_async for r in overdue) else []
-        for run in victims:
-            self._ended(run, Again())
+        if any(run.is_async for run in overdue):
+            self._leave_a_blocked_loop()
         if overdue and (now >= run_by or others_wait()):
             for run in overdue:
-                if run not in victims:
-                    self._ended(run, run.watch.time_up(_stack(run)))
+                self._ended(run, run.watch.time_up(_stack(run)))
         return len(self.running) < before
 
     def stop_all(self) -> None:
         for run in list(self.running.values()):
             self._ended(run, Again())
 
-    def _victims_of_a_blocked_loop(self) -> list[Run]:
-        """One async handler that blocks, as with `time.sleep`, makes all the others look hung."""
+    def _leave_a_blocked_loop(self) -> None:
+        """One async handler that blocks, as with `time.sleep`, makes all the others look hung.
+
+        They are not to blame, so they start again on a spare loop. If the task that blocks is one
+        that an earlier run left behind, it may be working for any of them, and all have timed out.
+        """
         from onceward._concurrency import event_loop
 
         if (culprit := event_loop.set_aside_if_blocked()) is None:
-            return []
+            return
         runs = [run for run in self.running.values() if run.is_async]
-        others = [run for run in runs if culprit not in run.watch.gate.tasks]
-        if len(others) == len(runs):  # a task that an earlier run left behind
-            for run in runs:
-                self._ended(run, run.watch.time_up(_stack(run)))
-            return []
-        return others
+        owners = [run for run in runs if culprit in run.watch.gate.tasks]
+        for run in runs:
+            if run not in owners:
+                self._ended(run, Again() if owners else run.watch.time_up(_stack(run)))
 
     def _ended(self, run: Run, ending: Ending) -> None:
         task = run.watch.task
@@ -190,7 +190,10 @@ class Workers:
 
 
 def _stack(run: Run) -> list[FrameType]:
-    """Where a run on another thread is: in the coroutines that it awaits, or else on its thread."""
+    """Where a run on another thread is: in the coroutines that it awaits, or else on its thread.
+
+    It only gives a HandlerTimeout the line to show, and decides nothing.
+    """
     frames = []
     for job in list(run.watch.gate.jobs):
         coroutine = job.task and job.task.get_coro()

@@ -4,12 +4,9 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
-from botocore.exceptions import ClientError
 from pydantic import create_model
 
 from onceward import Consumer
-from onceward._aws import sdk
-from onceward._core.stored import registry
 from onceward.errors import SetupError
 from onceward.local import Response
 from onceward.testing import load
@@ -312,7 +309,7 @@ def test_a_cold_start_reads_its_records_and_a_warm_one_not_at_all(stack):
 
 @pytest.mark.parametrize(("rival", "outcome"), [("c", "committed"), ("d", "renamed from 'd'")])
 def test_the_loser_of_a_race_is_judged_by_what_the_winner_stored(stack, rival, outcome):
-    record = {"id": registry.QUEUE_PREFIX + stack.blueprint.find("Queue").arn, "revision": 1}
+    record = {"id": "onceward:queue#" + stack.blueprint.find("Queue").arn, "revision": 1}
 
     def win(request, send):
         stack.seed("idempotency", record | {"entries": f'["{rival}"]'})
@@ -323,21 +320,17 @@ def test_the_loser_of_a_race_is_judged_by_what_the_winner_stored(stack, rival, o
 
 
 @pytest.mark.parametrize(
-    ("denied", "warm"), [("batch_get_item", False), ("batch_get_item", True), ("put_item", False)]
+    ("denied", "warm"), [("BatchGetItem", False), ("BatchGetItem", True), ("PutItem", False)]
 )
-def test_nothing_runs_while_the_record_is_out_of_reach(stack, monkeypatch, denied, warm):
-    consumer, request = version(), sdk.request
+def test_nothing_runs_while_the_record_is_out_of_reach(stack, denied, warm):
+    consumer = version()
     if warm:
         stack.run(consumer, {"id": "0"})
 
-    def outage(service, operation, **parameters):
-        if operation == denied:
-            raise ClientError({"Error": {"Code": "AccessDeniedException"}}, operation)
-        return request(service, operation, **parameters)
-
-    with monkeypatch.context() as patch:
-        patch.setattr(sdk, "request", outage)
-        assert "AccessDeniedException" in stack.run(consumer)
+    refusal = {"__type": "AccessDeniedException", "message": "no"}
+    outage = stack.inject(lambda request, send: Response.of(refusal, 400), denied, times=None)
+    assert "AccessDeniedException" in stack.run(consumer)
+    outage.cancel()
     assert min(delays(stack.invocations[-1])) >= 15
     assert (value(stack) or 0) == warm
     stack.drain()

@@ -1,4 +1,4 @@
-"""A consumer's handlers: which one takes a message, and the message as that one wants it."""
+"""One handler: the message as its annotation wants it, with its key and its fingerprint."""
 
 from __future__ import annotations
 
@@ -55,7 +55,8 @@ class Handler:
         if self._key.is_constant:
             raise self._mistake(f"{self._key.label} is the same for every message: name a field")
         self.fingerprint = self._expression("fingerprint", fingerprint) if fingerprint else None
-        # Only such a key finds anything in an extended client's pointer, which is a list.
+        # An extended client's pointer is a list, so only a key that takes the whole body, or a
+        # member of it by position, finds anything in one.
         self.could_key_a_pointer = self._key.sees_all and not self._names
 
     def _mistake(self, problem: str) -> SetupError:
@@ -160,6 +161,7 @@ class Handler:
         raise InvalidMessage(f"{not_json}; nor did the model's validator unpack it ({problem})")
 
     def parse(self, payload: Payload) -> Parsed:
+        """Keys and fingerprints are stored, so no change here may give a message other ones."""
         body = self._body(payload)
         in_envelope = (
             self._envelope is not None and isinstance(body, dict) and body is not payload.value
@@ -179,7 +181,8 @@ class Handler:
         if keys.is_incomplete(key):
             raise InvalidMessage(f"the message lacks its key or a part of it: {self._key.label}")
         parsed = Parsed(self, payload, key, whole, [message])
-        if in_envelope:  # which differs each time that a message is sent
+        if in_envelope:
+            # An envelope differs each time that a message is sent, so only what is inside counts.
             parsed.fingerprint = (
                 payload.text if payload.not_json else exact_json.canonical(payload.value)
             )
@@ -190,7 +193,8 @@ class Handler:
             if self.fingerprint:
                 whole = instances.with_own_names(whole, original)
         if self.fingerprint:
-            # One that finds nothing would make every reuse of a key a silent duplicate.
+            # An expression that finds nothing would make every reuse of a key a silent duplicate,
+            # so then the whole body counts.
             narrowed = self.fingerprint.search(self._by_alias(whole), payload)
             parsed.fingerprint_missed = keys.is_nothing(narrowed)
             if not parsed.fingerprint_missed:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import copy_context
 
@@ -159,6 +160,28 @@ def test_a_thread_that_carries_the_context_is_covered(consume):
 
     stack, _ = run(consume, handler, a=5, b=0)
     assert (value(stack, "a"), value(stack)) == (5, 1)
+
+
+@pytest.mark.parametrize(("failures", "outcome"), [(1, "failed"), (0, "committed")])
+def test_a_retrying_decorator_cannot_stage_effects_twice_through_a_pool(consume, failures, outcome):
+    errors = [ConnectionError()] * failures
+
+    def handler(message: dict, tx):
+        with ThreadPoolExecutor(2) as pool:
+            list(pool.map(count, [{}, {}], [tx, tx]))
+        if errors:
+            raise errors.pop()
+
+    @functools.wraps(handler)
+    def retrying(message, tx):
+        try:
+            handler(message, tx)
+        except ConnectionError:
+            handler(message, tx)
+
+    stack, result = run(consume, retrying)
+    stack.drain()
+    assert (result.outcome, value(stack)) == (outcome, 2)
 
 
 @pytest.fixture

@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import inspect
 import sys
+import threading
 from collections.abc import Callable
 from types import FrameType
 from typing import Any
@@ -22,16 +23,23 @@ from onceward._core.boundary.scopes import Scopes
 def watch(handler: Callable[..., Any], gate: Gate, scopes: Scopes) -> None:
     """For a decorated handler, look at each use of `tx` for which call of the handler makes it."""
     code = getattr(inspect.unwrap(handler), "__code__", None)
+    thread = threading.get_ident()
     current: FrameType | None = None
     older: set[object] = set()  # tasks that were begun before the first try, as by a decorator
 
-    def check() -> None:
-        nonlocal current
-        frame: FrameType | None = sys._getframe()
+    def try_on(frame: FrameType | None) -> FrameType | None:
+        """The outermost call of the handler on this stack. A handler may call itself."""
         outermost = None
         while frame is not None:
             outermost = frame if frame.f_code is code else outermost
             frame = frame.f_back
+        return outermost
+
+    def check() -> None:
+        nonlocal current
+        outermost = try_on(sys._getframe())
+        if outermost is None and not gate.jobs:  # a pool's thread, at work for a plain handler
+            outermost = try_on(sys._current_frames().get(thread))
         if outermost is None or outermost is current:
             return
         if current is None:

@@ -4,10 +4,12 @@ import sys
 from pathlib import Path
 
 import pytest
+from aws_lambda_powertools import Logger
 
 from onceward import Bus, Consumer, Queue, Table, Topic
 from onceward.local import StackError
 from onceward.testing import load
+from tests.support import count, items
 
 ROOT = Path(__file__).parents[2]
 
@@ -133,3 +135,10 @@ def test_the_manuals_example(onceward, name):
     module = {"__file__": __file__, "__name__": "manual"}
     exec(manual(), module)
     module[name](onceward)
+
+
+def test_a_decorated_consumer_gets_its_buckets(onceward):
+    consumer = Consumer("test", payload_buckets="big")
+    consumer.handler(key="id")(count)
+    stack = onceward(Logger(service="test").inject_lambda_context(consumer), items)
+    assert [each["Name"] for each in stack.client("s3").list_buckets()["Buckets"]] == ["big"]

@@ -53,8 +53,8 @@ def next_to_open(unopened: Iterable[Delivery], partly_open: Iterable[Delivery]) 
 def turns(tasks: Iterable[T], in_line: Container[T]) -> Iterator[tuple[T, bool]]:
     """Each unfinished task, and whether it may run or get in line to commit.
 
-    `in_line` has the tasks that the store will commit in this order. It is looked at only after
-    the caller has dealt with a task, so one pass can take a whole group through.
+    `in_line` has the tasks that the store is sure to commit in their order. If the caller adds a
+    task to it before taking the next, that task's follower gets its turn in the same pass.
     """
     stopped: set[str | None] = set()  # groups with a task that is not in line
     keys: set[str] = set()
@@ -91,7 +91,7 @@ def ahead_of(task: T, heads: Collection[T]) -> list[T]:
 
 
 def with_followers(late: Container[T], tasks: Iterable[T]) -> set[T]:
-    """If these tasks are moved behind the others, all of the result has to move with them."""
+    """The `late` tasks, and every task that must stay behind one of them."""
     moved, links = set[T](), set[tuple[str, str]]()
     for task in tasks:
         own = {("key", task.subject.identity.id)} if task.subject else set()
@@ -103,14 +103,17 @@ def with_followers(late: Container[T], tasks: Iterable[T]) -> set[T]:
     return moved
 
 
-def could_pass_each_other(parts: Iterable[Delivery]) -> bool:
-    """Whether two of these records, each given as its message, are of one message and unordered."""
-    unordered = [message for message in parts if message.group is None]
+def could_pass_each_other(messages: Iterable[Delivery]) -> bool:
+    """Whether a message has two unfinished records that may commit in either order.
+
+    `messages` names a message once for each of its unfinished records.
+    """
+    unordered = [message for message in messages if message.group is None]
     return len(set(unordered)) < len(unordered)
 
 
 def keeps_followers_waiting(message: Delivery) -> bool:
-    """Such a message keeps hanging, and gets less time, as its followers have to run after it."""
+    """Whether it has hung twice. It then gets less time, to leave some for its followers."""
     return message.group is not None and message.overruns > 1
 
 
@@ -190,7 +193,8 @@ class Groups:
                     given_up[message] = _name(message)
         with jobs.deadline(time.monotonic() + jobs.time_left() / 3):  # the report needs time too
             for head in self._stopped.values():
-                # If waiting for its commit took all the time, the next receive lets followers pass.
+                # Waiting for a reply to its commit may have left no time to give it up. If that is
+                # due, store the verdict now, so that its followers can go on in the next receive.
                 if head.message in unfinished and head.message.result.outcome is Outcome.UNKNOWN:
                     self._try_to_give_up(head, head.message.result)
             self._history.fence(ids, given_up)
@@ -201,8 +205,9 @@ class Groups:
         if not (message.has_followers and self._is_hopeless(message, result)):
             return _Head.STAYS
         # A commit of this receive or an earlier one may still be on its way, and must not land
-        # after those of the followers. Records commit in order, so it includes this receipt.
-        # If the message did not parse this time, its failure record names the receipts.
+        # after those of the followers. A fence on this task's receipt stops it. That stops the
+        # message's later records too, as they cannot commit without this one. If the message did
+        # not parse this time, its failure record names the receipts to fence.
         earlier = message.history.receipts.items() if message.history else ()
         ids = dict.fromkeys([task.identity] if task.identity else earlier, message)
         found = self._history.fence(ids, {message: _name(message)})

@@ -60,9 +60,8 @@ class Run:
         """Call it in a context of its own, so that what it sets does not reach the next run."""
         self.thread = threading.get_ident()
         telemetry.tag_logs(message_id=self._task.message.id, receipt_id=self._calls.receipt_id)
-        if refusal := self._task.refusal:
-            undone = self.watch.call(self._calls.take_back)
-            return undone if isinstance(undone, Again) else replace(refusal, certain=True)
+        if self._task.refusal:
+            return self._attempt.run(partial(self._take_back, self._task.refusal))
         ending = self._attempt.run(lambda: self.watch.call(self._stage))
         # A run that hung is not tried again in this invocation, whatever it read.
         if isinstance(ending, Failed) and not isinstance(ending.error, HandlerTimeout):
@@ -89,6 +88,11 @@ class Run:
         seconds = max(asked, pauses.retry_pause(task.pauses, random.random()))
         around.tools.pace.pause(seconds, around.timer.fair_time)
         return Again()
+
+    def _take_back(self, refusal: Failed) -> Ending:
+        """This run does not call the handler. It undoes the calls of the run that was refused."""
+        undone = self.watch.call(self._calls.take_back)
+        return undone if isinstance(undone, Again) else replace(refusal, certain=True)
 
     def _stage(self) -> Ending:
         subject, outbox = self._subject, self._attempt.scopes.outbox
@@ -130,7 +134,6 @@ class Run:
             if not isinstance(error, Discard):
                 raise error  # noqa: B904
             self._discarded, returned = error, None
-            self._attempt.discard()
         finally:
             scopes.end()
         with gate.staging:
@@ -146,6 +149,7 @@ class Run:
             leftovers.require_awaited(gate)
             scopes.require_clear()
             leftovers.require_let_go(gate, scopes, held, settings.older_threads)
+        self._attempt.returned(discarding=bool(self._discarded))
         self._calls.finish(discarding=bool(self._discarded))
 
     def _call_handler(self, tx: Any) -> Any:

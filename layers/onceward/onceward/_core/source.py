@@ -18,7 +18,10 @@ class Budget:
         return False
 
     def is_last_chance(self, message: Delivery) -> bool:
-        """Whether it never runs again if it fails now, though it may still be delivered."""
+        """Whether it never runs again if it fails now.
+
+        That can be before its last receive: a FIFO head is given up on the 7th of 10, for example.
+        """
         return False
 
     def gives_up(self, message: Delivery, result: Result) -> bool:

@@ -37,7 +37,7 @@ from onceward._core.transaction import Makings
 
 @dataclass
 class Batch:
-    """What a store is given for one invocation. Its deadline is that of `jobs`."""
+    """What a store is given for one invocation."""
 
     consumer: str  # the name that its receipts have
     function: str  # on Lambda
@@ -49,7 +49,7 @@ class Batch:
     settler: Settler
     workers: Workers
     pace: Pace
-    commit_by: float
+    commit_by: float  # the `time.monotonic()` by which all of its requests must have ended
     unopened: int = 0  # how many messages of this round have yet to enter the window
     last_round: bool = True
     halfway: float = 0  # through this round's time
@@ -65,7 +65,7 @@ class Batch:
 
 
 class Attempt(Host, Protocol):
-    """The store's side of one run. All but `ended` is called on the handler's threads."""
+    """The store's side of one run. Its methods may be called from the handler's threads."""
 
     @property
     def scopes(self) -> Scopes: ...
@@ -74,10 +74,13 @@ class Attempt(Host, Protocol):
         """The handler's `tx`. Keep no reference to it."""
 
     def run(self, work: Callable[[], Ending]) -> Ending:
-        """Call `work`, which runs the handler. Nothing survives unless it ends in `Staged`."""
+        """Call `work`, which is the whole run. Nothing survives unless it ends in `Staged`."""
 
-    def discard(self) -> None:
-        """Drop the handler's effects, so that the receipt commits alone."""
+    def returned(self, *, discarding: bool) -> None:
+        """The handler is done, and no call has been undone yet. The store may still raise here.
+
+        If it is `discarding`, drop its effects, so that the receipt commits alone.
+        """
 
     def stage(self, receipt: Record) -> Any:
         """Add the receipt to the effects. The result is kept as `Staged.effects`."""
@@ -86,14 +89,21 @@ class Attempt(Host, Protocol):
         """What a run that has failed had read. It is kept as `Failed.relied_on`."""
 
     def ended(self, ending: Ending) -> None:
-        """The task has taken this ending. A handler that was cut off may still be running."""
+        """The task has taken this ending. This is called on the core's own thread.
+
+        A handler that was cut off may still be running on another.
+        """
 
 
 class Session(Protocol):
     """Its work in one invocation. The loop calls `admit`, `runnable` and `advance` in turn."""
 
     def task(self, message: Delivery) -> Task:
-        """A new task for the message."""
+        """A new task for the message.
+
+        If a run holds something open, return a subclass whose `on` lets go of it when the task is
+        no longer STAGED or COMMITTING.
+        """
 
     def admit(self, tasks: Iterable[Task]) -> None:
         """Take in new tasks. Each is parsed as it is asked for, so reads can start meanwhile."""
@@ -127,6 +137,6 @@ class Store(Protocol):
 
     @property
     def deploys(self) -> Records:
-        """For the `registry`. Reading it fails if the store is set up to lose sight of receipts."""
+        """For the `registry`. Reading it fails if a change of settings would hide old receipts."""
 
     def session(self, batch: Batch) -> Session: ...

@@ -64,7 +64,8 @@ class Left:
 
 Event = Started | Staged | Failed | Again | Sent | Returned | Committed | Duplicate | Left
 
-# `Again` says that something which its last run relied on has proved to be untrue.
+# `Again` says that its last run does not count: it was stopped or paused, or something that it
+# relied on has proved to be untrue.
 _NEXT: dict[State, dict[type[Event], State]] = {
     WAITING: {Started: RUNNING, Failed: FAILING, Duplicate: DONE, Left: DONE},
     RUNNING: {Staged: STAGED, Failed: FAILING, Again: WAITING},

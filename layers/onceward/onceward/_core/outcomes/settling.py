@@ -142,8 +142,8 @@ class Settler:
         earlier = call_records.time_in(stored, calls.fingerprint)
         if earlier not in (None, calls.time) and calls.learn(stored):
             return True  # it was redriven, and has run with the date of that as `tx.time`
-        # Nothing will bring such a message back to complete its calls, unless the error tells the
-        # caller to send it again. So its next run only undoes them.
+        # A message that was given to `process` does not come back to complete its calls, unless the
+        # error tells the caller to send it again. So it gets one more run, which only undoes them.
         passing = isinstance(error, Retry | StoreError | HandlerTimeout) or task.may_have_committed
         if not (self._source.redelivers or passing) and call_records.calls_in(stored):
             task.refusal, task.setback = task.failure, error

@@ -139,7 +139,7 @@ class Workers:
         return len(self.running) > len({ask.watch for ask in self.asks if ask.open})
 
     def stop_overdue(self, others_wait: Callable[[], bool]) -> bool:
-        """True if it stopped any. A thread may pass its limit while nothing waits for it."""
+        """True if it stopped any. A run may overstay its time while nothing waits for it."""
         now, run_by, before = time.monotonic(), self._deadlines.run_by, len(self.running)
         if self.inline:
             return False

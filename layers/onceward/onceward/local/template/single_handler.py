@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import math
 import os
 from collections.abc import Mapping, Sequence
@@ -37,9 +38,10 @@ def around(
 ) -> Blueprint:
     if not 1 <= batch_size <= (10 if fifo else 10_000):
         raise StackError("a batch holds 1 to 10,000 messages, and at most 10 from a FIFO queue")
-    if isinstance(handler, Consumer):
-        receipts, layout = handler.table, handler._store.layout
-        read = handler._settings.payload_buckets
+    # It may be inside a decorator, such as Powertools' `inject_lambda_context`.
+    if callable(handler) and isinstance(consumer := inspect.unwrap(handler), Consumer):
+        receipts, layout = consumer.table, consumer._store.layout
+        read = consumer._settings.payload_buckets
     else:
         receipts = os.getenv("IDEMPOTENCY_TABLE", IDEMPOTENCY_TABLE)
         layout, read = layouts.of({**os.environ, **(env or {})}), frozenset()

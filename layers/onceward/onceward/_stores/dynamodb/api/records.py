@@ -84,7 +84,8 @@ class DeployRecords(TableRecords):
         items, setting = [self._table[id] for id in ids], wire.layout_of(self._table)
         (found,) = jobs.parallel([partial(batch_get, items)])
         if isinstance(found, Exception):
-            return Found({}, _explained(found, setting))
+            (error := _explained(found, setting)).__cause__ = found  # for the log's frames
+            return Found({}, error)
         records = {item.key["id"]: record for item, record in found.items()}
         for record in filter(None, records.values()):
             if (before := record.get(layout.PINNED, "")) != setting.text:

@@ -86,8 +86,8 @@ class PlanningAttempt:
             recent.quick.add(handler)
         return ending
 
-    def discard(self) -> None:
-        self._with_writes = False
+    def returned(self, *, discarding: bool) -> None:
+        self._with_writes = not discarding
 
     def stage(self, receipt: Record) -> Plan:
         plan = self._draft.plan(with_writes=self._with_writes)

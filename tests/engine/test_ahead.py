@@ -6,9 +6,8 @@ from collections import Counter
 import pytest
 
 from onceward import Table
-from onceward._core.scheduler import Scheduler
 from onceward.local import faults
-from tests.support import TRIES, count, items, leave_for_the_network, operations, value
+from tests.support import TRIES, count, items, leave_for_the_network, operations, pass_time, value
 
 
 def spread(number, start=0):
@@ -63,36 +62,32 @@ def test_nothing_overtakes_a_pack_that_it_must_follow(consume, overlap, shared):
     assert (stack.deliver().outcomes, order) == (["committed"] * 5, ["head", "follower"])
 
 
-def test_a_follower_does_not_leave_after_its_head_has_failed(consume, overlap, monkeypatch):
-    advance, follower_ran = Scheduler.start_runs, threading.Event()
+def test_a_follower_does_not_leave_after_its_head_has_failed(consume, overlap, quick):
+    """The store hears of the failure inside the last handler, which waits to read the head's item.
 
-    def then_take_in_answers(scheduler, *arguments):
-        """As a handler's question does, if it is the last thing that the handler does."""
-        started = advance(scheduler, *arguments)
-        while follower_ran.is_set() and scheduler._session._cache.in_flight:
-            scheduler._workers.wait(idle=True, wake_at=0, in_background=True)
-        return started
+    That read fails, so nothing else prompts the store to look at the follower's plan again.
+    """
+    asked, ran = threading.Event(), set()
 
     def handler(message: dict, tx):
+        ran.add(message["id"])
+        if message["id"] == "reader":
+            pass_time(0.01)  # too slow to be stopped and run again for the sake of its read
+            asked.set()
+            tx.get(items["head"])
         sign(message, tx)
-        if message["id"] == "follower":
-            follower_ran.set()
 
-    def commit(request, send):
-        if not is_of("head", request):
-            return send()
+    def refuse(request, send):
         leave_for_the_network()
-        assert follower_ran.wait(10)
+        assert asked.wait(10)
         return faults.error(request, "AccessDenied")
 
-    monkeypatch.setattr(Scheduler, "start_runs", then_take_in_answers)
     stack = consume(handler, fifo=True)
-    stack.inject(commit, "TransactWriteItems", times=4)
-    for name, group in ("head", "g"), ("second", "h"), ("third", "i"), ("follower", "g"):
+    stack.inject(refuse, when=lambda request: is_of("head", request), times=None)
+    for name, group in zip(("head", "second", "third", "follower", "reader"), "ghigj", strict=True):
         stack.send({"id": name, "to": name}, group=group)
-    invocation = stack.deliver()
-    assert sorted(invocation.outcomes) == ["committed", "committed", "failed", "held"]
-    assert (follower_ran.is_set(), stack.item(items, "follower")) == (True, None)
+    assert stack.deliver().outcomes == ["failed", "committed", "committed", "held", "failed"]
+    assert ("follower" in ran, stack.item(items, "follower")) == (True, None)
 
 
 def test_a_pack_that_fails_takes_nothing_with_it(consume, shrink):

@@ -8,12 +8,12 @@ from types import SimpleNamespace
 
 import pytest
 from aws_lambda_powertools.utilities.idempotency import (
+    BasePersistenceLayer,
     DynamoDBPersistenceLayer,
     IdempotencyConfig,
     idempotent_function,
 )
 from aws_lambda_powertools.utilities.idempotency.exceptions import IdempotencyValidationError
-from aws_lambda_powertools.utilities.idempotency.persistence.datarecord import DataRecord
 
 from onceward import Consumer, Discard, Poison
 from onceward.local import faults
@@ -297,13 +297,18 @@ def test_a_claim_with_no_time_limit_holds_until_it_expires(consume):
 
 
 def test_a_record_that_lapses_while_it_is_judged_is_no_receipt(consume, monkeypatch):
-    stack, is_expired = consume(count), DataRecord.is_expired.fget
+    stack, claim = consume(count), BasePersistenceLayer.save_inprogress
+
+    def claim_late(*arguments, **options):
+        if any(RECEIPT_OF_A in str(each.params) for each in stack.requests if each.function):
+            stack.clock.advance(70)  # the record has been read, and was still live
+        return claim(*arguments, **options)
+
+    monkeypatch.setattr(BasePersistenceLayer, "save_inprogress", claim_late)
     receipt = {"id": RECEIPT_OF_A, "status": "COMPLETED", "expiration": int(time.time()) + 60}
     stack.seed("idempotency", receipt)
-    late = property(lambda record: stack.clock.advance(70) or is_expired(record))
-    monkeypatch.setattr(DataRecord, "is_expired", late)
-    stack.send(*ids("a"))
-    assert (stack.deliver().outcomes, value(stack)) == (["committed"], 1)
+    redelivery = {"Records": [record(stack, "a", 2)]}  # its receipt is judged before it runs
+    assert (stack.invoke("test", redelivery).outcomes, value(stack)) == (["committed"], 1)
 
 
 @pytest.mark.filterwarnings("ignore:Disabling idempotency")

@@ -181,6 +181,7 @@ def test_garbage_that_outlives_a_batch_is_freed_within_a_few_more(consume):
         pass
 
     def handler(message: dict, tx):
+        gc.collect()  # so that no look at older objects is about to come anyway
         old = Cycle()
         old.itself, watched = old, weakref.ref(old)
         gc.collect(0)  # it is no longer among the youngest objects

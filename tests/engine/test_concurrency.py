@@ -177,7 +177,7 @@ def test_two_callers_that_wait_for_each_other_do_not_wait_for_ever(consume):
         tx.get(items[message["id"][1]])
         tx.call("second", lambda idempotency_key: None)
 
-    stack = consume(handler, options=MANY, timeout=5)
+    stack = consume(handler, options=MANY)
     stack.send(*ids("xy", "yx"))
     assert stack.deliver().outcomes == ["committed"] * 2
 

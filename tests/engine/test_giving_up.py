@@ -146,7 +146,7 @@ def test_a_head_whose_commit_takes_all_the_time_is_given_up_too(consume):
         pass_time(60)  # the local clock skips to the request's deadline
         return faults.error(request, "InternalServerError", 500)
 
-    stack = consume(put, fifo=True, timeout=4, max_receives=10)
+    stack = consume(put, fifo=True, max_receives=10)
     sent = never_answer(stack, fault=hang)
     stack.send(*ids("BAD", "a", "b"))
     invocations = stack.drain(dead_letters=1)
@@ -167,7 +167,7 @@ def test_a_head_whose_last_reply_comes_too_late_gets_no_verdict(consume):
         pass_time(60)  # the local clock skips to the request's deadline
         return faults.error(request, "InternalServerError", 500)
 
-    stack = consume(handler, fifo=True, options={"decode": json_array}, timeout=4)
+    stack = consume(handler, fifo=True, options={"decode": json_array})
     never_answer(stack, "head", fault=land, times=1)
     stack.send('[{"id": "head"}]', '[{"id": "a"}]')
     stack.drain()

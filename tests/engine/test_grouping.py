@@ -251,7 +251,7 @@ def test_contention_is_retried_and_never_read_as_a_duplicate_or_decline(consume,
     assert invocation.metrics["Conflicts"] + invocation.metrics["Throttles"] == 6
 
 
-def test_an_item_that_stays_contended_costs_only_its_own_message(consume):
+def test_an_item_that_stays_contended_costs_only_its_own_message(consume, quick, longest_pauses):
     def conflict(request, send):
         actions = request.params["TransactItems"]
         return faults.cancelled(
@@ -264,8 +264,7 @@ def test_an_item_that_stays_contended_costs_only_its_own_message(consume):
     )
     stack.send({"id": 1, "to": "cold"}, {"id": 2, "to": "hot"})
     invocation = stack.deliver()
-    assert (invocation.error, invocation.outcomes[0]) == (None, "committed")
-    assert invocation.outcomes[1] in ("failed", "unknown")  # the last try may be cut short
+    assert (invocation.error, invocation.outcomes) == (None, ["committed", "failed"])
 
 
 def test_a_condition_that_dynamodb_alone_fails_does_not_loop(consume):

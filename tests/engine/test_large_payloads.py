@@ -10,7 +10,7 @@ import pytest
 from onceward import Consumer, SetupError
 from onceward.local import faults
 from tests.outbox.test_offloading import extended_session  # noqa: F401
-from tests.support import count, delays, value
+from tests.support import count, delays, pass_time, time_left, value
 
 CURRENT = "software.amazon.payloadoffloading.PayloadS3Pointer"
 
@@ -128,12 +128,13 @@ def test_a_fault_of_s3_is_never_poison(start, code, status):
     assert value(stack) == 1
 
 
-def test_a_slow_s3_is_no_hang_and_leaves_time_for_the_others(start):
+def test_a_slow_s3_is_no_hang_and_leaves_time_for_the_others(start, quick):
     stack, released = start(timeout=1.5), threading.Event()
     offload(stack, "k", {"id": "a"})
     stack.send({"id": "mate"})
 
     def slow(request, send):
+        pass_time(time_left())
         released.wait(10)
         return send()
 

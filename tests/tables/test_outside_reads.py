@@ -48,7 +48,7 @@ def test_a_read_that_bypasses_tx_sees_earlier_messages(consume, reader, settings
     with pytest.warns(UnguardedRead, match="tx.query") as warnings:
         assert stack.deliver().outcomes == ["committed"] * 5
     assert len(stack.items(shop)) == 3
-    if "options" not in settings:  # a pool's thread cannot wait for the engine, so it runs again
+    if "options" not in settings:  # a pool's thread cannot wait for the core, so it runs again
         assert max(map(runs.count, runs)) == (2 if reader is on_a_thread else 1)
     assert {each.filename for each in warnings if each.category is UnguardedRead} == {__file__}
 

@@ -23,6 +23,7 @@ TABLE = "Resources.IdempotencyTable.Properties"
 RELAY = "Resources.Relay.Properties.Events.Stream.Properties"
 DAY = 86_400
 IMPORTS = "import os\nfrom datetime import timedelta\nfrom onceward import Consumer, Topic\n"
+HANDLER = "\n@consumer.handler(key='id')\ndef handle(message, tx): ..."
 PUBLISHER = IMPORTS + "consumer = Consumer('p')\nnews = Topic('arn')"
 
 
@@ -76,7 +77,7 @@ def run(capsys):
 def checked(tmp_path, run):
     """Sets dotted paths in the template (None removes one), and gives the report."""
 
-    def checked(changes, code=IMPORTS + "consumer = Consumer('p')", parameters=None):
+    def checked(changes, code=IMPORTS + "consumer = Consumer('p')" + HANDLER, parameters=None):
         template = yaml_parse((STARTER / "template.yaml").read_text())
         for name in ("Relay", "Points"):  # a test that wants a relay adds with_relay()
             del template["Resources"][name]
@@ -185,7 +186,7 @@ def test_a_publisher_needs_a_relay(checked):
     ],
 )
 def test_how_long_receipts_last_is_read_from_the_code(checked, code, findings, unchecked):
-    report = checked({}, IMPORTS + code)
+    report = checked({}, IMPORTS + code + HANDLER)
     assert found(report) == ["receipt-expiry"] * findings
     assert skipped(report) == ["receipt-expiry"] * unchecked
 

@@ -20,7 +20,7 @@ def test_a_sound_deployment_passes_and_says_what_was_not_read(cli, deploy, what)
     ran = cli(f"check --json {what}")
     assert (ran.code, len(ran.json["checked"]), ran.json["findings"]) == (0, 2, [])
     skipped = [entry["rules"] for entry in ran.json["unchecked"]]
-    assert skipped == [["delays", "receipt-expiry"], ["permissions"]]
+    assert skipped == [["delays", "receipt-expiry", "table-options"], ["permissions"]]
 
 
 @pytest.mark.parametrize(

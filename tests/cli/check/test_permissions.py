@@ -50,6 +50,9 @@ def handle(message, tx):
 def helper(tx):
     {line}
 """
+PASSED_ON = (
+    "Worker passes Things or its items on, so only a local run shows all that it needs there"
+)
 
 
 @pytest.fixture
@@ -139,4 +142,53 @@ def test_a_queried_table_needs_its_counters(report, monkeypatch, line, queried, 
     found = report(line, "DynamoDBCrudPolicy", "DynamoDBReadPolicy")
     named = re.findall(r"dynamodb:(\w+) on Receipts, which holds the counters", problems(found))
     assert named == ([missing] if missing else [])
-    assert "permissions" not in found.unchecked
+    unchecked = [why for why, rules in found.unchecked.items() if "permissions" in rules]
+    assert unchecked == ([PASSED_ON] if line.startswith("[]") else [])
+
+
+HEAD = CODE[: CODE.index("@consumer")]
+PUT = "def handle(message, tx): tx.put(things['a'], {})"
+ON = "@consumer.handler(key='id')"
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        f"if NAME:\n {ON}\n {PUT}",
+        f"try:\n import extra\nexcept ImportError:\n {ON}\n {PUT}",
+        f"for kind in 'ab':\n @consumer.handler(type=kind, key='id')\n {PUT}",
+        f"{PUT}\nconsumer.handler(key='id')(handle)",
+        f"def add_to(one):\n @one.handler(key='id')\n {PUT}\nadd_to(consumer)",
+        f"def make():\n one = Consumer('c')\n @one.handler(key='id')\n {PUT}\nconsumer = make()",
+        f"same = consumer\n@same.handler(key='id')\n{PUT}",
+        f"{PUT}\nWAYS = {{'a': handle}}\n{ON}\ndef route(message, tx): WAYS['a'](message, tx)",
+        f"if NAME:\n more = Table(NAME, key='id')\n{ON}\n{PUT.replace('things', 'more')}",
+        f"{ON}\ndef handle(message, tx):\n item = things['a']\n tx.put(item, {{}})",
+    ],
+)
+def test_a_handler_is_found_however_it_is_declared(report, monkeypatch, code):
+    monkeypatch.setitem(globals(), "CODE", HEAD + "{line}")
+    found = report(code)
+    assert "not allow dynamodb:PutItem on Things" in problems(found)
+    assert "DeleteItem" not in problems(found)  # which only the other consumer needs
+    assert found.unchecked == {}
+
+
+@pytest.mark.parametrize(
+    ("code", "why"),
+    [
+        ("import handlers_in_a_layer", "no handler was found in Worker's source"),
+        (
+            f"{ON}\ndef first(message, tx): ...\n@find().handler(key='id')\n{PUT}",
+            "Worker's source has a handler whose consumer is not clear",
+        ),
+        (f"{ON}\ndef handle(message, tx): save(tx, things['a'])", PASSED_ON),
+        (f"{ON}\ndef handle(message, tx): save(tx, things)", PASSED_ON),
+        (f"{ON}\ndef handle(m, tx):\n item = things['a']\n item = m\n tx.put(item)", PASSED_ON),
+    ],
+)
+def test_code_that_cannot_be_followed_is_not_passed(report, monkeypatch, code, why):
+    monkeypatch.setitem(globals(), "CODE", HEAD + "{line}")
+    found = report(code)
+    assert problems(found) == ""
+    assert "permissions" in found.unchecked[why]

@@ -1,4 +1,8 @@
-"""What a function's source says about Onceward. The code is read, never run."""
+"""What a function's source says about Onceward. The code is read, never run.
+
+Importing it would show its settings, but not what its handlers do to each table, which is what
+decides the permissions. Nor can all code be imported here: some fetches a secret as it loads.
+"""
 
 from __future__ import annotations
 
@@ -24,7 +28,7 @@ class Code:
     """The handler's module, and those it imports from the function's own folder."""
 
     def __init__(self, function: Resource) -> None:
-        self._name = function.name
+        self.function = function.name
         module, _, self.handler = str(function.get("Handler", "")).rpartition(".")
         self.modules: dict[Path, ast.Module] = {}
         root = function.get("CodeUri") or function.get("Code") or "."
@@ -43,14 +47,14 @@ class Code:
         handlers = _assignments(entry, self.handler)
         found = [(module, call) for module, call in found if call in handlers] or found
         if not found:
-            raise Undecided(f"no Consumer(...) was found in {self._name}'s source")
+            raise Undecided(f"no Consumer(...) was found in {self.function}'s source")
         times = []
         for module, call in found:
             given = {keyword.arg: keyword.value for keyword in call.keywords}
             if (node := given.get("keep_receipts", given.get(None))) is None:
                 continue
             if (time := duration(node, module)) is None:
-                raise Undecided(f"{self._name} works out keep_receipts when it runs")
+                raise Undecided(f"{self.function} works out keep_receipts when it runs")
             times.append(time)
         return times
 

@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from onceward.cli.check import responses
 from onceward.cli.check.findings import Finding, Report
-from onceward.cli.check.rules import CONSUMER_RULES, RELAY_RULES
+from onceward.cli.check.rules import CONSUMER_RULES, READ_HANDLERS, RELAY_RULES
 from onceward.cli.check.sources import EventSource, sources_of
 from onceward.cli.check.template import Resource, Template, Undecided
 
@@ -43,6 +43,8 @@ def judge(sources: list[EventSource], report: Report) -> Report:
                     if not _ignores(where, name):
                         place = where.file, where.line, where.name
                         report.findings.add(Finding(*place, name, problem, fix))
+                if name in READ_HANDLERS and not source.is_stream:
+                    source.usage.reach.require_handlers()
             except Undecided as reason:
                 report.skip(name, reason)
     return report

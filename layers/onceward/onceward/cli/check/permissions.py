@@ -12,6 +12,7 @@ from onceward._outbox import services
 from onceward.cli.check.findings import Problems
 from onceward.cli.check.sources import EventSource
 from onceward.cli.check.template import Undecided
+from onceward.cli.check.usage import WRITES
 from onceward.local.template import blueprint as types
 from onceward.local.template.policies import Role, Unseen
 
@@ -30,7 +31,6 @@ _BY_METHOD = {
     "remove_from_set": ("UpdateItem",),
     "delete": ("DeleteItem",),
 }
-_WRITES = _BY_METHOD.keys() - {"get", "exists", "query", "check"}
 # Where the code does not show how it uses a resource, any one of these is enough.
 _ANY_USE = {
     types.TABLE: ("GetItem", "PutItem", "UpdateItem", "DeleteItem", "Query", "Scan",
@@ -96,12 +96,20 @@ def consumer(source: EventSource, sources: list[EventSource]) -> Problems:
                 f"Its code uses {resource.logical_id}, and its role allows nothing there.",
                 "Add a policy for it to the function.",
             )
+    any_method = {action for actions in _BY_METHOD.values() for action in actions}
+    for variable, resource in named.items():
+        could_lack = resource.type == types.TABLE and function.refused(any_method, resource)
+        if could_lack and source.usage.loses_track_of(variable):
+            raise Undecided(
+                f"{source.function.name} passes {resource.logical_id} or its items on, so only a "
+                "local run shows all that it needs there"
+            )
 
 
 def _on_counters(source: EventSource, variable: str, methods: set[str]) -> Iterator[str]:
     """Each write to a queried table updates a counter, and each query checks one."""
     with suppress(Undecided):
-        if methods & _WRITES and True in source.usage.table_option(variable, "queried"):
+        if methods & WRITES and True in source.usage.table_option(variable, "queried"):
             yield "UpdateItem"
     if "query" in methods:
         yield "ConditionCheckItem"

@@ -10,11 +10,11 @@ from onceward.cli.check import permissions, receipts, responses, scheduling
 from onceward.cli.check.findings import Problems
 from onceward.cli.check.sources import EventSource
 from onceward.cli.check.template import Resource, Undecided
+from onceward.cli.check.usage import WRITES
 from onceward.local.template.blueprint import TABLE
 
 DAY = 86_400
 FEWEST_RECEIVES = 5
-_WRITES = {"put", "update", "add", "delete"}
 # Long enough that a dead letter from Friday night is still there on Monday.
 TIME_TO_NOTICE = 3 * DAY
 
@@ -159,7 +159,7 @@ def table_options(source: EventSource, sources: list[EventSource]) -> Problems:
     """A write that skips a table's version or its query counter gets past other readers' guards."""
     others = [other for other in sources if not other.is_stream and other is not source]
     for variable, table in source.named.items() if others else ():
-        writes = table.type == TABLE and (source.usage.uses(variable) or set()) & _WRITES
+        writes = table.type == TABLE and (source.usage.uses(variable) or set()) & WRITES
         for other, option in product(others if writes else (), ("queried", "version")):
             ours = source.usage.table_option(variable, option)
             theirs = {
@@ -231,6 +231,8 @@ CONSUMER_RULES: Rules = {
     "permissions": permissions.consumer,
     "delays": scheduling.scheduler,
 }
+# These find nothing in a handler that was not found, and that must not look like a pass.
+READ_HANDLERS = ("table-options", "permissions", "delays")
 RELAY_RULES: Rules = {
     "partial-responses": responses.partial,
     "stream": stream,

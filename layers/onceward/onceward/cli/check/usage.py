@@ -8,12 +8,18 @@ from datetime import timedelta
 
 from onceward._outbox import services
 from onceward.cli.check.code import Code, duration
+from onceward.cli.check.reach import Reach
 from onceward.cli.check.template import Undecided
+
+WRITES = frozenset({"put", "update", "add", "append", "add_to_set", "remove_from_set", "delete"})
+_ITEM_METHODS = WRITES | {"get", "exists", "check"}
+_TABLE_METHODS = frozenset({"query", "candidates"})
 
 
 class Usage:
     def __init__(self, code: Code) -> None:
         self._code = code
+        self.reach = Reach(code)
 
     def is_given(self, variable: str, option: str) -> bool:
         """Whether the variable is given as this keyword argument, such as `payload_bucket`."""
@@ -55,24 +61,41 @@ class Usage:
         None if the code does not use it. A module that several functions share may declare more
         tables than this one needs, so declaring one is not using it.
         """
+        uses = list(self._uses(variable))
+        return {method for method in uses if method} if uses else None
+
+    def loses_track_of(self, variable: str) -> bool:
+        """Whether the table or an item of it goes where `uses` cannot follow, as to a helper."""
+        return None in self._uses(variable)
+
+    def _uses(self, variable: str) -> Iterator[str | None]:
+        """For each mention, the method that is given it, or None if it goes somewhere else."""
         names = self._made_from(variable)
-        used = [node for code in self._running() for node in ast.walk(code)]
-        if not any(_is(node, variable, names) for node in used):
-            return None
-        methods = set()
-        for node in used:
-            match node:
-                case ast.Call(ast.Attribute(attr="append" | "add"), [_], []):
-                    pass  # with one argument, it is the method of a list or a set
-                case ast.Call(ast.Attribute(attr=method), [ast.Subscript(table), *_]) | ast.Call(
-                    ast.Attribute(attr="query" as method), [table, *_]
-                ) if _is(table, variable, names):
-                    methods.add(method)
-        return methods
+        for definition in self.reach.definitions:
+            nodes = list(ast.walk(definition))
+            items = [
+                n for n in nodes if isinstance(n, ast.Subscript) and _is(n.value, variable, names)
+            ]
+            followed: set[ast.AST] = {item.value for item in items}
+            held = _holding(nodes, items)
+            followed.update(*held.values())
+            loads = (n for n in nodes if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Load))
+            tables = [node for node in nodes if _is(node, variable, names)]
+            mentions: list[ast.AST] = [*tables, *items, *(n for n in loads if n.id in held)]
+            given: dict[ast.AST, str] = {}
+            for node in nodes:
+                match node:
+                    case ast.Call(ast.Attribute(attr="append" | "add"), [_], []):
+                        pass  # with one argument, it is the method of a list or a set
+                    case ast.Call(ast.Attribute(attr=method), [first, *_]) if method in (
+                        _TABLE_METHODS if first in tables else _ITEM_METHODS
+                    ):
+                        given[first] = method
+            yield from (given.get(each) for each in mentions if each not in followed)
 
     def delays(self) -> Iterator[tuple[ast.expr, timedelta | None]]:
         """The destination of each delayed `publish`, and its delay if the source shows that."""
-        running = {node for code in self._running() for node in ast.walk(code)}
+        running = {node for code in self.reach.definitions for node in ast.walk(code)}
         for module in self._code.modules.values():
             for node in filter(running.__contains__, ast.walk(module)):
                 match node:
@@ -87,34 +110,22 @@ class Usage:
     def _made_from(self, variable: str) -> set[str]:
         """The top-level names whose values are made from this variable."""
         names: set[str] = set()
-        for module in reversed(self._code.modules.values()):  # the imported ones first
-            for node in module.body:
-                match node:
-                    case ast.Assign([ast.Name(name)], value) | ast.AnnAssign(
-                        ast.Name(name), _, ast.expr() as value
-                    ) if _mentions(value, variable, names):
-                        names.add(name)
+        for name, value in self.reach.bindings:
+            if _mentions(value, variable, names):
+                names.add(name)
         return names
 
-    def _running(self) -> list[ast.AST]:
-        """This consumer's handlers, and the functions and classes that they name, and so on."""
-        defined = [
-            node
-            for module in self._code.modules.values()
-            for node in module.body
-            if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef)
-        ]
-        names = {self._code.handler}
-        found: list[ast.AST] = []
-        while fresh := [
-            node
-            for node in defined
-            if node not in found and (node.name in names or _handles(node, names))
-        ]:
-            found += fresh
-            bodies = (each for node in fresh for line in node.body for each in ast.walk(line))
-            names |= {getattr(each, "id", None) or getattr(each, "attr", "") for each in bodies}
-        return found
+
+def _holding(nodes: list[ast.AST], items: list[ast.Subscript]) -> dict[str, list[ast.expr]]:
+    """The local names that only ever hold one of these items, each with those that it is given."""
+    given: dict[str, list[ast.expr]] = {}
+    for node in nodes:
+        match node:
+            case ast.Assign([ast.Name(name)], value) if value in items:
+                given.setdefault(name, []).append(value)
+    stores = [n.id for n in nodes if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store)]
+    stores += [node.arg for node in nodes if isinstance(node, ast.arg)]
+    return {name: values for name, values in given.items() if len(values) == stores.count(name)}
 
 
 def _is(node: ast.AST, variable: str, names: set[str]) -> bool:
@@ -128,12 +139,3 @@ def _is(node: ast.AST, variable: str, names: set[str]) -> bool:
 
 def _mentions(tree: ast.AST, variable: str, names: set[str]) -> bool:
     return any(_is(node, variable, names) for node in ast.walk(tree))
-
-
-def _handles(node: ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef, names: set[str]) -> bool:
-    """Whether it has a decorator such as `@consumer.handler(...)`, with `consumer` in `names`."""
-    for decorator in node.decorator_list:
-        match decorator:
-            case ast.Call(ast.Attribute(ast.Name(owner), "handler" | "undo")) if owner in names:
-                return True
-    return False

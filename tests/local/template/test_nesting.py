@@ -6,6 +6,7 @@ from onceward.cli.check.judging import apply_rules
 from onceward.cli.check.template import Template
 from onceward.cli.common.output import CliError
 from onceward.local import LocalStack, StackError
+from tests.projects import copy_starter
 
 PARENT = """
 Transform: AWS::Serverless-2016-10-31
@@ -97,6 +98,45 @@ def test_a_stack_whose_condition_is_false_is_neither_run_nor_checked(nested):
     report = apply_rules(Template(nested(), {"Stage": "dev"}))
     assert report.checked == []
     assert list(report.unchecked) == ["MailFunction's condition is false with these parameters"]
+
+
+def test_a_value_that_only_the_alarms_need_does_not_cost_the_relay(onceward, tmp_path):
+    path = copy_starter(tmp_path, ("AlarmTopic: !Ref AlarmTopic", "AlarmTopic: !Ref Ops"))
+    path.write_text(
+        path.read_text().replace("\nParameters:", "\nParameters:\n  Ops: {Type: String}")
+    )
+    stack = onceward(path)
+    stack.send({"purchase_id": "p", "customer_id": "c", "cents": 100})
+    stack.drain()
+    assert len(stack.published()) == 1
+    assert apply_rules(Template(path, {})).unchecked == {}
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "said"),
+    [
+        ("!GetAtt Inbox.Outputs.Arn", "!Ref Needed", "EventSourceArn: parameter Needed has no"),
+        ("Seconds: 10", "Seconds: !Ref Needed", "Mail is left out: parameter Needed has no"),
+    ],
+)
+def test_a_value_that_is_not_known_is_never_made_up(nested, old, new, said):
+    path = nested(old, new)
+    path.write_text(path.read_text().replace("  Stage:", "  Needed: {Type: String}\n  Stage:"))
+    try:
+        told = " ".join(LocalStack.from_template(path).blueprint.notes)
+    except StackError as error:
+        told = str(error)
+    assert said in told
+
+
+def test_the_relay_takes_a_list_with_spaces(tmp_path):
+    both = 'Topics: !Sub "${AlarmTopic}, ${NewsTopic}"'
+    path = copy_starter(tmp_path, ("Topics: !Ref NewsTopic", both))
+    found = LocalStack.from_template(path).blueprint.resources
+    (policy,) = found["RelayRole"].properties["Policies"]
+    allowed = {str(one["Action"]): one["Resource"] for one in policy["PolicyDocument"]["Statement"]}
+    assert allowed["sns:Publish"] == [found["AlarmTopic"].arn, found["NewsTopic"].arn]
+    assert "sqs:SendMessage" not in allowed
 
 
 DEEPER = "  Deep: {Type: AWS::CloudFormation::Stack, Properties: {TemplateURL: queue.yaml}}\n"

@@ -174,7 +174,7 @@ def finding_strays(lookups: Collection[Callable[..., object]]) -> Iterator[Colle
     tasks: WeakKeyDictionary[asyncio.Task[Any], _Hook | None] = WeakKeyDictionary()
 
     def watched_call(watch: Watch, function: Callable[[], Any]) -> Any:
-        """The engine runs every handler, validator and `decode` through this."""
+        """The core runs every handler, validator and `decode` through this."""
         return call(watch, partial(_run, _Hook(search), function))
 
     def watched_start(thread: Any) -> None:

@@ -8,7 +8,7 @@ Parameters:
 Conditions:
   HasAlarmEmail: !Not [!Equals [!Ref AlarmEmail, ""]]
 
-Globals:
+Globals:  # these do not reach the relay, whose settings are in stacks/relay.yaml
   Function:
     Runtime: python3.13
     Architectures: [arm64]
@@ -131,7 +131,8 @@ Resources:
     Properties:
       Location: stacks/relay.yaml
       Parameters:
-        Topics: !Ref NewsTopic  # ARNs joined by commas; Queues and Buses work the same way
+        # For several, write !Sub "${NewsTopic},${OtherTopic}". Queues and Buses take ARNs too.
+        Topics: !Ref NewsTopic
         Table: !Ref IdempotencyTable
         Stream: !GetAtt IdempotencyTable.StreamArn
         Layer: !Ref OncewardLayer

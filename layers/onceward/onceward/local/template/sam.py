@@ -40,6 +40,7 @@ class _Stack(LocalEvaluator):
         self._path, self._nested_as, self._notes = path, nested_as, list(found.notes)
         resources = found.template["Resources"]
         self._stacks = [each for each in resources if resources[each]["Type"] == nesting.STACK]
+        self._given = parameters
         self._read: dict[str, _Stack | None] = {}
 
     def flattened(self) -> Blueprint:
@@ -76,11 +77,25 @@ class _Stack(LocalEvaluator):
         if not self._is_present(body):
             return None
         path = nesting.template_of(body, self._path, bool(self._nested_as))
-        given = self.value(body["Properties"].get("Parameters") or {})
-        with _blaming(path):
+        given = self._passed(body["Properties"].get("Parameters") or {})
+        with _blaming(path, passing=Unknowable):
             return _Stack(path, f"{self._name}-{stack}", given, stack)
 
+    def _passed(self, parameters: Any) -> Any:
+        """A value that cannot be worked out stops only what uses it, which may be just an alarm."""
+        if not (isinstance(parameters, dict) and all(map(str.isalnum, parameters))):
+            return self.value(parameters)
+        given: dict[str, Any] = {}
+        for name, node in parameters.items():
+            try:
+                given |= self.value({name: node})
+            except Unknowable as reason:
+                given[name] = reason
+        return given
+
     def reference(self, name: str) -> Any:
+        if isinstance(reason := self._given.get(name), Unknowable):
+            raise reason
         # The parent may have made up what it passed in.
         self._made_up += bool(self._nested_as) and name in self.parameters
         return super().reference(name)
@@ -105,11 +120,13 @@ def _locate_code(resource: Resource, folder: Path) -> None:
 
 
 @contextmanager
-def _blaming(path: Path) -> Iterator[None]:
+def _blaming(path: Path, passing: type[Exception] | tuple[()] = ()) -> Iterator[None]:
     """Turns whatever a bad template raises into a StackError that names its file."""
     try:
         yield
         return
+    except passing:
+        raise
     except OSError as error:
         problem = error.strerror
     except InvalidDocumentException as error:

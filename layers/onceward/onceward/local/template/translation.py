@@ -22,7 +22,7 @@ from onceward.local.isolation import isolated
 from onceward.local.names import StackError
 from onceward.local.template import files, nesting, preparation
 from onceward.local.template.blueprint import text
-from onceward.local.template.references import LocalEvaluator
+from onceward.local.template.references import LocalEvaluator, Unknowable
 
 MAX_BYTES = 1024 * 1024  # CloudFormation's own limit
 
@@ -38,13 +38,20 @@ class Translation:
 
 
 def translate(path: Path, name: str, parameters: Mapping[str, Any], nested_as: str) -> Translation:
-    """`nested_as` is the stack's logical id in its parent, if it has one."""
+    """`nested_as` is the stack's logical id in its parent, if it has one.
+
+    The parent gives an Unknowable for a parameter whose value it could not work out.
+    """
     if path.stat().st_size > MAX_BYTES:
         raise StackError("it is larger than the 1 MB that CloudFormation takes")
     source = path.read_bytes()
     if nested_as:
         nesting.check_parameters(nested_as, _declared(source), parameters)
-    given = tuple((key, text(value)) for key, value in parameters.items())
+    unknown = {key: value for key, value in parameters.items() if isinstance(value, Unknowable)}
+    for key, reason in unknown.items():
+        if "Default" in _declared(source)[key]:  # which SAM's translator would take for its value
+            raise reason
+    given = tuple((key, text(value)) for key, value in parameters.items() if key not in unknown)
     return _translate(source, path.resolve().parent, name, given)
 
 

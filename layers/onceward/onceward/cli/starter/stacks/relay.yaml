@@ -20,19 +20,19 @@ Parameters:
     Type: String
     Description: The ARN of the topic that alarms notify
   Topics:
-    Type: String
+    Type: CommaDelimitedList
     Default: ""
-    AllowedPattern: ^(arn:[^,]+(,arn:[^,]+)*)?$
+    AllowedPattern: ^( *arn:.+)?$
     Description: The ARNs of the topics that handlers publish to, joined by commas
   Queues:
-    Type: String
+    Type: CommaDelimitedList
     Default: ""
-    AllowedPattern: ^(arn:[^,]+(,arn:[^,]+)*)?$
+    AllowedPattern: ^( *arn:.+)?$
     Description: The ARNs of the queues that handlers publish to, joined by commas
   Buses:
-    Type: String
+    Type: CommaDelimitedList
     Default: ""
-    AllowedPattern: ^(arn:[^,]+(,arn:[^,]+)*)?$
+    AllowedPattern: ^( *arn:.+)?$
     Description: The ARNs of the event buses that handlers publish to, joined by commas
   Layout:
     Type: String
@@ -45,9 +45,9 @@ Parameters:
     Description: Have Lambda trace the relay with X-Ray
 
 Conditions:
-  HasTopics: !Not [!Equals [!Ref Topics, ""]]
-  HasQueues: !Not [!Equals [!Ref Queues, ""]]
-  HasBuses: !Not [!Equals [!Ref Buses, ""]]
+  HasTopics: !Not [!Equals [!Join ["", !Ref Topics], ""]]
+  HasQueues: !Not [!Equals [!Join ["", !Ref Queues], ""]]
+  HasBuses: !Not [!Equals [!Join ["", !Ref Buses], ""]]
   HasLayout: !Not [!Equals [!Ref Layout, ""]]
   IsTraced: !Equals [!Ref Tracing, "true"]
 
@@ -125,19 +125,19 @@ Resources:
                 - HasTopics
                 - Effect: Allow
                   Action: sns:Publish
-                  Resource: !Split [",", !Ref Topics]
+                  Resource: !Ref Topics
                 - !Ref AWS::NoValue
               - !If
                 - HasQueues
                 - Effect: Allow
                   Action: sqs:SendMessage
-                  Resource: !Split [",", !Ref Queues]
+                  Resource: !Ref Queues
                 - !Ref AWS::NoValue
               - !If
                 - HasBuses
                 - Effect: Allow
                   Action: [events:PutEvents, events:DescribeEventBus]
-                  Resource: !Split [",", !Ref Buses]
+                  Resource: !Ref Buses
                 - !Ref AWS::NoValue
               - !If
                 - IsTraced

@@ -73,7 +73,7 @@ soak: .tools/ministack/installed  ## Send 100,000 messages through processes tha
 	$(BIN)/python -m benchmarks.soak $(ARGS)
 
 mutants: install  ## Break the commit and acknowledgement code, and list what no test notices
-	$(BIN)/python -m pytest -p tests.mutation -q tests/engine tests/staging tests/dynamodb tests/decode tests/outbox tests/formats \
+	$(BIN)/python -m pytest -p tests.mutation -q tests/core tests/calls tests/dynamodb tests/decoding tests/outbox tests/formats \
 		tests/simulation/test_merging_laws.py -k "not really" $(ARGS)
 
 e2e: install  ## Test a deployed stack: make e2e STACK=name

@@ -11,9 +11,9 @@ from boto3.dynamodb.conditions import Key
 from benchmarks.gateway import Gateway
 from benchmarks.loopback import serving
 from onceward import Consumer, Table
+from tests.dynamodb.tables import differential
+from tests.dynamodb.tables.differential import create, deliver
 from tests.support import forget_clients
-from tests.tables import differential
-from tests.tables.differential import create, deliver
 
 PYTHON = Path(__file__).parents[2] / ".tools/ministack/bin/python"
 shop = Table("shop", key="pk", sort_key="sk", queried=True)

@@ -6,7 +6,7 @@ import pytest
 import stripe
 
 from onceward import Consumer
-from tests.staging.payments import DAY, LOST, UNSENT, Shop, serve
+from tests.calls.payments import DAY, LOST, UNSENT, Shop, serve
 from tests.support import ids
 
 

@@ -8,8 +8,8 @@ from onceward.errors import CallInDoubt
 from onceward.local import StackError
 from onceward.local.faults import Killed
 from onceward.local.template.blueprint import MAPPING
+from tests.calls.provider import Provider
 from tests.cli.test_layouts import LAYOUTS
-from tests.staging.provider import Provider
 
 HOUR = 3600
 

@@ -4,7 +4,7 @@ import pytest
 
 from onceward import Consumer, Discard, Poison
 from onceward.local import StackError
-from tests.staging.provider import Charge, Provider
+from tests.calls.provider import Charge, Provider
 from tests.support import items, outside, value
 
 

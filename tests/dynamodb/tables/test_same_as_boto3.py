@@ -2,8 +2,8 @@
 
 import pytest
 
+from tests.dynamodb.tables import differential
 from tests.support import count
-from tests.tables import differential
 
 
 @pytest.mark.parametrize(("version", "seeds"), [(None, [0, 1]), ("version", [2])])

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from onceward import ConditionFailed, Consumer, Poison, Retry
-from tests.staging.provider import Provider
+from tests.calls.provider import Provider
 from tests.support import items
 
 

@@ -8,7 +8,7 @@ import pytest
 
 from onceward import ConditionFailed, Consumer, NotMade, Pause, Retry, SetupError
 from onceward.local.faults import Killed
-from tests.staging.provider import Charge
+from tests.calls.provider import Charge
 from tests.support import ids, items, value
 
 HOUR = 3600

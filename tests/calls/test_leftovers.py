@@ -10,7 +10,7 @@ from contextvars import ContextVar
 import pytest
 
 from onceward import ConditionFailed, Discard
-from tests.staging.test_own_tasks import run
+from tests.calls.test_own_tasks import run
 from tests.support import count, ids, items, value
 
 

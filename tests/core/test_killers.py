@@ -21,7 +21,7 @@ def drain_together(stack, dead_letters):
 @pytest.mark.parametrize("way", ["exit", "segfault", "memory", "block"])
 def test_one_of_ten_really_ends_the_process(onceward, way):
     parameters = {"Timeout": 2 if way == "block" else 30}
-    stack = onceward("tests/engine/deadly/template.yaml", parameters=parameters, processes=True)
+    stack = onceward("tests/core/deadly/template.yaml", parameters=parameters, processes=True)
     stack.send(*ids(*"abcd"), {"id": "killer", "dies": way}, *ids(*"efghi"))
     invocations = drain_together(stack, 1)
     (letter,) = stack.dead_letters()

@@ -5,7 +5,7 @@ from functools import partial
 import pytest
 import stripe
 
-from tests.staging.payments import LOST, UNSENT, Shop, serve
+from tests.calls.payments import LOST, UNSENT, Shop, serve
 from tests.support import ids, value
 
 CLIENTS = {"plain": {}, "threads": {"concurrency": 4}, "async": {"awaits": True, "concurrency": 4}}

@@ -9,7 +9,7 @@ import pytest
 from onceward import ConditionFailed, Consumer, Discard, Retry, SetupError
 from onceward.local import faults
 from onceward.local.faults import Killed
-from tests.staging.provider import Charge
+from tests.calls.provider import Charge
 from tests.support import ids, items, operations, outside, receipts, value
 
 

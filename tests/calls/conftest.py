@@ -1,6 +1,6 @@
 import pytest
 
-from tests.staging.provider import Provider
+from tests.calls.provider import Provider
 
 
 @pytest.fixture

@@ -28,7 +28,7 @@ def test_the_layer_has_bytecode_for_everything_and_no_tools(layer):
         compiled = Path(cache_from_source(source)).with_name(f"{source.stem}.cpython-313.pyc")
         assert compiled.read_bytes()[4] == 0b01, source  # hash-based and unchecked (PEP 552)
     folders = [path.name for path in (layer / "onceward").iterdir() if path.is_dir()]
-    assert "_engine" in folders and all(name.startswith("_") for name in folders)
+    assert "_core" in folders and all(name.startswith("_") for name in folders)
 
 
 def test_all_four_functions_do_their_work(built):

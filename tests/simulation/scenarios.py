@@ -65,7 +65,7 @@ class Scenario:
     async_calls: bool = False  # most calls and undos have async functions
     interleaving: int = 0  # the seed that picks which thread runs next
     versioned: bool = False  # both tables are
-    hasty: bool = False  # the engine reads ahead on random guesses
+    hasty: bool = False  # the store reads ahead on random guesses
     queried: bool = False  # the table of C is, and it also has D, E and F
 
     @property

@@ -347,7 +347,7 @@ def rate():
 def handle(message: dict, tx):
     rate()
 """
-TEMPLATE = Path(__file__).parents[1] / "engine/deadly/template.yaml"
+TEMPLATE = Path(__file__).parents[1] / "core/deadly/template.yaml"
 
 
 @pytest.mark.filterwarnings("ignore:.*gives it no policy")

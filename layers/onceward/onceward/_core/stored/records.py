@@ -40,8 +40,8 @@ class Records(Protocol):
     def swap(self, chains: Sequence[Sequence[Swap]]) -> Sequence[bool | OncewardError]:
         """Make each chain's swaps in order, and stop a chain at one that cannot be made.
 
-        For each chain: True if all of it is durable, False if another writer was first, or the
-        error that leaves it unknown.
+        For each chain: True if all of it is durable, the error that leaves it unknown, or False if
+        the caller should read again and retry, as when another writer was first.
         """
 
     def put(self, records: Mapping[str, Record | None]) -> Callable[[], dict[str, str]]:

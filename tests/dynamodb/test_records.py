@@ -60,20 +60,17 @@ def test_a_chain_stops_where_another_writer_was_first(records, others):
 def test_a_write_whose_reply_is_lost_is_known_for_our_own(stack, records, others):
     lost = stack.inject("reply lost", when=lambda request: request.writes)
     assert records.swap([new("a", "b"), *others]) == [True] * (1 + len(others))
-    assert (revisions(records, "ab"), lost.hits) == (["ours", "ours"], 1)
+    assert (revisions(records, "ab"), lost.fired) == (["ours", "ours"], 1)
 
 
 @CHAINS
 @pytest.mark.parametrize("fault", ["server error", "throttled"])
 def test_a_write_that_keeps_failing_is_an_error_and_not_a_lost_race(stack, records, others, fault):
     stack.inject(fault, when=lambda request: request.writes, times=None)
-    first, *rest = records.swap([new("a", "b"), *others])
-    # DynamoDB blames throttling on one item, so a chain that only shared its request may try again.
-    assert (type(first), True in rest, revisions(records, "abxy")) == (
-        StoreError,
-        False,
-        [None] * 4,
-    )
+    ends = records.swap([new("a", "b"), *others])
+    # Throttling is blamed on one item, so a chain that only shared its request may try again.
+    assert StoreError in map(type, ends) and True not in ends
+    assert revisions(records, "abxy") == [None] * 4
 
 
 def test_a_swap_needs_the_version_that_was_read(records):

@@ -24,7 +24,7 @@ from onceward._core.calls.advice import KEEP, Problem
 from onceward._core.calls.call_checks import Function
 from onceward._core.calls.closures import Carried, short_hash
 from onceward._core.calls.ledger import Host, Ledger, Memory, Tools
-from onceward._core.calls.life import Call, Progress, Unwanted, undo_all
+from onceward._core.calls.life import Call, Stage, Unwanted, undo_all
 from onceward._core.stored import call_records
 from onceward._core.stored.call_records import CallState
 from onceward._core.stored.records import Record
@@ -196,7 +196,7 @@ class Calls:
             if call.take_up(partial(self._change, call, function)):
                 break
         use.digest = call.digest
-        if needs_making := call.progress is not Progress.COMPLETED:
+        if needs_making := call.stage is not Stage.COMPLETED:
             call.claim()
         if undone and (record := call.record):
             self._remade_at = max(self._remade_at, record["claimed_at"])

@@ -47,9 +47,9 @@ from onceward._core.stored.records import Record
 from onceward.errors import Interrupt, ProcessEnding, Retry
 
 
-class Progress(Enum):
+class Stage(Enum):
     NO_RECORD = auto()
-    CLAIMED = auto()  # its function may be running.
+    CLAIMED = auto()  # its function may be running
     IN_DOUBT = auto()
     TOO_OLD = auto()  # in doubt for so long that the provider may have forgotten its key
     COMPLETED = auto()
@@ -83,19 +83,19 @@ class Call:
         return self._memory.record(self.digest)
 
     @property
-    def progress(self) -> Progress:
+    def stage(self) -> Stage:
         if (record := self.record) is None:
-            return Progress.NO_RECORD
+            return Stage.NO_RECORD
         if call_records.has_result(record):
-            return Progress.COMPLETED
+            return Stage.COMPLETED
         # A claim of our own is from a run that was cut off, as when the event loop was blocked.
         if call_records.is_running(record) and record.get("revision") not in self._memory.claims:
-            return Progress.CLAIMED
+            return Stage.CLAIMED
         since = call_records.in_doubt_since(record, self._memory.time)
-        return Progress.TOO_OLD if call_records.is_too_old(since) else Progress.IN_DOUBT
+        return Stage.TOO_OLD if call_records.is_too_old(since) else Stage.IN_DOUBT
 
     def require_unclaimed(self) -> None:
-        if self.progress is Progress.CLAIMED:
+        if self.stage is Stage.CLAIMED:
             left = float((self.record or {}).get("in_progress_expiration", 0)) / 1000 - time.time()
             problem = f"tx.call({self.about['label']}) is in progress in another invocation"
             self._gate.fail(Retry(problem, after=max(left, 0) + 1))
@@ -126,7 +126,7 @@ class Call:
         """Store that the call is about to be made, and wait for its turn."""
         memory, tools = self._memory, self._ledger.tools
         self.require_unclaimed()
-        if self.progress is Progress.TOO_OLD:
+        if self.stage is Stage.TOO_OLD:
             self._gate.fail(advice.too_old(self.about["label"], is_undo=bool(undoes)))
         earlier, claims = self.record, list[Any]()
         tools.idempotency.run(self.identity, None, claims.append)

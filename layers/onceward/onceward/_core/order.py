@@ -7,7 +7,7 @@ of them. The *head* is the first that is unfinished, and those behind it are its
    It makes no call, and is not judged to have failed, until it is the head.
 2. When the head fails, its followers are held, and come back with it.
 3. They go on without it only once it is given up: when it is stored that it can never commit. The
-   source's `Budget.gives_up` says when that is due.
+   source's `Budget` says when that is due, as in `_sources/sqs/budget.py`.
 """
 
 from __future__ import annotations

@@ -1,6 +1,8 @@
 """Finds the messages inside what SNS, EventBridge and S3 put on a queue.
 
 To add an envelope, write the function that opens it, and give it a row in `ENVELOPES` at the end.
+That changes the key and the fingerprint of any body that it opens, so a consumer which already gets
+such bodies would lose sight of their receipts. Open a new kind only where the user asks for it.
 """
 
 from __future__ import annotations
@@ -29,7 +31,8 @@ class Envelope(NamedTuple):
     """A kind of JSON object that is put around a message on its way to us."""
 
     field: str  # the one that holds the message
-    fill: Callable[[Payload], Any]  # what that field has, if it holds this payload and no other
+    # Puts a payload back in the form that this field has, for a handler that wants the envelope.
+    fill: Callable[[Payload], Any]
     # If a body is such an envelope, this gives the payload what is inside, and returns True.
     open: Callable[[Payload], bool] | None = None
     model: str | None = None  # of Powertools' parser, for a handler that wants the whole envelope

@@ -48,6 +48,11 @@ class ReceiveBudget(Budget):
         return limit is not None and message.receive_count + after >= limit
 
     def is_last_chance(self, message: Delivery) -> bool:
+        """A rule for giving up a FIFO head by its age or its receives belongs here.
+
+        `tx.message.last_attempt` tells the handler the same. The head must have failed for as long
+        as the backoff is `promised` to last, so a change to the backoff must change that too.
+        """
         limit = self._limit(message)
         if limit is None or message.receive_count >= limit:
             return limit is not None

@@ -184,6 +184,20 @@ def test_a_retrying_decorator_cannot_stage_effects_twice_through_a_pool(consume,
     assert (result.outcome, value(stack)) == (outcome, 2)
 
 
+def test_a_decorated_handler_may_call_itself_in_its_tasks(consume):
+    async def handler(message: dict, tx):
+        count({}, tx)
+        await asyncio.gather(*(traced(part, tx) for part in message.get("parts", ())))
+
+    @functools.wraps(handler)
+    async def traced(message, tx):
+        await handler(message, tx)
+
+    stack = consume(traced)
+    stack.send({"id": "a", "parts": [{}, {"parts": [{}]}]})
+    assert (stack.deliver().outcomes, value(stack)) == (["committed"], 4)
+
+
 @pytest.fixture
 def trip(onceward):
     """The hotel is booked, and its reply comes only after the handler has stopped waiting."""

@@ -8,7 +8,7 @@ import pytest
 from pydantic import AfterValidator, BaseModel, Field, SecretStr, field_validator, model_validator
 
 from onceward import Consumer
-from onceward.errors import InvalidMessage, KeyReused, UsageError
+from onceward.errors import InvalidMessage, KeyReused
 from tests.support import items, value
 
 
@@ -142,20 +142,6 @@ def test_a_tag_can_be_part_of_a_key_but_no_other_default_can(api):
     assert process(Refund(id="a")) == "committed"
     with pytest.raises(InvalidMessage, match="lacks its key"):
         process(Refund())
-
-
-@pytest.mark.parametrize("given", [kind(id="a", n=5) for kind in CONVERTING], ids=repr)
-@pytest.mark.parametrize("kind", [type("Child", (Converted,), {}), *CONVERTING])
-def test_another_class_may_not_convert_a_field_again(api, given, kind):
-    alone = api(taking(kind))
-    nested = api(taking(list[kind], lambda found: found[0].n), key="[0].id", name="nested")
-    for process, message in (alone, given), (nested, [given]):
-        if kind is type(given):
-            process(message)
-        else:
-            with pytest.raises(UsageError, match="would convert it again"):
-                process(message)
-    assert api.total() == (1000 if kind is type(given) else None)
 
 
 def test_another_class_may_convert_a_field_for_the_first_time(api):

@@ -18,6 +18,7 @@ _PASSING_EVERYWHERE = {
     "InternalError",
     "InternalFailure",
     "RequestThrottled",
+    "RequestThrottledException",
     "ServiceUnavailable",
     "Throttled",
     "ThrottledException",

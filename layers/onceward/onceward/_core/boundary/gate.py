@@ -58,7 +58,8 @@ class Gate:
 
     def __init__(self) -> None:
         self.staging = threading.RLock()  # held by whichever of its threads is using `tx`
-        self.on_use: Callable[[], None] | None = None  # a further check of each use of `tx`
+        # A further check of each use of `tx`, and of each task that the run begins.
+        self.on_use: Callable[[Task[Any] | None], None] | None = None
 
         # How far the run has got towards its end.
         self._lock = threading.RLock()
@@ -126,7 +127,7 @@ class Gate:
                 "and skips that function, so return what it found, and use tx in the handler"
             )
         if self.on_use is not None:
-            self.on_use()
+            self.on_use(None)
 
     def close(self) -> None:
         """The handler is done. Let any call that it left running finish.
@@ -156,7 +157,7 @@ class Gate:
         # A handler may leave every use of `tx` to its tasks, so starting one counts as a use.
         if check := self.on_use:
             with suppress(UsageError):  # the gate is shut by then, and asyncio expects no error
-                check()
+                check(task)
         self.tasks[task] = scope_here.get()
         task.add_done_callback(self.tasks.pop)
 

@@ -187,7 +187,6 @@ class Handler:
                 payload.text if payload.not_json else exact_json.canonical(payload.value)
             )
         elif (original := payload.original) is not None and self.kind is not str:
-            self._taker.require_converted_once(body, original, message)
             if payload.stated is not None:
                 parsed.fingerprint = exact_json.canonical(payload.stated)
             if self.fingerprint:

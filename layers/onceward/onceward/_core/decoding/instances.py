@@ -2,7 +2,7 @@
 
 Such a message is its JSON, which gives its type and its fingerprint. But a validator that turns
 euros into cents has already run, and must not run on that JSON again. So a handler gets a copy of
-each instance whose class it takes, and is refused if a class of its own repeats a conversion.
+each instance whose class it takes. Any other class reads the JSON, as it would from a queue.
 """
 
 from __future__ import annotations
@@ -19,7 +19,6 @@ from pydantic import BaseModel, RootModel, TypeAdapter
 
 from onceward._core.decoding import validators
 from onceward._json import exact_json, plain
-from onceward.errors import UsageError
 
 
 class _Field(NamedTuple):
@@ -186,41 +185,3 @@ class Taker:
             if unread and field.name in self._read_as:
                 value.setdefault(self._read_as[field.name], value.pop(field.written_as))
         return value
-
-    def require_converted_once(self, value: Any, source: Any, message: Any) -> None:
-        """The handler's `message` was read from `value`, which is the JSON of `source`.
-
-        A subclass or a look-alike may have the validator that has already converted a field. That
-        shows when it changes the field just as the instance's own class would a second time.
-        """
-        if not self._classes or isinstance(source, self._classes):
-            return
-        once = got = with_own_names(value, source)
-        with suppress(TypeError, ValueError):  # a validator may have made what is not data
-            got = with_own_names(as_json(message), message)
-        if once != got and _is_repeated(once, _read_again(once, source), got):
-            raise UsageError(
-                "a validator has converted a field of the model that was given, and the handler's "
-                "model would convert it again: give an instance of the handler's class, or a dict"
-            )
-
-
-def _read_again(value: Any, source: Any) -> Any:
-    """The JSON `value`, after the class of each instance has validated its part once more."""
-    if _is_instance(source):
-        with suppress(Exception):  # a validator need not accept its own result
-            again = plain.adapter(type(source)).validate_python(
-                exact_json.copy(value), strict=False, extra="ignore", by_name=True
-            )
-            return with_own_names(as_json(again), again)
-    return _descend(_read_again, value, source)
-
-
-def _is_repeated(*forms: Any) -> bool:
-    once, twice, got = forms
-    if all(isinstance(form, dict) for form in forms):
-        names = once.keys() & twice.keys() & got.keys()
-        return any(_is_repeated(once[name], twice[name], got[name]) for name in names)
-    if all(isinstance(form, list) for form in forms):
-        return any(map(_is_repeated, *forms))
-    return once != twice and str(twice) == str(got)  # a model writes a Decimal as text

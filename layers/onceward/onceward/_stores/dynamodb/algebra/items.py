@@ -87,7 +87,9 @@ class Table:
         if len(parts) != len(names):
             raise SetupError(
                 naming(
-                    "an item of table {} is named by {keys}", self.name, keys=" and ".join(names)
+                    "an item of table {} is named by " + " and ".join(["{}"] * len(names)),
+                    self.name,
+                    *names,
                 )
             )
         return Item(self, self._checked(parts))
@@ -103,10 +105,10 @@ class Table:
             if not isinstance(value, str | Decimal | Binary) or not 0 < values.size(value) <= limit:
                 raise InvalidEffect(
                     naming(
-                        "key {key} of table {} must be a number, "
+                        "key {} of table {} must be a number, "
                         "or a string or bytes of 1 to {n} bytes",
+                        name,
                         self.name,
-                        key=name,
                         n=limit,
                     )
                 )

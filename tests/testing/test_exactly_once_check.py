@@ -1,3 +1,4 @@
+import textwrap
 import time
 import uuid
 from contextlib import suppress
@@ -185,3 +186,17 @@ def test_a_timer_fires_only_when_the_scenario_moves_the_clock_that_far(onceward)
     # After a crash the message is invisible for 36 minutes, which `drain` skips.
     stack = onceward(consuming(remind), outgoing, timeout=360)
     assert stack.check_exactly_once(scenario, resend=False).missed == []
+
+
+def test_a_scenario_that_invokes_and_never_retries_is_told_how_to(onceward):
+    consumer = consuming(count)
+
+    def api(event, context):
+        return consumer.process(event, context).value
+
+    stack = onceward(api, things)
+    with pytest.raises(NotExactlyOnce, match="not tried again as a client would") as failure:
+        stack.check_exactly_once(lambda stack: stack.invoke("handler", {"id": "a"}))
+    advised = textwrap.dedent(str(failure.value).partition("Retry in the scenario:\n")[2])
+    names = {"stack": stack, "event": {"id": "a"}}
+    assert stack.check_exactly_once(lambda _: exec(advised, names)).survived

@@ -159,3 +159,19 @@ def test_a_bad_template_says_what_is_wrong(onceward, project, more, parameters, 
 def test_a_wrong_name_lists_the_right_ones(onceward, project):
     with pytest.raises(StackError, match="no table is called 'thing'; there are: Things"):
         onceward(project()).items("thing")
+
+
+def test_a_fifo_batch_of_over_ten_needs_provisioned_mode(onceward, project):
+    more = """
+  Fifo: {Type: AWS::SQS::Queue, Properties: {FifoQueue: true}}
+  Feed:
+    Type: AWS::Lambda::EventSourceMapping
+    Properties:
+      EventSourceArn: !GetAtt Fifo.Arn
+      FunctionName: !Ref WorkFunction
+      BatchSize: 11
+"""
+    with pytest.raises(StackError, match="Feed: AWS refuses BatchSize 11 for a FIFO queue"):
+        onceward(project(more))
+    stack = onceward(project(more + "      ProvisionedPollerConfig: {MaximumPollers: 2}"))
+    assert 11 in [mapping.batch_size for mapping in stack.blueprint.mappings]

@@ -12,6 +12,7 @@ from onceward._stores.dynamodb import schedules
 from onceward.local.invocation import Invocation
 from onceward.local.made_calls import MadeCall
 from onceward.local.names import StackError
+from onceward.local.protocol import READABLE
 from onceward.local.records import Kind, all_of
 from onceward.local.runtime.explanations import full_reason
 from onceward.local.services import messages, settling, tables
@@ -21,7 +22,6 @@ from onceward.local.services.moto_patches import sqs
 from onceward.local.services.records import LocalTable
 from onceward.local.services.tables import Change, Snapshot
 from onceward.local.template.blueprint import (
-    EMULATED,
     FUNCTION,
     QUEUE,
     TABLE,
@@ -129,12 +129,11 @@ class Contents:
     def published(self, destination: object = None, *, repeats: bool = False) -> list[Published]:
         """What functions have sent. The relay may send an id twice: `repeats` keeps both."""
         sent = list(messages.published(list(self._cloud.requests)))
+        sent += messages.relayed(list(self.invocations), services.BY_NAME.keys() - READABLE)
         if destination is not None:
             service = services.of(destination)
             types = [service.resource_type] if service else services.BY_RESOURCE_TYPE
             found = self.blueprint.find(destination, *types)
-            if found.type not in EMULATED:
-                raise StackError(f"a local stack cannot show what was sent to an {found.type}")
             sent = [message for message in sent if message.destination == found.name]
         if repeats:
             return sent

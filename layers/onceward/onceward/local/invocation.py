@@ -10,8 +10,18 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
+from onceward._outbox.outgoing import Outgoing
 from onceward.local.protocol import Request
 from onceward.outcomes import Outcome, Result
+
+
+@dataclass(frozen=True)
+class Handover:
+    """Messages that a relay had to send to one target, in the same form for every service."""
+
+    service: str
+    target: str
+    accepted: list[Outgoing]  # those that it was told had arrived
 
 
 @dataclass(eq=False)
@@ -21,10 +31,12 @@ class Invocation:
     response: Any = None
     error: str | None = None  # as Lambda would report it
     killed: bool = False  # the process ended, or would have
+    polled: bool = field(default=False, repr=False)  # a mapping made it, and so would retry it
     results: list[Result] = field(default_factory=list)
     deleted: list[str] = field(default_factory=list, repr=False)  # by the poller or the function
     output: str = field(default="", repr=False)
     requests: list[Request] = field(default_factory=list, repr=False)
+    handovers: list[Handover] = field(default_factory=list, repr=False)  # if it is a relay's
     on_kill: Callable[[], None] | None = field(default=None, repr=False)
     deadline: float = field(default=float("inf"), repr=False)
 

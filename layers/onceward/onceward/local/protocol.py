@@ -10,6 +10,9 @@ from functools import cached_property
 from typing import Any
 from urllib.parse import parse_qsl, urlsplit
 
+# The destinations' services whose requests a local stack can take apart, whoever makes them. For
+# any other, it goes by the relay's handovers.
+READABLE = ("sqs", "sns", "events")
 _READ = re.compile(
     r"(Batch|Transact)?(Get|List|Describe|Query|Scan|Receive)|(GET|HEAD) |Decrypt|AssumeRole"
 )

@@ -112,7 +112,7 @@ class LocalStack(Contents):
         self.invocations, self._crashes = [], []
         self.pollers = [
             (QueuePoller if spec.source.type == QUEUE else StreamPoller)(
-                spec, self._cloud, self.invoke
+                spec, self._cloud, self._invoke_polled
             )
             for spec in self.blueprint.mappings
         ]
@@ -197,12 +197,18 @@ class LocalStack(Contents):
         runner = self._runner(invocation.function)
         self.invocations.append(invocation)
         runner.run(invocation)
+        self._cloud.judge_handovers(invocation)
         for crash in (invocation.function, None):
             if crash in self._crashes and not invocation.killed:
                 self._crashes.remove(crash)
                 invocation.kill("Runtime.ExitError: crashed before the acknowledgement")
                 runner.stop()
         reset_model_data()  # moto keeps every object it ever made
+        return invocation
+
+    def _invoke_polled(self, function: object, event: Any) -> Invocation:
+        invocation = self.invoke(function, event)
+        invocation.polled = True
         return invocation
 
     def deliver(self, function: object = None) -> Invocation | None:

@@ -34,8 +34,8 @@ class EndState:
         for table in stack.blueprint.of_type(TABLE):
             names = [part["AttributeName"] for part in table.properties["KeySchema"]]
             for item in snapshot.get(table.logical_id, {}).values():
-                key = ", ".join("*" if n in ignore else _text(item[n], ()) for n in names)
-                items[f"{table.logical_id}[{key}]"].append(_text(item, ignore))
+                key = ", ".join("*" if n in ignore else text_of(item[n], ()) for n in names)
+                items[f"{table.logical_id}[{key}]"].append(text_of(item, ignore))
         events = Counter(
             f"{_body(message.body, ignore)} is published to {message.destination}"
             for message in stack.published()
@@ -47,7 +47,7 @@ class EndState:
         events.update("a published message is parked" for _ in stack.parked())
         failure = None if error is None else f"{type(error).__name__}: {error}"
         found = {name: sorted(texts) for name, texts in items.items()}
-        return cls(found, events, _text(observed, ignore), failure)
+        return cls(found, events, text_of(observed, ignore), failure)
 
     def differences(self, expected: EndState) -> list[str]:
         lines = [
@@ -92,11 +92,11 @@ def _item_difference(name: str, found: list[str], expected: list[str]) -> str:
 
 def _body(body: str, ignore: Collection[str]) -> str:
     with suppress(ValueError, RecursionError):
-        return _text(json.loads(body, parse_float=Decimal), ignore)
+        return text_of(json.loads(body, parse_float=Decimal), ignore)
     return repr(body)
 
 
-def _text(value: object, ignore: Collection[str]) -> str:
+def text_of(value: object, ignore: Collection[str]) -> str:
     return json.dumps(_plain(value, ignore), sort_keys=True, ensure_ascii=False)
 
 

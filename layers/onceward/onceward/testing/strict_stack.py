@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from onceward.local.invocation import Invocation
@@ -26,6 +26,7 @@ class StrictStack(LocalStack):
     # A module from `load` may import or read its environment while it runs, not only at first.
     _sandbox: Sandbox | None = None
     _checking = False
+    around_invocations: Callable[[], AbstractContextManager[None]] | None = None
 
     def reset(self) -> None:
         super().reset()
@@ -59,7 +60,8 @@ class StrictStack(LocalStack):
         if self.trial and (rival := self.trial.rival) and rival.invocation == len(self.invocations):
             rival.prepare(self)
         sandbox = self._sandbox.entered() if self._sandbox else nullcontext()
-        with warning_of_unguarded_reads(), sandbox:
+        around = self.around_invocations or nullcontext
+        with around(), warning_of_unguarded_reads(), sandbox:
             invocation = super().invoke(function, event)
         if denied := [f"  {each}" for each in self.denied() if each.has_policy]:
             lines = ["AWS would refuse these requests. Allow them in the template:", *denied]

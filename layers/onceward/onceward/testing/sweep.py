@@ -6,13 +6,14 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field, replace
 from datetime import timedelta
+from functools import partial
 
 from onceward.local import faults
 from onceward.local.invocation import Invocation
 from onceward.local.names import StackError
 from onceward.local.protocol import Request
 from onceward.local.services import messages
-from onceward.testing import orders, rivals
+from onceward.testing import observing, orders, rivals
 from onceward.testing.orders import Order
 from onceward.testing.rivals import Rival
 from onceward.testing.states import EndState
@@ -67,6 +68,9 @@ class Sweep:
         report = Report([request for request in self.stack.requests if request.function])
         trials = list(self._trials(report.requests))
         batches = list(self.stack.invocations)
+        if self.observe:
+            run = partial(self._run, Trial())
+            observing.require_sight(self.stack, run, self.observe, self.ignore)
         # A handler may store the time. Run it an hour later first, so that no fault gets the blame.
         if unstable := self._run(Trial(delay=timedelta(seconds=3671))).differences(expected):
             advice = "If these are times or random values, name them in ignore=."
@@ -78,8 +82,10 @@ class Sweep:
                 report.missed.append(trial.words)
                 continue
             if differences := found.differences(expected):
+                advice = _advice_on_retries(self.stack.invocations)
                 if not self._is_another_order(found, self.stack.invocations):
-                    raise self._failure(f"Not exactly once. When {trial.words}:", differences)
+                    headline = f"Not exactly once. When {trial.words}:"
+                    raise self._failure(headline, differences, advice)
                 report.reordered.append(trial.words)
             report.survived.append(trial.words)
         if any(rivals.attempted(self.stack, batch) for batch in batches):
@@ -235,3 +241,19 @@ class Sweep:
                 "handler. Stage it on `tx`, or make it through `tx.call`."
             )
         return NotExactlyOnce("\n".join(filter(None, lines)))
+
+
+def _advice_on_retries(invocations: list[Invocation]) -> str:
+    """A queue brings a message back after a failure. For `invoke`, that is up to the scenario."""
+    last_tries = {(one.function, repr(one.event)): one for one in invocations if not one.polled}
+    failed = next((one for one in last_tries.values() if one.error), None)
+    if failed is None:
+        return ""
+    return (
+        f"The scenario's invoke() of {failed.function} failed, and was not tried again as a client "
+        "would, so the handler may not be at fault. Retry in the scenario:\n"
+        "    for _ in range(5):\n"
+        f"        if not stack.invoke({failed.function!r}, event).error:\n"
+        "            break\n"
+        "        stack.clock.advance(60)"
+    )

@@ -1,7 +1,9 @@
 """The services that a handler can publish to, with one module for each.
 
-To add one, give it a class in `onceward.destinations` and a `Service` here, and put that in `ALL`.
-Publishing, the relay, `outbox replay`, `check` and the test kit all go by this list.
+To add one, write a `Service` here and put it in `ALL`. Give it a class in `onceward.destinations`,
+add that to `Destination`, and export it from `onceward`. Publishing, the relay, `outbox replay`,
+`check` and the test kit all go by this list. Only the deployed relay's role does not: allow it the
+service's `actions` in `cli/starter/stacks/relay.yaml`.
 """
 
 from typing import Any

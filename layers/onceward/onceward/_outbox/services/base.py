@@ -14,6 +14,11 @@ UNANSWERED = Failure("MissingFromReply", lasting=False)
 
 
 class Service(Carrier, Generic[D]):
+    """Each `entry` must carry `message.id` where a receiver can read it.
+
+    The relay may send a message twice, and only that id tells a receiver that it is a repeat.
+    """
+
     name: str  # boto3's and IAM's. It is stored with each message, so it can never change.
     destination: type[D]  # the public class
     resource_type: str  # CloudFormation's

@@ -92,6 +92,7 @@ class ChildProcess:
             elif not invocation.killed:
                 invocation.response, invocation.error = ended.response, ended.error
                 invocation.results, invocation.killed = ended.results, ended.killed
+                invocation.handovers = ended.handovers
                 return
 
     def stop(self) -> None:

@@ -24,6 +24,7 @@ class Sandbox:
     def __init__(
         self, code: Path | None, variables: Mapping[str, str | None], layers: Sequence[Path] = ()
     ) -> None:
+        self.code = code
         self.variables = dict(variables)
         self.modules: dict[str, ModuleType] = {}
         self._code = [str(code)] if code else []

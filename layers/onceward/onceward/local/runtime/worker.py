@@ -11,8 +11,8 @@ import sys
 import time
 import traceback
 import uuid
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from decimal import Decimal
 from importlib import import_module
@@ -24,7 +24,11 @@ from urllib.parse import urlsplit
 from botocore.httpsession import URLLib3Session
 
 from onceward import outcomes
-from onceward.local.invocation import Invocation
+from onceward._outbox import unpacking
+from onceward._outbox.carriers import Delayer
+from onceward._outbox.outgoing import Outgoing
+from onceward._outbox.sending import Chain
+from onceward.local.invocation import Handover, Invocation
 from onceward.local.isolation import loopback_only, unset
 from onceward.local.runtime.clock import Clock
 from onceward.local.runtime.explanations import from_own_code
@@ -81,7 +85,8 @@ def call(
         if started:
             started()
         event = json.loads(json.dumps(invocation.event))
-        response = handler(event, Context(spec, invocation.deadline))
+        with _noting_handovers(invocation):
+            response = handler(event, Context(spec, invocation.deadline))
         if not invocation.killed:
             invocation.response = json.loads(json.dumps(response, default=_decimal))
     except SystemExit as exit:
@@ -93,6 +98,27 @@ def call(
         outcomes.watcher.reset(token)
         invocation.check_deadline()
         invocation.deadline = math.inf
+
+
+@contextmanager
+def _noting_handovers(invocation: Invocation) -> Iterator[None]:
+    """Whatever its service, every message that a relay sends comes out of `unpack`."""
+    unpack = unpacking.unpack
+    chains: list[tuple[list[Outgoing], Chain]] = []
+
+    def noted(stored: str, delayer: Delayer) -> list[tuple[list[Outgoing], Chain]]:
+        found = unpack(stored, delayer)
+        chains.extend((messages, chain) for messages, chain in found if chain.carrier != delayer)
+        return found
+
+    try:
+        with patch.object(unpacking, "unpack", noted):
+            yield
+    finally:
+        invocation.handovers = [
+            Handover(messages[0].service, chain.target, messages[: len(chain.accepted)])
+            for messages, chain in chains
+        ]
 
 
 def _decimal(value: object) -> float:

@@ -7,13 +7,14 @@ refusal the function would only log.
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from urllib.parse import unquote, urlsplit
 
 from onceward._outbox import services
-from onceward.local.protocol import Request
+from onceward.local.invocation import Invocation
+from onceward.local.protocol import READABLE, Request
 from onceward.local.template.blueprint import BUCKET, ROLE, TABLE, Blueprint, Resource, last_name
 from onceward.local.template.policies import Role, Unseen
 
@@ -59,22 +60,38 @@ class Access:
                 self._roles[function] = Role(blueprint, function)
 
     def denials(self, request: Request) -> Iterator[Denial]:
-        if (role := self._roles.get(request.function)) is None:
+        if request.function in self._roles:
+            yield from self._refused(request.function, needs(request))
+
+    def of_handovers(self, invocation: Invocation) -> Iterator[Denial]:
+        """Where `needs` cannot read a relay's requests, the service's class says what they need."""
+        wanted = {
+            (f"{each.service}:{action}", last_name(each.target), "")
+            for each in invocation.handovers
+            if each.service not in READABLE
+            for action in services.BY_NAME[each.service].actions
+        }
+        return self._refused(invocation.function, wanted)
+
+    def _refused(
+        self, function: str | None, wanted: Iterable[tuple[str, str, str]]
+    ) -> Iterator[Denial]:
+        if (role := self._roles.get(function)) is None:
             return
-        for action, name, part in needs(request):
+        for action, name, part in wanted:
             service = action.partition(":")[0]
             resource = self._resources.get((_TYPES.get(service, ""), name))
             if service == "scheduler":
                 resource = Resource(f"the schedule group {name.partition('/')[0]}", _SCHEDULE, name)
             if resource and not role.allows(action, resource, part):
-                yield Denial(str(request.function), action, resource.logical_id, not role.is_blank)
+                yield Denial(str(function), action, resource.logical_id, not role.is_blank)
 
 
 def needs(request: Request) -> set[tuple[str, str, str]]:
     """Each action that IAM checks, with its resource's name and the index or object within it."""
     if request.service == "scheduler" and request.method == "POST":
         return _schedule(request)
-    if request.service not in _TYPES or request.service == "iam":
+    if request.service not in ("dynamodb", "s3", *READABLE):
         return set()
     if request.service == "s3":
         return _s3(request)

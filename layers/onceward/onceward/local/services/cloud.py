@@ -130,6 +130,10 @@ class Cloud:
                 invocation.kill(f"Runtime.ExitError: {request.fault} {request.operation}")
             raise
 
+    def judge_handovers(self, invocation: Invocation) -> None:
+        with self.lock:
+            self.denials.update(self._access.of_handovers(invocation))
+
     def fire_schedules(self) -> None:
         with self.lock:
             for request in scheduler.take_due():

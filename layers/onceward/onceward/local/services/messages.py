@@ -6,7 +6,7 @@ import base64
 import json
 import re
 import uuid
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,16 +15,17 @@ from moto.core.exceptions import ServiceException
 from pydantic_core import to_json
 
 from onceward._outbox import outgoing
+from onceward.local.invocation import Invocation
 from onceward.local.made_calls import MadeCall
 from onceward.local.names import StackError
-from onceward.local.protocol import Request
+from onceward.local.protocol import READABLE, Request
 from onceward.local.services.moto_patches import sns, sqs
 from onceward.local.template.blueprint import TOPIC, Resource, last_name
 
 
 @dataclass(frozen=True)
 class Published:
-    destination: str  # the name of the queue, topic or bus
+    destination: str  # the name of the queue, topic or other destination
     id: str | None  # Onceward's stable id
     body: str
     group: str | None = None
@@ -108,7 +109,8 @@ def attributes_of(record: dict[str, Any]) -> dict[str, Any]:
 def published(requests: Iterable[Request]) -> Iterator[Published]:
     """The messages from functions that a service accepted, even if its reply was lost."""
     for request in requests:
-        if request.function and request.response and request.status == 200:
+        accepted = request.service in READABLE and request.status == 200
+        if request.function and request.response and accepted:
             reply = request.response.body
             if request.operation in ("SendMessage", "SendMessageBatch"):
                 yield from _from_sqs(request.params, json.loads(reply))
@@ -116,6 +118,26 @@ def published(requests: Iterable[Request]) -> Iterator[Published]:
                 yield from _from_sns(request.params, reply)
             elif request.operation == "PutEvents":
                 yield from _from_events(request.params, json.loads(reply))
+
+
+def relayed(invocations: Sequence[Invocation], services: Collection[str]) -> Iterator[Published]:
+    """The messages that relays sent to these services, whose requests `published` cannot read."""
+    handovers = [(one.function, each) for one in invocations for each in one.handovers]
+    relays = {(function, each.service) for function, each in handovers}
+    for request in (request for one in invocations for request in one.requests):
+        unseen = request.service in services and (request.function, request.service) not in relays
+        if unseen and request.writes:
+            raise StackError(
+                f"{request.function} calls {request.operation} itself, and a local stack can show "
+                f"only what the relay has sent to {request.service}; use tx.publish"
+            )
+    for message in (m for _, each in handovers if each.service in services for m in each.accepted):
+        values = {
+            name: value.get("StringValue", value.get("BinaryValue", ""))
+            for name, value in message.attributes.items()
+        }
+        name = last_name(message.target)
+        yield Published(name, message.id, message.body, message.group, values, message.detail_type)
 
 
 def _message(target: str, body: str, entry: dict[str, Any], values: dict[str, Any]) -> Published:

@@ -4,9 +4,13 @@ from __future__ import annotations
 
 import json
 from copy import deepcopy
+from functools import cache
 from importlib import import_module
 from typing import Any
 
+from moto.core.common_models import CloudFormationModel
+
+from onceward._outbox import services
 from onceward.local.names import ACCOUNT, REGION, StackError
 from onceward.local.services.moto_patches import dynamodb, s3, sns
 from onceward.local.template.blueprint import (
@@ -27,27 +31,26 @@ from onceward.local.template.blueprint import (
 )
 
 _CDK_NOTIFICATIONS = "Custom::S3BucketNotifications"
-# In the order of creation.
-_MODELS = {
-    TABLE: "moto.dynamodb.models.table:Table",
-    QUEUE: "moto.sqs.models:Queue",
-    TOPIC: "moto.sns.models:Topic",
-    BUS: "moto.events.models:EventBus",
-    RULE: "moto.events.models:Rule",
-    BUCKET: "moto.s3.models:FakeBucket",
-    PARAMETER: "moto.ssm.models:Parameter",
+# Where moto has its model of each type, in the order of creation.
+_MODULES = {
+    TABLE: "moto.dynamodb.models.table",
+    **{service.resource_type: f"moto.{service.name}.models" for service in services.ALL},
+    RULE: "moto.events.models",
+    BUCKET: "moto.s3.models",
+    PARAMETER: "moto.ssm.models",
 }
 
 
 def create(blueprint: Blueprint) -> None:
-    for kind in (*_MODELS, SUBSCRIPTION, _CDK_NOTIFICATIONS):
+    for kind in (*_MODULES, SUBSCRIPTION, _CDK_NOTIFICATIONS):
         # Dead-letter queues first.
         for each in sorted(blueprint.of_type(kind), key=lambda r: "RedrivePolicy" in r.properties):
             try:
                 _create(blueprint, each)
             except Exception as error:  # moto does not validate, so bad input can raise anything
                 missing = isinstance(error, KeyError) and f"it has no {error}"
-                reason = getattr(error, "message", None) or missing or repr(error)
+                ours = isinstance(error, StackError) and str(error)
+                reason = getattr(error, "message", None) or missing or ours or repr(error)
                 raise StackError(f"cannot create {each.logical_id}: {reason}") from error
 
 
@@ -86,8 +89,7 @@ def _create(blueprint: Blueprint, resource: Resource) -> None:
         if not (properties["Targets"] and properties.get("EventPattern") and bus in buses):
             return
         properties["EventBusName"] = last_name(bus)
-    module, _, model = _MODELS[resource.type].partition(":")
-    made = getattr(import_module(module), model).create_from_cloudformation_json(
+    made = _model(resource.type).create_from_cloudformation_json(
         resource.name, {"Properties": properties}, ACCOUNT, REGION
     )
     if resource.type == TABLE:
@@ -100,6 +102,15 @@ def _create(blueprint: Blueprint, resource: Resource) -> None:
         sns.add_alias(made, alias)
     for subscription in subscriptions:
         _subscribe(blueprint, {"TopicArn": resource.arn, **subscription})
+
+
+@cache
+def _model(kind: str) -> Any:
+    for each in vars(import_module(_MODULES[kind])).values():
+        is_model = isinstance(each, type) and CloudFormationModel in each.__mro__[1:]
+        if is_model and each.cloudformation_type() == kind:
+            return each
+    raise StackError(f"moto has no model of an {kind}")
 
 
 def _notify(blueprint: Blueprint, bucket: str | None, properties: dict[str, Any]) -> None:

@@ -9,9 +9,11 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from onceward._outbox import services
 from onceward.local.names import ACCOUNT, REGION, StackError, choose
 
 STREAM_LABEL = "2020-01-01T00:00:00.000"
+MAX_FIFO_BATCH = 10  # unless the mapping has provisioned pollers
 
 TABLE = "AWS::DynamoDB::Table"
 QUEUE = "AWS::SQS::Queue"
@@ -25,7 +27,8 @@ SUBSCRIPTION = "AWS::SNS::Subscription"
 ROLE = "AWS::IAM::Role"
 RULE = "AWS::Events::Rule"
 PARAMETER = "AWS::SSM::Parameter"
-EMULATED = (TABLE, QUEUE, TOPIC, BUS, FUNCTION, MAPPING, BUCKET, SUBSCRIPTION, RULE, PARAMETER)
+EMULATED: tuple[str, ...] = (TABLE, FUNCTION, MAPPING, BUCKET, SUBSCRIPTION, RULE, PARAMETER)
+EMULATED += tuple(services.BY_RESOURCE_TYPE)
 # The properties that a local run depends on. For the other types, these are the ones it does not.
 _FUNCTION_NEEDS = {"Code", "Condition", "Environment", "Handler", "MemorySize", "Timeout"}
 _NO_EFFECT = re.compile(
@@ -75,6 +78,8 @@ class Resource:
         if self.type == BUCKET:
             return f"arn:aws:s3:::{self.name}"
         *_, service, kind = ["custom", *self.type.lower().split("::")]
+        if self.type in services.BY_RESOURCE_TYPE:  # IAM's name may not be CloudFormation's
+            service = services.BY_RESOURCE_TYPE[self.type].name
         paths = {QUEUE: "", TOPIC: "", BUS: "event-bus/", FUNCTION: "function:", TABLE: "table/"}
         region = "" if service == "iam" else REGION
         return f"arn:aws:{service}:{region}:{ACCOUNT}:{paths.get(self.type, kind + '/')}{self.name}"
@@ -191,7 +196,9 @@ class Blueprint:
         """Find a resource by logical id, physical id, Table, destination or short name."""
         choices = self.of_type(*types) if types else list(self.resources.values())
         kind = " or ".join(each.split("::")[-1].lower() for each in types) or "resource"
-        if not isinstance(wanted, str):
+        if service := services.of(wanted):
+            wanted = service.target(wanted)
+        elif not isinstance(wanted, str):
             named = (getattr(wanted, each, None) for each in ("url", "arn", "name"))
             wanted = next(filter(None, named), repr(wanted))
         names = {each.logical_id: [each.name] for each in choices}

@@ -13,6 +13,7 @@ from onceward.local.template.blueprint import (
     EMULATED,
     FUNCTION,
     MAPPING,
+    MAX_FIFO_BATCH,
     QUEUE,
     Blueprint,
     Resource,
@@ -68,6 +69,8 @@ def runnable(blueprint: Blueprint) -> Blueprint:
                 f"its place, with a dead-letter queue after {_RECEIVES} receives."
             )
         queue = queues[name]
+        if queue.name.endswith(".fifo"):
+            _check_fifo_batch(mapping)
         needed |= {queue.arn, queue.properties.get("RedrivePolicy", {}).get("deadLetterTargetArn")}
         resources[mapping.logical_id] = _with(mapping, EventSourceArn=queue.arn)
     for resource in blueprint.of_type(*EMULATED):
@@ -138,6 +141,15 @@ def _check_mapping(mapping: Resource) -> None:
         raise StackError(
             f"{mapping.logical_id}: each of its Filters needs a Pattern, which is the text of a "
             'JSON object with its values in lists, such as {"body": {"kind": ["sale"]}}'
+        )
+
+
+def _check_fifo_batch(mapping: Resource) -> None:
+    size = int(mapping.properties.get("BatchSize", MAX_FIFO_BATCH))
+    if size > MAX_FIFO_BATCH and not mapping.properties.get("ProvisionedPollerConfig"):
+        raise StackError(
+            f"{mapping.logical_id}: AWS refuses BatchSize {size} for a FIFO queue, except in "
+            f"provisioned mode; set it to {MAX_FIFO_BATCH} or less"
         )
 
 

@@ -144,7 +144,8 @@ def test_our_templates_pass_with_nothing_left_unchecked(run, folder, sources):
         ),
         ({f"{DEAD}.FifoQueue": True}, "fifo"),
         ({f"{QUEUE}.QueueName": {"Fn::Sub": "${AWS::StackName}.fifo"}}, "fifo"),
-        ({f"{QUEUE}.FifoQueue": True, f"{DEAD}.FifoQueue": True}, "fifo"),  # has a window
+        # It has a window.
+        ({f"{QUEUE}.FifoQueue": True, f"{DEAD}.FifoQueue": True, f"{EVENT}.BatchSize": 10}, "fifo"),
         ({f"{EVENT}.FilterCriteria.Filters": [{"Pattern": "{}"}]}, "filter"),
         ({**with_relay(), f"{RELAY}.FunctionResponseTypes": None}, "partial-responses"),
         ({**with_relay(), f"{RELAY}.StartingPosition": "LATEST"}, "stream"),
@@ -159,7 +160,7 @@ def test_each_finding_and_its_boundary(checked, changes, rule):
 
 def test_a_fifo_dead_letter_queue_starts_its_own_clock(checked):
     fifo = {f"{QUEUE}.FifoQueue": True, f"{DEAD}.FifoQueue": True}
-    fifo |= {f"{EVENT}.MaximumBatchingWindowInSeconds": None}
+    fifo |= {f"{EVENT}.MaximumBatchingWindowInSeconds": None, f"{EVENT}.BatchSize": 10}
     assert found(checked(fifo | {f"{QUEUE}.MessageRetentionPeriod": 14 * DAY})) == []
     assert found(checked(fifo | {f"{DEAD}.MessageRetentionPeriod": DAY})) == [
         "dead-letter-retention"
@@ -413,3 +414,11 @@ def test_the_nested_relay_is_checked_against_the_consumers(run, tmp_path):
     passed = "Topics: !Ref NewsTopic\n        Layout: data_attr=result"
     path.write_text(path.read_text().replace("Queues: !GetAtt PointsQueue.Arn", passed))
     assert run(path)[0] == 0
+
+
+def test_a_fifo_batch_of_over_ten_needs_provisioned_mode(checked):
+    fifo = {f"{QUEUE}.FifoQueue": True, f"{DEAD}.FifoQueue": True}
+    fifo |= {f"{EVENT}.MaximumBatchingWindowInSeconds": None}
+    [finding] = checked(fifo)["findings"]
+    assert (finding["rule"], finding["fix"]) == ("fifo", "Set BatchSize to 10 or less.")
+    assert found(checked(fifo | {f"{EVENT}.ProvisionedPollerConfig.MaximumPollers": 2})) == []

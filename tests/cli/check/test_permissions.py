@@ -192,3 +192,19 @@ def test_code_that_cannot_be_followed_is_not_passed(report, monkeypatch, code, w
     found = report(code)
     assert problems(found) == ""
     assert "permissions" in found.unchecked[why]
+
+
+@pytest.mark.parametrize("method", ["process", "process_async", "something_else"])
+def test_a_function_with_no_queue_is_judged_or_listed(tmp_path, method):
+    template = TEMPLATE.partition("      Events:")[0].replace("DynamoDBCrud", "DynamoDBRead")
+    (tmp_path / "template.yaml").write_text(template.replace("app.consumer", "app.api"))
+    api = f"\ndef api(event, context):\n    return consumer.{method}(event)"
+    (tmp_path / "app.py").write_text(CODE.format(line="tx.add(things['a'], 'n', 1)") + api)
+    found = apply_rules(Template(tmp_path / "template.yaml", {}))
+    if method == "something_else":
+        [reason] = found.unchecked
+        assert reason.startswith("Worker has IDEMPOTENCY_TABLE, but no queue")
+    else:
+        assert (found.checked, found.unchecked) == (["Worker"], {})
+        assert "BatchWriteItem on Receipts" in problems(found)
+        assert "UpdateItem on Things" in problems(found)

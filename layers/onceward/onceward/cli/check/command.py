@@ -79,6 +79,8 @@ def check(
             say(f"{count(len(findings), 'finding')} in {sources}.")
     # If this passed, the user would not notice a wrong file or a mistyped resource type.
     if not report.checked:
-        raise CliError(f"nothing was checked: {path} has no function that SQS feeds")
+        raise CliError(
+            f"nothing was checked: {path} has no function that SQS feeds or that calls `process`"
+        )
     if findings:
         raise typer.Exit(1)

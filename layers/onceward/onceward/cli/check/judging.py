@@ -6,8 +6,8 @@ from contextlib import suppress
 
 from onceward.cli.check import responses
 from onceward.cli.check.findings import Finding, Report
-from onceward.cli.check.rules import CONSUMER_RULES, READ_HANDLERS, RELAY_RULES
-from onceward.cli.check.sources import EventSource, sources_of
+from onceward.cli.check.rules import CONSUMER_RULES, PROCESS_RULES, READ_HANDLERS, RELAY_RULES
+from onceward.cli.check.sources import FUNCTIONS, EventSource, direct_source, sources_of
 from onceward.cli.check.template import Resource, Template, Undecided
 
 
@@ -17,6 +17,15 @@ def apply_rules(template: Template) -> Report:
     for resource in template.resources.values():
         try:
             sources.extend(sources_of(template, resource))
+        except Undecided as reason:
+            report.skip("all", reason)
+    fed = [source for source in sources if not source.is_stream or source.is_relay]
+    for resource in template.resources.values():
+        if resource.type not in FUNCTIONS or _ignores(resource, "all"):
+            continue
+        try:
+            if not any(source.has("function", resource) for source in fed):
+                sources.extend(direct_source(template, resource))
         except Undecided as reason:
             report.skip("all", reason)
     for stack, why in template.left_out.items():
@@ -33,9 +42,12 @@ def judge(sources: list[EventSource], report: Report) -> Report:
         if source.is_stream and not source.is_relay:
             continue
         report.checked.append(source.mapping.name)
-        if not _ignores(source.mapping, "partial-responses"):
+        rules = RELAY_RULES if source.is_stream else CONSUMER_RULES
+        if source.is_direct:
+            rules = PROCESS_RULES
+        elif not _ignores(source.mapping, "partial-responses"):
             report.notes.update(responses.notes(source, sources))
-        for name, rule in (RELAY_RULES if source.is_stream else CONSUMER_RULES).items():
+        for name, rule in rules.items():
             if _ignores(source.mapping, name):
                 continue
             try:

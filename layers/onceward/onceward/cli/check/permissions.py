@@ -37,7 +37,7 @@ _ANY_USE = {
                   "BatchGetItem", "BatchWriteItem", "ConditionCheckItem"),
     types.BUCKET: ("GetObject", "GetObjectVersion", "PutObject", "DeleteObject", "ListBucket"),
 }  # fmt: skip
-_ADD_DESTINATION = "For stacks/relay.yaml, add the ARN to its parameter Topics, Queues or Buses."
+_ADD_DESTINATION = "For stacks/relay.yaml, add the ARN to a parameter such as Topics or Queues."
 
 
 class Function:

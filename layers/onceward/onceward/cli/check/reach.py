@@ -32,6 +32,11 @@ class Reach:
         """This consumer's handlers, and the functions and classes that they name, and so on."""
         return [each for each in self._reached if isinstance(each, _DEFINITIONS)]
 
+    @property
+    def calls_process(self) -> bool:
+        """Whether it reaches a consumer, and names one of the two methods that need no queue."""
+        return bool(self._consumers & self._names and {"process", "process_async"} & self._names)
+
     def require_handlers(self) -> None:
         """Raises Undecided unless every handler is seen to be this function's or another's."""
         function = self._code.function

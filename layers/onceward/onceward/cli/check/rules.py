@@ -11,7 +11,7 @@ from onceward.cli.check.findings import Problems
 from onceward.cli.check.sources import EventSource
 from onceward.cli.check.template import Resource, Undecided
 from onceward.cli.check.usage import WRITES
-from onceward.local.template.blueprint import TABLE
+from onceward.local.template.blueprint import MAX_FIFO_BATCH, TABLE
 
 DAY = 86_400
 FEWEST_RECEIVES = 5
@@ -109,6 +109,14 @@ def fifo(source: EventSource, _: list[EventSource]) -> Problems:
     is_fifo = queue.flag("FifoQueue")
     if is_fifo and source.mapping.number("MaximumBatchingWindowInSeconds", 0):
         yield source.mapping, "A FIFO queue takes no batching window.", "Remove the window."
+    if is_fifo and not source.mapping.get("ProvisionedPollerConfig"):
+        size = source.mapping.number("BatchSize", MAX_FIFO_BATCH)
+        if size > MAX_FIFO_BATCH:
+            yield (
+                source.mapping,
+                f"AWS refuses BatchSize {size} for a FIFO queue, except in provisioned mode.",
+                f"Set BatchSize to {MAX_FIFO_BATCH} or less.",
+            )
     for each in filter(None, (queue, source.dead_letters)):
         name = each.properties.get("QueueName") if isinstance(each.properties, dict) else None
         known = isinstance(name, str) and not name.endswith("}")
@@ -230,6 +238,14 @@ CONSUMER_RULES: Rules = {
     "table-options": table_options,
     "permissions": permissions.consumer,
     "delays": scheduling.scheduler,
+}
+# A function that only calls `process` has no queue and no mapping.
+PROCESS_RULES: Rules = {
+    name: CONSUMER_RULES[name]
+    for name in (
+        *("layout", "ttl", "receipts-key", "receipts-index"),
+        *("relay", "table-options", "permissions", "delays"),
+    )
 }
 # These find nothing in a handler that was not found, and that must not look like a pass.
 READ_HANDLERS = ("table-options", "permissions", "delays")

@@ -22,7 +22,8 @@ FUNCTIONS = ("AWS::Serverless::Function", "AWS::Lambda::Function")
 class EventSource:
     """One queue or stream and the function that it feeds.
 
-    A property raises Undecided if the template does not define that part.
+    A function that only calls `process` has neither a queue nor a mapping, and stands in for its
+    own `mapping`. A property raises Undecided if the template does not define that part.
     """
 
     template: Template
@@ -73,6 +74,10 @@ class EventSource:
             return self.code.relays()
         return False
 
+    @property
+    def is_direct(self) -> bool:
+        return self.mapping is self.target
+
     def has(self, part: str, resource: Resource) -> bool:
         with suppress(Undecided):
             return getattr(self, part) is resource
@@ -103,6 +108,20 @@ class EventSource:
         if kind not in ("", found.type):
             raise Undecided(f"the {what} of {self.mapping.name} comes from {found.name}")
         return found
+
+
+def direct_source(template: Template, function: Resource) -> Iterator[EventSource]:
+    """For a function that is neither fed by a queue nor a relay: itself, if it calls `process`."""
+    source = EventSource(template, function, False, None, function)
+    with suppress(Undecided):
+        if source.usage.reach.calls_process:
+            yield source
+            return
+    if function.get("Environment.Variables.IDEMPOTENCY_TABLE") is not None:
+        raise Undecided(
+            f"{function.name} has IDEMPOTENCY_TABLE, but no queue here feeds it and no call of a "
+            "consumer's `process` was found in its source"
+        )
 
 
 def sources_of(template: Template, resource: Resource) -> Iterator[EventSource]:

@@ -13,6 +13,7 @@ from onceward import Consumer, Outcome, Poison, Retry
 from onceward.cli.init import STARTER
 from onceward.local import LocalStack, faults
 from tests.apps.cloudwatch import CloudWatch, key_of
+from tests.projects import copy_starter
 
 ROOT = Path(__file__).parents[2]
 APPS = {
@@ -237,3 +238,17 @@ def test_every_consumer_has_the_same_alarms_on_its_own_resources(incident):
             for metric in metrics or [alarm]:
                 [(_, resource)] = key_of(metric)[2]
                 assert name.lower() in resource.lower()
+
+
+def test_a_function_with_no_queue_gets_the_alarms_that_need_none(onceward, tmp_path):
+    block = """  Api:
+    Type: AWS::Serverless::Application
+    Properties:
+      Location: stacks/alarms.yaml
+      Parameters: {Function: the-api, AlarmTopic: !Ref AlarmTopic}
+"""
+    stack = onceward(copy_starter(tmp_path, ("  Points:", f"{block}  Points:")))
+    made = {name: each for name, each in stack.blueprint.resources.items() if name[:3] == "Api"}
+    assert set(made) == {"ApiErrorsAlarm", "ApiUnsettledCallsAlarm"}
+    for alarm in made.values():
+        assert alarm.properties["Dimensions"] == [{"Name": "FunctionName", "Value": "the-api"}]

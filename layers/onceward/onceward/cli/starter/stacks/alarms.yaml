@@ -7,12 +7,17 @@ Parameters:
     Description: The name of the consumer's function
   Queue:
     Type: String
-    Description: The name of its queue
+    Default: ""
+    Description: >-
+      The name of its queue. For a function that only calls `process`, leave out this, DeadLetters
+      and Relay. It then gets only ErrorsAlarm and UnsettledCallsAlarm.
   DeadLetters:
     Type: String
+    Default: ""
     Description: The name of its dead-letter queue
   Relay:
     Type: String
+    Default: ""
     Description: The name of the relay's function
   AlarmTopic:
     Type: String
@@ -23,12 +28,28 @@ Parameters:
     AllowedValues: ["true", "false"]
     Description: Whether the queue is FIFO
 
+Rules:
+  WithAQueue:
+    RuleCondition: !Not [!Equals [!Ref Queue, ""]]
+    Assertions:
+      - Assert: !And [!Not [!Equals [!Ref DeadLetters, ""]], !Not [!Equals [!Ref Relay, ""]]]
+        AssertDescription: Give DeadLetters and Relay together with Queue
+  WithoutAQueue:
+    RuleCondition: !Equals [!Ref Queue, ""]
+    Assertions:
+      - Assert: !Equals [!Ref DeadLetters, ""]
+        AssertDescription: Give Queue together with DeadLetters
+
 Conditions:
+  HasQueue: !Not [!Equals [!Ref Queue, ""]]
   IsFifo: !Equals [!Ref Fifo, "true"]
 
 Resources:
   DeadLettersAlarm:
     Type: AWS::CloudWatch::Alarm
+    Condition: HasQueue
+    # cfn-lint does not see that the rule WithAQueue keeps DeadLetters from being empty.
+    Metadata: {cfn-lint: {config: {ignore_checks: [W1030]}}}
     Properties:
       AlarmDescription: !Sub ${Queue} has dead letters. Start with `onceward dlq list`.
       Namespace: AWS/SQS
@@ -45,6 +66,7 @@ Resources:
   # Stuck counts a message at most once in 10 minutes, so one bad message cannot raise this.
   FailingAlarm:
     Type: AWS::CloudWatch::Alarm
+    Condition: HasQueue
     Properties:
       AlarmDescription: !Sub More messages keep failing than commit. The log of ${Function} says why.
       Metrics:
@@ -76,6 +98,7 @@ Resources:
 
   NotInvokedAlarm:
     Type: AWS::CloudWatch::Alarm
+    Condition: HasQueue
     Properties:
       AlarmDescription: !Sub Messages are waiting, and ${Function} is not being invoked.
       Metrics:
@@ -117,6 +140,7 @@ Resources:
   # A FIFO queue's age includes a message that is only backing off, so others must be waiting too.
   OldestMessageAlarm:
     Type: AWS::CloudWatch::Alarm
+    Condition: HasQueue
     Properties:
       AlarmDescription: !Sub A message has been in ${Queue} for over 15 minutes.
       Metrics: !If
@@ -188,6 +212,9 @@ Resources:
   # as 1 if this consumer published, and otherwise as the minute before.
   RelayNotInvokedAlarm:
     Type: AWS::CloudWatch::Alarm
+    Condition: HasQueue
+    # cfn-lint does not see that the rule WithAQueue keeps Relay from being empty.
+    Metadata: {cfn-lint: {config: {ignore_checks: [W1030]}}}
     Properties:
       AlarmDescription: !Sub ${Function} published messages, and the relay has not been invoked since.
       Metrics:
@@ -219,6 +246,7 @@ Resources:
 
   Dashboard:
     Type: AWS::CloudWatch::Dashboard
+    Condition: HasQueue
     Properties:
       DashboardBody: !Sub |
         {"widgets": [

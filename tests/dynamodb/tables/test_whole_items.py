@@ -7,7 +7,7 @@ import pytest
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from onceward import Table
-from tests.support import operations, outside
+from tests.support import items, operations, outside
 
 plain = Table("things", key="pk")
 versioned = Table("things", key="pk", version="v")
@@ -183,3 +183,21 @@ def test_an_item_that_the_model_rejects_is_retried_and_not_quoted(run):
     )
     assert invocation.outcomes == ["failed"]
     assert "secret" not in invocation.results[0].reason
+
+
+def test_a_native_read_does_not_rest_on_the_write_of_a_batch_mate_that_is_a_duplicate(consume):
+    """No guard says that an attribute is absent unless the handler was seen to ask for it."""
+
+    def handler(message: dict, tx):
+        if message["id"] == "empty":
+            tx.put(items["cart"], {})
+        else:
+            tx.put(items["order"], dict(dict.items(tx.get(items["cart"]))) | {"pk": "order"})
+
+    stack = consume(handler)
+    stack.send({"id": "empty"})
+    stack.drain()
+    stack.seed(items, {"pk": "cart", "apples": 2})
+    stack.send({"id": "empty"}, {"id": "order"})
+    assert stack.deliver().outcomes == ["duplicate", "committed"]
+    assert stack.item(items, "order") == {"pk": "order", "apples": 2}

@@ -16,7 +16,7 @@ from onceward._stores.dynamodb.batching.read_ahead import ReadAhead
 from onceward._stores.dynamodb.batching.reservations import Reservations
 from onceward._stores.dynamodb.batching.work import Work
 from onceward._stores.dynamodb.staging.declarations import Declarations
-from onceward._stores.dynamodb.staging.forecast import Forecast
+from onceward._stores.dynamodb.staging.forecast import UNREAD, Forecast
 
 READERS_LOSSES = 3
 
@@ -175,5 +175,17 @@ class Window:
         elif not reservations.plans or not reservations.in_the_way(
             task, plan, self.forecast.staged, calling=False
         ):
+            if plan.seen:
+                self._read_again_if_forgotten(plan)
             self.forecast.stage(plan)
             self.line[task] = plan
+
+    def _read_again_if_forgotten(self, plan: Plan) -> None:
+        """Have the committer read each item that the run saw whole, if we no longer know it.
+
+        The run may have seen a batch-mate's write that was then dropped, as a duplicate's is. If
+        that write removed attributes, no guard would show that the item still has them.
+        """
+        for item in plan.seen.keys() - self._cache.known.keys():
+            if self.forecast.peek(item) is UNREAD:
+                plan.rechecks.add(item)

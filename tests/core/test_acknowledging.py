@@ -96,6 +96,20 @@ def test_a_commit_with_no_reply_stays_unknown(message, settler):
     assert (is_deleted(message), message.result.outcome) == (False, "unknown")
 
 
+@pytest.mark.parametrize(
+    ("facts", "outcome"),
+    [
+        ({"message_id": "m"}, "committed"),
+        ({"message_id": "m", "discarded": True}, "discarded"),
+        ({"message_id": "its copy"}, "duplicate"),
+    ],
+)
+def test_a_receipt_that_turns_up_says_what_became_of_that_commit(message, settler, facts, outcome):
+    settler.settle(task := task_of(message), Unknown(Poison("no reply")))
+    settler.settle(task, Duplicate(RECEIPT | facts))
+    assert (is_deleted(message), message.result.outcome) == (True, outcome)
+
+
 def test_a_failure_that_is_unconfirmed_at_the_deadline_keeps_its_error(message, settler):
     settler.abandon(task_of(message, Failed(Poison("no"))))
     assert (message.result.outcome, message.result.reason) == ("failed", "no")

@@ -13,7 +13,7 @@ from unittest.mock import patch
 
 from onceward import ConditionFailed, Table
 from onceward._aws import connections, sdk
-from onceward._concurrency import jobs
+from onceward._concurrency import jobs, pauses
 from onceward._stores.dynamodb.algebra import items as declared
 from onceward.local.services.tables import named_items
 
@@ -22,7 +22,7 @@ items = Table("items", key="pk")
 # A process reads these records, and may write them, before it handles its first message.
 DEPLOY_RECORDS = ("onceward:consumer#", "onceward:queue#", "onceward:table#")
 FAILURE, VERDICT = "onceward:failure#", "onceward:verdict#"
-TRIES = sdk.TRIES  # of one request, before it is given up
+TRIES = pauses.TRIES  # of one request, before it is given up
 
 
 def count(message: dict, tx):

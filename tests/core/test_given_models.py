@@ -66,10 +66,9 @@ class Wrapper(BaseModel):
     inner: list[ConvertedAfter]
 
 
-CONVERTING = Converted, ConvertedAfter, ConvertedRow
 ODD = [
     Aliased(id="a", Quantity=5),
-    *(kind(id="a", n=5) for kind in (Renamed, Excluded, *CONVERTING)),
+    *(kind(id="a", n=5) for kind in (Renamed, Excluded, Converted, ConvertedAfter, ConvertedRow)),
 ]
 
 

@@ -22,7 +22,6 @@ from onceward._concurrency import jobs, pauses, threads
 T = TypeVar("T")
 
 READ_TIMEOUT = 3.0
-TRIES = 4
 _THROTTLES = {
     "ProvisionedThroughputExceededException",
     "RequestLimitExceeded",
@@ -119,7 +118,7 @@ def request(service: str, operation: str, **parameters: Any) -> Any:
             return getattr(client(service), operation)(**parameters)
         except (BotoCoreError, ClientError) as error:
             tries += 1
-            if is_refusal(error) or tries >= (2 * TRIES if is_throttle(error) else TRIES):
+            if is_refusal(error) or tries >= pauses.TRIES * (2 if is_throttle(error) else 1):
                 raise
         finally:
             requesting.reset(token)

@@ -1,4 +1,6 @@
-"""How many seconds to pause before repeating a request. `chance` is random, from 0 to 1."""
+"""How often to repeat a request, and how long to pause. `chance` is random, from 0 to 1."""
+
+TRIES = 4  # how often a request is made before it is given up
 
 
 def retry_pause(tries: int, chance: float) -> float:

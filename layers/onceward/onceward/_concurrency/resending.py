@@ -12,7 +12,7 @@ T = TypeVar("T")
 
 
 def until_done(
-    send: Callable[[list[T]], Iterable[T]], entries: Iterable[T], tries: int = 4
+    send: Callable[[list[T]], Iterable[T]], entries: Iterable[T], tries: int = pauses.TRIES
 ) -> list[T]:
     """Call `send`, which returns the entries still unprocessed, until it returns none.
 

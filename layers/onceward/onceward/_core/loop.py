@@ -94,11 +94,11 @@ class Loop:
         tasks, backlog = batch.tasks, Backlog(self._intake, batch, messages)
         batch.last_round, batch.halfway = last, (time.monotonic() + self.deadlines.run_by) / 2
         while backlog or tasks:
-            timer.patient = patient or (last and len(backlog) + len(tasks) == 1)
+            timer.patient = patient or self._is_last_task(backlog)
             session.admit(backlog.fill())
             batch.unopened = len(backlog)
-            alone = last and len(backlog) + len(tasks) == 1
-            timer.patient = alone or (patient and not self._records_wait(backlog))
+            may_take_all = patient and not self._records_wait(backlog)
+            timer.patient = may_take_all or self._is_last_task(backlog)
             started = self._scheduler.start_runs()
             progress = session.advance(started=started)
             progress |= self._workers.stop_overdue(self._others_wait)
@@ -110,6 +110,9 @@ class Loop:
             self.settler.abandon(task)
         tasks.clear()
         backlog.abandon()
+
+    def _is_last_task(self, backlog: Backlog) -> bool:
+        return self._batch.last_round and len(backlog) + len(self._batch.tasks) == 1
 
     def _records_wait(self, backlog: Backlog) -> bool:
         """Whether a record that hangs would keep others of its own message from committing.

@@ -49,11 +49,3 @@ class Records(Protocol):
 
         The function waits for that, and gives an error code for each id that may not be written.
         """
-
-
-def swapped(records: Records, *chain: Swap) -> bool:
-    """`Records.swap` for one chain. It raises the error."""
-    (end,) = records.swap([chain])
-    if isinstance(end, OncewardError):
-        raise end
-    return end

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from decimal import Decimal
 from typing import Any, TypeVar
 
-from onceward._core.stored.records import Record, Records, Swap, swapped
+from onceward._core.stored.records import Record, Records, Swap
 from onceward.errors import StoreError
 
 T = TypeVar("T")
@@ -53,4 +53,7 @@ def _replace(records: Records, id: str, stored: Record | None, entries: list[Any
     before = stored or {"id": id}
     revision = before.get("revision", Decimal(0)) + 1
     after = before | {"version": Decimal(3), "revision": revision, "entries": json.dumps(entries)}
-    return swapped(records, Swap(id, stored, after))
+    (end,) = records.swap([[Swap(id, stored, after)]])
+    if isinstance(end, Exception):
+        raise end
+    return end

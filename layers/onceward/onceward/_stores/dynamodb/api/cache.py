@@ -15,7 +15,7 @@ from typing import Any
 
 from onceward._aws import sdk
 from onceward._aws.error_codes import error_code
-from onceward._concurrency import jobs, resending
+from onceward._concurrency import jobs, pauses, resending
 from onceward._stores.dynamodb.algebra.items import Item
 from onceward._stores.dynamodb.algebra.plans import Change, Write
 from onceward._stores.dynamodb.algebra.queries import Query, Rows, count_of
@@ -234,6 +234,6 @@ def batch_get(items: list[Item]) -> Fetched:
         left = response.get("UnprocessedKeys", {}).items()
         return [identify(name, key) for name, keys in left for key in keys["Keys"]]
 
-    for item in resending.until_done(send, items, 2 * sdk.TRIES):
+    for item in resending.until_done(send, items, 2 * pauses.TRIES):
         del found[item]
     return found

@@ -9,7 +9,6 @@ import random
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 
-from onceward._aws import sdk
 from onceward._aws.error_codes import error_code
 from onceward._concurrency import jobs, pauses
 from onceward._core.stored.records import VERSION, Found, Record, Swap
@@ -125,11 +124,11 @@ def _one_by_one(changes: Mapping[Item, Change]) -> bool:
 
 def _in_transactions(plans: list[Plan]) -> list[bool | OncewardError]:
     ends: dict[int, bool | OncewardError] = {}
-    for tries in range(1, 2 * sdk.TRIES + 1):
+    for tries in range(1, 2 * pauses.TRIES + 1):
         left = [packing.Member(n, plan) for n, plan in enumerate(plans) if n not in ends]
         troubled = False
         for pack, reply in commit.commit(packing.lanes(packing.related_sets(left))):
-            last = tries == 2 * sdk.TRIES or jobs.time_left() <= 0
+            last = tries == 2 * pauses.TRIES or jobs.time_left() <= 0
             troubled |= bool(reply.setbacks)
             for member in pack.members:
                 if (end := _end_of(member.plan, reply, last)) is not None:

@@ -7,7 +7,6 @@ import time
 from collections import Counter
 from concurrent.futures import Future
 
-from onceward._aws import sdk
 from onceward._concurrency import jobs, pauses
 from onceward._core.boundary.endings import Failed
 from onceward._core.outcomes.settling import Unknown
@@ -227,9 +226,9 @@ class Committer:
                         task.unanswered += 1
                         self._batch.settler.settle(task, Unknown(setback.error))
                     # One plan may be why the whole pack gets no answer, so the last tries go alone.
-                    if task.unanswered >= sdk.TRIES // 2:
+                    if task.unanswered >= pauses.TRIES // 2:
                         task.pack_limit = 1
-                    if task.unanswered >= sdk.TRIES:
+                    if task.unanswered >= pauses.TRIES:
                         task.on(Failed(setback.error))
                 elif len(suspects) > 1:
                     task.pack_limit = min(task.pack_limit, len(suspects) // 2)

@@ -10,10 +10,10 @@ WITH_RUNTIME := PATH="$(CURDIR)/.tools/runtime/bin:$$PATH"
 unexport PYTHONDONTWRITEBYTECODE
 PARALLEL := --numprocesses auto --maxprocesses 4 --dist worksteal
 
-.PHONY: help install demo test test-slow test-lowest lint format build build-here test-built test-ministack test-wheel bench simulate soak mutants e2e pins
+.PHONY: help install demo test test-slow test-lowest lint format build build-here test-built test-ministack test-wheel bench simulate soak soak-postgres mutants e2e pins
 
 help:  ## List the targets
-	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / { printf "make %-11s %s\n", $$1, $$2 }' Makefile
+	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / { printf "make %-14s %s\n", $$1, $$2 }' Makefile
 
 install: .venv/installed  ## Install the package and its tools into .venv
 
@@ -72,6 +72,9 @@ simulate: install  ## Play many more random scenarios than the tests do: make si
 soak: .tools/ministack/installed  ## Send 100,000 messages through processes that get killed
 	$(BIN)/python -m benchmarks.soak $(ARGS)
 
+soak-postgres: install  ## The same on PostgreSQL, with killed servers and a promoted standby
+	$(BIN)/python -m benchmarks.sql_soak $(ARGS)
+
 mutants: install  ## Break the commit and acknowledgement code, and list what no test notices
 	$(BIN)/python -m pytest -p tests.mutation -q tests/core tests/calls tests/dynamodb tests/decoding tests/outbox tests/formats \
 		tests/simulation/test_merging_laws.py -k "not really" $(ARGS)
@@ -83,8 +86,8 @@ COMPILE := $(UV) pip compile --quiet --no-header --no-annotate
 # The layer's floors are forced, or SAM's translator would lift Pydantic's. boto3's is botocore's too.
 FLOORS := sed 's/>=/==/; s/,<.*//; /^boto3/{p;s/boto3/botocore/;}' layers/onceward/requirements.txt
 pins: $(UV)  ## Pin the dependencies again. ARGS=--upgrade moves them to the newest
-	$(COMPILE) --universal --python-version 3.11 pyproject.toml --extra local --group dev --group bench -o .ci/pins/dev.txt $(ARGS)
-	$(FLOORS) | $(COMPILE) --universal --python-version 3.11 pyproject.toml --extra local --resolution lowest-direct --override - > .ci/pins/lowest.txt
+	$(COMPILE) --universal --python-version 3.11 pyproject.toml --extra local --extra postgres --group dev --group bench -o .ci/pins/dev.txt $(ARGS)
+	$(FLOORS) | $(COMPILE) --universal --python-version 3.11 pyproject.toml --extra local --extra postgres --group orm --resolution lowest-direct --override - > .ci/pins/lowest.txt
 	$(COMPILE) --universal --python-version 3.11 --group sam -o .ci/pins/sam.txt $(ARGS)
 	$(COMPILE) --universal --python-version 3.11 --group ministack -o .ci/pins/ministack.txt $(ARGS)
 	$(COMPILE) --universal --python-version 3.13 --group runtime -o .ci/pins/runtime.txt $(ARGS)
@@ -96,7 +99,7 @@ $(UV):
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check -c .ci/pins/dev.txt uv
 
 .venv/installed: pyproject.toml .ci/pins/dev.txt layers/onceward/requirements.txt | $(UV)
-	$(UV) pip install --quiet --python .venv -c .ci/pins/dev.txt -e '.[local]' --group dev
+	$(UV) pip install --quiet --python .venv -c .ci/pins/dev.txt -e '.[local,postgres]' --group dev
 	@touch $@
 
 .tools/bench: .venv/installed

@@ -14,7 +14,7 @@ from onceward import Consumer
 from onceward.local.isolation import environment, isolated, unset
 from tests.support import items, pass_time
 
-pytest_plugins = ["onceward.testing.plugin", "pytester"]
+pytest_plugins = ["onceward.testing.plugin", "pytester", "tests.needs"]
 
 E2E = Path(__file__).parent / "e2e"
 
@@ -35,7 +35,9 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     if not config.getoption("--stack"):
         undo = ExitStack()
-        undo.enter_context(environment(unset("POWERTOOLS_", "ONCEWARD_", "IDEMPOTENCY_TABLE")))
+        undo.enter_context(
+            environment(unset("POWERTOOLS_", "ONCEWARD_", "IDEMPOTENCY_TABLE", "PG"))
+        )
         undo.enter_context(isolated())
         config.add_cleanup(undo.close)
 

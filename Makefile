@@ -27,10 +27,10 @@ test-slow: install  ## Run the few tests that take many seconds each
 	$(BIN)/pytest $(PARALLEL) -m slow $(ARGS)
 
 # Older versions depend on other packages than our layer pins, so that comparison is left out.
-# So are the slow tests and the random simulation, which would take CI close to its limit.
+NOT_LOWEST = $(shell grep '^test_' .ci/not-lowest.txt | xargs | sed 's/ / or /g')
 test-lowest: .tools/lowest/installed  ## Run the tests on the lowest versions that we allow
 	.tools/lowest/bin/pytest $(PARALLEL) -m 'not slow' \
-		-k 'not test_its_layer_pins_the_same_packages_as_ours and not test_any_run_equals' $(ARGS)
+		-k 'not test_its_layer_pins_the_same and (postgres or not ($(NOT_LOWEST)))' $(ARGS)
 
 lint: install  ## Check style, types, imports and the template
 	$(BIN)/ruff check

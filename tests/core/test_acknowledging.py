@@ -26,7 +26,7 @@ def message():
 @pytest.fixture
 def settler(message):
     settings = SimpleNamespace(log_content=False, decode=None)
-    return Settler(settings, None, Groups([message], Budget(), None), None, None)
+    return Settler(settings, None, Groups([message], Budget(), None), None, None, lambda _: None)
 
 
 def task_of(message, *events, parsed=True):

@@ -21,6 +21,7 @@ from onceward._core.decoding.routing import Handlers, Types
 from onceward._core.deploys.check import DeployCheck
 from onceward._core.deploys.identity import Declared
 from onceward._core.settings import Settings
+from onceward._core.store import Store
 from onceward._core.stored import receipts
 from onceward._sources import direct
 from onceward._sources.sqs import bodies
@@ -36,7 +37,9 @@ MAX_CONCURRENCY = 500  # Lambda allows a function 1,024 threads, and an async ha
 
 
 class Consumer:
-    """Call it as the Lambda handler. `name` prefixes its receipts.
+    """Call it as the Lambda handler. `name` prefixes its receipts, which `store` keeps.
+
+    Without a `store`, that is the DynamoDB table that IDEMPOTENCY_TABLE names.
 
     `decode` and `payload_buckets` are for bodies that are not the message itself: see
     docs/messages.md. `original_name`, `share_receipts` and `previous_type_field`
@@ -47,6 +50,7 @@ class Consumer:
         self,
         name: str,
         *,
+        store: Store | None = None,
         concurrency: int | None = None,
         calls_per_second: float | None = None,
         type_field: str = "type",
@@ -69,7 +73,9 @@ class Consumer:
             keys.Expression("previous_type_field", previous_type_field)
         if not isinstance(share_receipts, bool):
             raise SetupError(f"share_receipts= takes True or False, not {share_receipts!r}")
-        self._store = DynamoDB(os.environ)
+        if not (store is None or isinstance(store, Store)):
+            raise SetupError("store= takes Postgres(...), from onceward.postgres")
+        self._store = store or DynamoDB(os.environ)
         if concurrency is not None and not (
             type(concurrency) is int and 1 <= concurrency <= MAX_CONCURRENCY
         ):
@@ -88,7 +94,8 @@ class Consumer:
         if type(max_payload_bytes) is not int or max_payload_bytes < 1:
             raise SetupError(f"max_payload_bytes= takes an int above 0, not {max_payload_bytes!r}")
         self.name = name
-        self.table = self._store.table.name
+        self.store = store
+        self.table = self._store.table.name if isinstance(self._store, DynamoDB) else None
         self._declared = Declared(original_name == name, share_receipts, previous_type_field)
         self._settings = Settings(
             name=name,
@@ -106,7 +113,7 @@ class Consumer:
             payload_buckets=buckets,
             max_payload_bytes=max_payload_bytes,
         )
-        telemetry.start("dynamodb", *["s3"] * bool(buckets))
+        telemetry.start(*["dynamodb"] * (store is None), *["s3"] * bool(buckets))
 
     def handler(
         self,

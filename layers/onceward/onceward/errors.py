@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from datetime import UTC, datetime, timedelta
 from decimal import Decimal
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from onceward._naming import naming
 
@@ -80,17 +80,21 @@ class NotMade(OncewardError):
 
 
 class ConditionFailed(OncewardError):
-    """A staged condition does not hold. `item` is `target` as it stood, or None."""
+    """A staged condition does not hold. `item` is `target` as it stood, or None.
+
+    On PostgreSQL, a statement has changed a number of rows other than `rows`, and both are None.
+    """
 
     def __init__(
         self,
         reason: str,
-        target: Item,
-        item: MutableMapping[str, Any] | None,
+        target: Item | None = None,
+        item: MutableMapping[str, Any] | None = None,
         on_read: Callable[[], None] = lambda: None,
     ) -> None:
-        super().__init__(naming("{} in table {}", reason, target.table.name))
-        self.target = target
+        super().__init__(naming("{} in table {}", reason, target.table.name) if target else reason)
+        # Not optional for the type checker, or every handler on DynamoDB would have to test it.
+        self.target = cast("Item", target)
         self._item, self._on_read = item, on_read
 
     @property
@@ -141,13 +145,13 @@ class SetupError(OncewardError):
 
 
 class StoreError(OncewardError):
-    """DynamoDB or S3 did not serve a request."""
+    """The database or S3 did not serve a request."""
 
 
 class OutcomeUnknown(Retry):
     """`Consumer.process` may or may not have committed. The same message again is safe."""
 
-    _default_reason = "DynamoDB did not say whether it committed: process the same message again"
+    _default_reason = "the store did not say whether it committed: process the same message again"
 
 
 class HandlerTimeout(OncewardError):

@@ -17,7 +17,7 @@ class Outcome(StrEnum):
     POISON = "poison"  # will never work
     HELD = "held"  # waits behind an earlier message of its FIFO group
     DEFERRED = "deferred"  # the invocation ran out of time first
-    UNKNOWN = "unknown"  # DynamoDB did not say whether it committed
+    UNKNOWN = "unknown"  # the store did not say whether it committed
 
     @property
     def acknowledged(self) -> bool:

@@ -44,7 +44,9 @@ class Loop:
         idempotency = receipts.Idempotency(settings.keep_seconds, context)
         self.history = history = History(settings, store.records)
         self.groups = groups = Groups(source.messages, source.budget, history)
-        self.settler = settler = Settler(settings, source, groups, store.records, idempotency)
+        self.settler = settler = Settler(
+            settings, source, groups, store.records, idempotency, store.describe
+        )
         self.counts: dict[str, int] = {}  # for the metrics, once it has stopped running
         self._timer = timer = Timer(deadlines)
         self._workers = workers = Workers(deadlines, pace, inline=settings.inline)

@@ -74,13 +74,20 @@ def _source_of(file: str) -> str:
 
 
 def of_error(
-    error: BaseException, handler: Function | None, words: Set[str], with_content: bool
+    error: BaseException,
+    handler: Function | None,
+    words: Set[str],
+    with_content: bool,
+    describe: Callable[[BaseException], str | None] = lambda _: None,
 ) -> str:
-    """`words` are those of the handler's model. Never raises, though it runs the error's code."""
+    """`words` are those of the handler's model. Never raises, though it runs the error's code.
+
+    `describe` is the store's, and knows the errors of its database.
+    """
     try:
         if with_content:
             text = str(error.__cause__ if isinstance(error.__cause__, ValidationError) else error)
-        else:
+        elif isinstance(error, OncewardError) or not (text := describe(error) or ""):
             text = _without_content(error, lambda name: name in words or spells(handler, name))
         return text[:MAX_LENGTH].encode(errors="replace").decode()
     except BaseException:

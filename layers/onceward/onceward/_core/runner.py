@@ -12,6 +12,8 @@ from datetime import UTC, datetime
 from functools import partial
 from typing import Any, NamedTuple
 
+from aws_lambda_powertools.utilities.idempotency.persistence.datarecord import DataRecord
+
 from onceward._aws import telemetry
 from onceward._concurrency import pauses
 from onceward._core.boundary import leftovers, reentry
@@ -25,6 +27,7 @@ from onceward._core.source import Source
 from onceward._core.store import Attempt
 from onceward._core.stored import receipts
 from onceward._core.stored.records import Record
+from onceward._core.tasks import Subject, Task
 from onceward._core.transaction import Makings
 from onceward._json import exact_json
 from onceward._outbox import outgoing, publishing
@@ -95,26 +98,25 @@ class Run:
         return undone if isinstance(undone, Again) else replace(refusal, certain=True)
 
     def _stage(self) -> Ending:
-        subject, outbox = self._subject, self._attempt.scopes.outbox
-        idempotency = self._around.tools.idempotency
+        subject, idempotency = self._subject, self._around.tools.idempotency
         record = idempotency.run(subject.identity, subject.calls.stored, self._handle)
         if record is None:  # a duplicate, as the store will find when it next looks
             return Again()
-        extras: Record = {"message_id": self._task.message.id}
+        receipt = _receipt(self._task, self._subject, record)
         if self._discarded:
-            extras["discarded"] = True
-        elif outbox:
-            extras[outgoing.ATTRIBUTE] = publishing.seal(outbox)
-        receipt = receipts.made_of(record, subject.parsed.event_type, extras)
+            receipt["discarded"] = True
+        elif outbox := self._attempt.scopes.outbox:
+            receipt[outgoing.ATTRIBUTE] = publishing.seal(outbox)
         return Staged(self._attempt.stage(receipt), self._discarded)
 
-    def _handle(self, claim: object) -> None:
+    def _handle(self, claim: DataRecord) -> None:
         gate, settings, scopes = self.watch.gate, self._around.settings, self._attempt.scopes
         limit = settings.max_age if self._subject.parsed.handler.is_users else None
         if limit and (sent := self._message().sent_at) and datetime.now(UTC) - sent > limit:
             raise Poison(f"the message is older than max_age ({limit})")
         makings = Makings(gate, scopes, self._message, self._calls)
-        tx = self._attempt.transaction(makings, is_async=self.is_async)
+        receipt = partial(_receipt, self._task, self._subject, claim)
+        tx = self._attempt.transaction(makings, receipt, is_async=self.is_async)
         held = weakref.ref(tx)
         if hasattr(self._handler, "__wrapped__"):
             reentry.watch(self._handler, gate, scopes)
@@ -148,8 +150,9 @@ class Run:
         if not self._discarded:
             leftovers.require_awaited(gate)
             scopes.require_clear()
-            leftovers.require_let_go(gate, scopes, held, settings.older_threads)
         self._attempt.returned(discarding=bool(self._discarded))
+        if not self._discarded:
+            leftovers.require_let_go(gate, scopes, held, settings.older_threads)
         self._calls.finish(discarding=bool(self._discarded))
 
     def _call_handler(self, tx: Any) -> Any:
@@ -172,3 +175,7 @@ class Run:
             dict(self._subject.parsed.payload.attributes),
             partial(self._around.source.budget.is_last_chance, message),
         )
+
+
+def _receipt(task: Task, subject: Subject, record: DataRecord) -> Record:
+    return receipts.made_of(record, subject.parsed.event_type, {"message_id": task.message.id})

@@ -18,7 +18,7 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 from onceward._core import order
 from onceward._core.boundary.endings import Ending
@@ -70,8 +70,13 @@ class Attempt(Host, Protocol):
     @property
     def scopes(self) -> Scopes: ...
 
-    def transaction(self, makings: Makings, *, is_async: bool) -> object:
-        """The handler's `tx`. Keep no reference to it."""
+    def transaction(
+        self, makings: Makings, receipt: Callable[[], Record], *, is_async: bool
+    ) -> object:
+        """The handler's `tx`. Keep no reference to it once the handler has `returned`.
+
+        `receipt` makes the run's receipt as far as it is known, for a store that writes it first.
+        """
 
     def run(self, work: Callable[[], Ending]) -> Ending:
         """Call `work`, which is the whole run. Nothing survives unless it ends in `Staged`."""
@@ -128,6 +133,7 @@ class Session(Protocol):
         """Wait for the requests that are under way. Returns counts for the metrics, by name."""
 
 
+@runtime_checkable
 class Store(Protocol):
     """It lasts as long as its consumer."""
 
@@ -140,3 +146,6 @@ class Store(Protocol):
         """For the `registry`. Reading it fails if a change of settings would hide old receipts."""
 
     def session(self, batch: Batch) -> Session: ...
+
+    def describe(self, error: BaseException) -> str | None:
+        """If the error is the database's, what can be said of it without quoting any value."""

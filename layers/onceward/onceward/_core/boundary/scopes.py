@@ -12,7 +12,7 @@ from contextvars import ContextVar, Token
 
 from onceward._core.boundary.gate import Gate, Scope, scope_here
 from onceward._outbox.publishing import Prepared
-from onceward.errors import ConditionFailed, UsageError
+from onceward.errors import UsageError
 
 _opener: ContextVar[None] = ContextVar("opener")
 # The tasks that know of a ConditionFailed: the one that got it, and those that it began afterwards.
@@ -28,7 +28,7 @@ class Block(Scope):
         self.is_open = True
         self.has_effects = False
         self.decline: object = None  # stands for the first ConditionFailed that was raised in it
-        self.unclear: ConditionFailed | bool = False  # whether its effects should commit
+        self.unclear: Exception | bool = False  # whether its effects should commit
         self.token: Token[None] | None = None
 
     def is_within(self, other: Block) -> bool:
@@ -94,7 +94,7 @@ class Scopes:
                 self._published[id(message)] = block
             self._note_effect(innermost_open(block))
 
-    def _note_decline(self, block: Block, error: ConditionFailed) -> None:
+    def _note_decline(self, block: Block, error: Exception) -> None:
         block.decline = block.decline or object()
         _knows_of.set(_knows_of.get() | {block.decline})
         if block.has_effects:
@@ -110,8 +110,9 @@ class Scopes:
     def require_clear(self) -> None:
         """The handler has returned, so any ConditionFailed was caught."""
         if unclear := self._run.unclear:
+            caught = type(unclear).__name__ if isinstance(unclear, Exception) else "ConditionFailed"
             raise UsageError(
-                "ConditionFailed was caught while other effects were staged, so it is unclear "
+                f"{caught} was caught while other effects were staged, so it is unclear "
                 "whether they should commit: put what belongs together in `with tx.savepoint():` "
                 "inside the `try`. Tasks that fail one by one need a savepoint each, and a pool's "
                 "jobs need pool.submit(copy_context().run, f, x)"

@@ -149,7 +149,8 @@ class Ledger:
             record = claim.after
             assert record is not None
             memory.claims.add(record["revision"])
-            if (end := self.tools.records.claim([claim, *listing])) is True:
+            swaps = [swap._replace(by_its_run=True) for swap in (claim, *listing)]
+            if (end := self.tools.records.claim(swaps)) is True:
                 memory.stored, memory.records[digest] = listing[-1].after, record
                 memory.states.update(listed)
                 return record

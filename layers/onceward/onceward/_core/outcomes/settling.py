@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import traceback
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import NamedTuple, assert_never
 
@@ -63,7 +63,9 @@ class Settler:
         groups: Groups,
         records: Records,
         idempotency: Idempotency,
+        describe: Callable[[BaseException], str | None],
     ) -> None:
+        self._describe = describe
         self._settings, self._source, self._groups = settings, source, groups
         self._records, self._idempotency = records, idempotency
         self._unfinished: dict[Delivery, dict[str, str]] = {}  # the receipts that they lack
@@ -191,7 +193,8 @@ class Settler:
             handler = task.subject.parsed.handler if task.subject else None
             words = handler.schema_words if handler else set()
             function = handler.function if handler else self._settings.decode
-            reason = reasons.of_error(error, function, words, self._settings.log_content)
+            with_content = self._settings.log_content
+            reason = reasons.of_error(error, function, words, with_content, self._describe)
             where = reasons.where(error, function) if function else None
         key = task.identity and task.identity[0]
         return Result(task.message.id, outcome, key, error_type, reason, where, error)

@@ -24,6 +24,9 @@ class Swap(NamedTuple):
     id: str
     before: Record | None  # None if there was none
     after: Record | None  # None deletes it
+    # It comes from the message's own run, which has the store's permit. A store that keeps other
+    # writers out while a run's transaction is open must let this one in.
+    by_its_run: bool = False
 
 
 class Found(NamedTuple):

@@ -27,6 +27,9 @@ class DynamoDB:
     def session(self, batch: Batch) -> PlanningSession:
         return PlanningSession(self.table, self._recent, batch)
 
+    def describe(self, error: BaseException) -> str | None:
+        return None  # handlers meet only our own errors, and those of boto3
+
     def forget(self) -> None:
         """Drop what was learnt from earlier batches, as a new process would."""
         self._recent = Recent()

@@ -44,7 +44,7 @@ class TableRecords:
 
     def swap(self, chains: Sequence[Sequence[Swap]]) -> Sequence[bool | OncewardError]:
         plans = [
-            Plan({self._table[id]: change_of(before, after) for id, before, after in chain})
+            Plan({self._table[one.id]: change_of(one.before, one.after) for one in chain})
             for chain in chains
         ]
         # Single writes are quicker and cheaper than a transaction. But many chains of several

@@ -67,7 +67,9 @@ class PlanningAttempt:
         self.scopes = Savepoints(self._draft, watch.gate)
         self.records = task.receipt.table
 
-    def transaction(self, makings: Makings, *, is_async: bool) -> object:
+    def transaction(
+        self, makings: Makings, receipt: Callable[[], Record], *, is_async: bool
+    ) -> object:
         return (AsyncTransaction if is_async else Transaction)(makings, self._draft, self.scopes)
 
     def run(self, work: Callable[[], Ending]) -> Ending:

@@ -1,0 +1,163 @@
+"""This store's side of one run: it ends the run's transaction, and lets the run make calls.
+
+A run's own thread ends its transaction, and never waits for the core's. The core may be waiting for
+a connection, which a pooler cannot give it until that transaction has ended.
+"""
+
+from __future__ import annotations
+
+import random
+import threading
+import time
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from typing import cast
+
+import psycopg
+
+from onceward._concurrency import jobs
+from onceward._core.boundary.endings import Again, Ending, Failed, Staged
+from onceward._core.outcomes.settling import Unknown
+from onceward._core.running.timer import Watch
+from onceward._core.stored.records import Record
+from onceward._core.tasks import DONE, Sent
+from onceward._core.transaction import Makings
+from onceward._stores.postgres import faults
+from onceward._stores.postgres.channel import Channel
+from onceward._stores.postgres.shared import Shared
+from onceward._stores.postgres.transaction import AsyncSqlTransaction, SqlTransaction
+from onceward._stores.postgres.work import Work
+from onceward._stores.postgres.workspace import Workspace
+from onceward.errors import Interrupt, OncewardError, StoreError, UsageError
+
+# How many seconds, or up to twice as many, a run waits for the second connection that a call needs.
+PATIENCE = 1.0
+
+_pacing = threading.Lock()
+
+
+class SqlAttempt:
+    def __init__(self, shared: Shared, watch: Watch) -> None:
+        self._shared, self._watch, self._gate = shared, watch, watch.gate
+        self._task = cast(Work, watch.task)
+        self._after = self._task.after
+        self._channel = Channel(shared, watch)
+        self._workspace = Workspace(self._task, watch.gate, self._channel)
+        self.scopes = self._workspace.scopes
+
+    def transaction(
+        self, makings: Makings, receipt: Callable[[], Record], *, is_async: bool
+    ) -> object:
+        self._channel.receipt, self._workspace.is_async = receipt, is_async
+        if not is_async:
+            return SqlTransaction(makings, self._workspace)
+        self._channel.line()  # here, since connecting would block the event loop
+        return AsyncSqlTransaction(makings, self._workspace)
+
+    def returned(self, *, discarding: bool) -> None:
+        if not discarding:
+            self._workspace.flush_session()
+        self._workspace.take_back()
+
+    def stage(self, receipt: Record) -> Record:
+        return receipt
+
+    def relied_on(self) -> bool:
+        """Whether its failure may be due to a passing trouble that the handler has wrapped."""
+        return self._channel.is_troubled
+
+    def run(self, work: Callable[[], Ending]) -> Ending:
+        channel, gate = self._channel, self._gate
+        try:
+            ending = work()
+            self._workspace.take_back()
+            with suppress(Interrupt):
+                self._conclude(ending)
+            lost = channel.roll_back()
+        except BaseException:
+            channel.cut()
+            raise
+        finally:
+            channel.let_go()
+            with jobs.deadline(self._shared.replies_by):
+                self._shared.pool.release(self)
+        return gate.ending or lost or ending
+
+    def _conclude(self, ending: Ending) -> None:
+        channel, gate = self._channel, self._gate
+        if gate.ending is not None or not isinstance(ending, Staged | Failed):
+            return
+        if not channel.is_free:
+            if isinstance(ending, Staged):
+                problem = "the handler returned while a statement, stream or COPY was unfinished"
+                gate.stop(Failed(UsageError(problem)))
+            return
+        if isinstance(ending, Failed) or ending.discarded:
+            # Had a staged statement been refused, the handler would have gone another way.
+            if any(isinstance(entry, dict) for entry in channel.script.unsent):
+                self._catch_up(always=False)
+            if isinstance(ending, Failed):
+                return
+            channel.script.unsent.clear()
+            if lost := channel.roll_back():
+                gate.stop(lost)
+        channel.receipt = lambda: ending.effects
+        channel.send_commit()
+
+    def _catch_up(self, *, always: bool) -> None:
+        try:
+            self._workspace.drive(self._channel.catch_up(always=always))
+        except psycopg.OperationalError as error:
+            self._gate.stop(self._task.after_outage(faults.store_error(error)))
+
+    def ended(self, ending: Ending) -> None:
+        task, channel = self._task, self._channel
+        channel.cut()  # this does nothing if the run's thread has finished with its connection
+        if isinstance(ending, Staged):
+            task.commit = channel.commit
+            task.on(Sent())
+        elif channel.commit is not None:
+            task.is_read = False
+            late = StoreError("PostgreSQL did not answer a commit in time")
+            self._shared.batch.settler.settle(task, Unknown(late))
+
+    def permit(self, ids: Sequence[str], *, paced: bool) -> Mapping[str, Record | None]:
+        shared, channel = self._shared, self._channel
+        shared.has_calls = True
+        if self._after is not None and self._after.state is not DONE:
+            self._gate.stop(Again())  # only the head of a group makes calls
+        self._catch_up(always=False)
+        with channel.waiting():
+            self._await_turn(paced=paced)
+            patience = time.monotonic() + PATIENCE * (1 + random.random())
+            try:
+                with jobs.deadline(min(patience, shared.replies_by)):
+                    shared.pool.reserve(self)
+            except OncewardError as error:
+                channel.step_back(error)
+            found, failure = shared.records.get(ids)
+        if failure is not None:
+            self._gate.stop(self._task.after_outage(failure))
+        return found
+
+    def _await_turn(self, *, paced: bool) -> None:
+        pace = self._shared.batch.pace
+        while not (pace.over or self._gate.ending):
+            with _pacing:
+                if pace.take_permit() if paced else pace.may_run():
+                    return
+            jobs.pause(max(min(pace.next_permit_at, pace.run_by) - time.monotonic(), 0.001))
+        self._gate.stop(Again())
+
+    def make_way(self) -> None:
+        """If the transaction was lost before the claim was stored, a twin could have missed it."""
+        self._catch_up(always=True)
+
+    def seen(self) -> dict[str, str]:
+        if self._workspace.has_read:
+            self._gate.misuse(
+                "the function of a tx.call holds an object that could depend on what the handler "
+                "has read, and a later run could not tell whether that has changed. Use a "
+                "function at module level, and give it its data as arguments"
+            )
+        return {"declined": repr(sorted(self._workspace.declined))}

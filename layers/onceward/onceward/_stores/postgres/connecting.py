@@ -1,0 +1,83 @@
+"""Opens a connection, and makes our schema if the database lacks it."""
+
+from __future__ import annotations
+
+import re
+from contextlib import suppress
+from typing import Any
+
+import psycopg
+from psycopg import errors
+from psycopg.conninfo import conninfo_to_dict
+
+from onceward._stores.postgres import faults, schema
+from onceward.errors import SetupError, StoreError
+
+_DEFAULTS = {
+    "connect_timeout": 35,  # a paused Aurora Serverless takes up to 30 seconds to resume
+    "fallback_application_name": "onceward",
+    # A NAT or a failover can drop a connection without a word, above all while Lambda is frozen.
+    "tcp_user_timeout": 5000,
+    "keepalives_idle": 5,
+    "keepalives_interval": 1,
+}
+
+
+class Connection(psycopg.Connection[Any]):
+    def __del__(self, *_: Any) -> None:
+        """Its `pgconn` is meant to outlive it, so psycopg need not warn that it was left open."""
+
+
+def parsed(address: object) -> dict[str, Any]:
+    """No error here quotes the address, as it may hold a password."""
+    if not isinstance(address, str) or not address.strip():
+        raise SetupError(
+            "Postgres takes a connection string, as in 'postgresql://user@host/database', "
+            "or a function that returns one"
+        )
+    with suppress(psycopg.Error, UnicodeError):
+        # SQLAlchemy's form of the URL names a driver too.
+        found = conninfo_to_dict(re.sub(r"^postgresql\+\w+:", "postgresql:", address.strip()))
+        if not any("@" in str(found.get(part)) for part in ("host", "port", "dbname")):
+            return found
+    raise SetupError(
+        "the connection string is malformed. In a URL, a password's @ / ? # and % must be "
+        "percent-encoded, as urllib.parse.quote(password, safe='') does"
+    )
+
+
+def connect(address: object) -> Connection:
+    settings = _DEFAULTS | parsed(address)
+    try:
+        return Connection.connect(autocommit=True, prepare_threshold=None, **settings)
+    except psycopg.Error as error:
+        raise StoreError(f"cannot connect to PostgreSQL: {' '.join(str(error).split())}") from None
+
+
+def require_schema(connection: Connection, name: str) -> int:
+    """Make or upgrade it if need be. Returns the version that was there, or 0."""
+    try:
+        if (found := _version(connection, name)) >= schema.VERSION:
+            return found
+        connection.isolation_level = psycopg.IsolationLevel.READ_COMMITTED
+        with connection.transaction():
+            # Many functions can start at once. All but the first find that the work is done.
+            connection.execute("SELECT pg_advisory_xact_lock(hashtextextended(%s, 0))", [name])
+            if (found := _version(connection, name)) < schema.VERSION:
+                connection.execute(schema.script(name).encode())
+        return found
+    except errors.InsufficientPrivilege:
+        option = "" if name == "onceward" else f" --schema {name}"
+        raise SetupError(
+            f"the database lacks version {schema.VERSION} of the schema {name!r}, and this role "
+            f"may not make it. Run `onceward migrate{option}` as a role that may"
+        ) from None
+    except psycopg.Error as error:
+        raise faults.store_error(error) from error
+
+
+def _version(connection: Connection, name: str) -> int:
+    with suppress(errors.UndefinedTable), connection.transaction():
+        query = f"SELECT coalesce(max(version), 0) FROM {schema.quoted(name)}.version"
+        return int(connection.execute(query.encode()).fetchall()[0][0])
+    return 0

@@ -1,0 +1,139 @@
+"""SQLAlchemy sessions on a run's connection. This is imported when a handler first asks for one.
+
+Whatever SQLAlchemy takes for a transaction is a savepoint here. All savepoints go through the run's
+script, so they cost no round trip, and stay in step with those of `tx.savepoint()`.
+"""
+
+from __future__ import annotations
+
+import weakref
+from contextlib import suppress
+from contextvars import ContextVar
+from functools import cache
+from typing import Any
+
+from sqlalchemy import Engine, NullPool, create_engine
+from sqlalchemy.dialects import registry
+from sqlalchemy.dialects.postgresql.psycopg import PGDialect_psycopg, PGDialectAsync_psycopg
+from sqlalchemy.orm import Session
+
+from onceward._stores.postgres.lending import Lent
+from onceward.errors import Interrupt, UsageError
+
+_INTERRUPTED = "a statement of tx.session was cancelled, so the session has lost its transaction"
+_CLOSED = (
+    "the handler closed tx.session, as `with tx.session:` does, which would drop its changes. "
+    "Leave it open: it is flushed when the handler returns"
+)
+
+# An engine keeps compiled queries, so all sessions share one. This tells it whose turn it is.
+_asking: ContextVar[weakref.ref[Lent]] = ContextVar("asking")
+# For each connection that SQLAlchemy has taken, our names for its savepoints.
+_savepoints = weakref.WeakKeyDictionary[Any, dict[str, str]]()
+
+
+class _OnSavepoints:
+    """Each method is given the pool's wrapper of the connection, or else a `Connection`."""
+
+    def do_begin(self, pooled: Any) -> None:
+        self._begin(pooled, "")
+
+    def do_commit(self, pooled: Any) -> None:
+        self._end(pooled, "", keep=True)
+
+    def do_rollback(self, pooled: Any) -> None:
+        self._end(pooled, "", keep=False)
+
+    def do_savepoint(self, connection: Any, name: str) -> None:
+        self._begin(connection.connection, name)
+
+    def do_release_savepoint(self, connection: Any, name: str) -> None:
+        self._end(connection.connection, name, keep=True)
+
+    def do_rollback_to_savepoint(self, connection: Any, name: str) -> None:
+        self._end(connection.connection, name, keep=False)
+
+    def do_close(self, _: Any) -> None:
+        """The connection is not SQLAlchemy's to close."""
+
+    def do_terminate(self, connection: Any) -> None:
+        """A statement was interrupted, and SQLAlchemy now takes all of its work for undone."""
+        lent = self.get_driver_connection(connection)  # type: ignore[attr-defined]
+        with suppress(UsageError, Interrupt):  # the run has ended either way
+            lent.refuse(_INTERRUPTED)
+
+    def _begin(self, pooled: Any, name: str) -> None:
+        _savepoints.setdefault(pooled, {})[name] = pooled.driver_connection.script.savepoint()
+
+    def _end(self, pooled: Any, name: str, *, keep: bool) -> None:
+        # SQLAlchemy also rolls back where it has begun nothing, as after its first connection.
+        if pooled in _savepoints and (savepoint := _savepoints[pooled].pop(name, None)):
+            script = pooled.driver_connection.script
+            (script.release if keep else script.roll_back)(savepoint)
+
+
+class Dialect(_OnSavepoints, PGDialect_psycopg):  # type: ignore[misc]
+    supports_statement_cache = True
+
+
+class AsyncDialect(_OnSavepoints, PGDialectAsync_psycopg):  # type: ignore[misc]
+    supports_statement_cache = True
+
+    @classmethod
+    def get_async_dialect_cls(cls, url: Any) -> type[AsyncDialect]:
+        return cls
+
+
+registry.register("postgresql.onceward", __name__, "Dialect")
+registry.register("postgresql.onceward_async", __name__, "AsyncDialect")
+
+
+def _connection() -> Any:
+    return _asking.get()()
+
+
+async def _async_connection() -> Any:
+    return _connection()
+
+
+@cache
+def _engine(*, is_async: bool) -> Engine:
+    # SQLAlchemy would look hstore's type up once, and it can differ between databases.
+    options: dict[str, Any] = {"poolclass": NullPool, "use_native_hstore": False}
+    if not is_async:
+        return create_engine("postgresql+onceward://", creator=_connection, **options)
+    from sqlalchemy.ext.asyncio import create_async_engine
+
+    url = "postgresql+onceward_async://"
+    return create_async_engine(url, async_creator=_async_connection, **options).sync_engine
+
+
+class LentSession(Session):
+    def __init__(self, *, lent: Lent, is_async: bool, **options: Any) -> None:
+        options |= {"bind": _engine(is_async=is_async), "expire_on_commit": False}
+        super().__init__(**options)
+        self.lent = lent
+
+    def get_bind(self, *args: Any, **kwargs: Any) -> Any:
+        _asking.set(weakref.ref(self.lent))
+        return super().get_bind(*args, **kwargs)
+
+    def close(self) -> None:
+        self.lent.refuse(_CLOSED)
+
+    reset = invalidate = close
+
+
+def session_on(lent: Lent, *, is_async: bool) -> tuple[Any, Session]:
+    """The handler's session, and the plain one behind it."""
+    if not is_async:
+        return (session := LentSession(lent=lent, is_async=False)), session
+    from sqlalchemy.ext.asyncio import AsyncSession
+
+    outer = AsyncSession(sync_session_class=LentSession, lent=lent, is_async=True)
+    return outer, outer.sync_session
+
+
+def dispose(session: Session) -> None:
+    """It does no I/O, so it needs no event loop."""
+    Session.close(session)

@@ -1,0 +1,169 @@
+"""A process's connections, and the small transactions in which records are read and written."""
+
+from __future__ import annotations
+
+import os
+import random
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+
+from psycopg.pq import TransactionStatus
+from psycopg.pq.abc import PGresult
+
+from onceward._aws import sdk
+from onceward._concurrency import jobs, pauses
+from onceward._stores.postgres import connecting, faults, schema
+from onceward._stores.postgres.faults import Kind
+from onceward._stores.postgres.wire import Command, Line, Request, milliseconds
+from onceward.errors import OncewardError, StoreError
+
+# Local tools set this, so that a test never reaches the database that its code names.
+LOCAL = "ONCEWARD_LOCAL_DATABASE"
+
+_BEGIN: Command = (b"BEGIN ISOLATION LEVEL READ COMMITTED", None)
+
+
+@dataclass
+class _Kept:
+    idle: list[Line] = field(default_factory=list)
+    has_schema: bool = False
+
+
+class Pool:
+    """Any thread may use it. Each method ends by the deadline of `jobs`."""
+
+    def __init__(self, source: str | Callable[[], str], schema_name: str) -> None:
+        self._source, self._schema_name = source, schema_name
+        self.schema = schema.quoted(schema_name)
+        self._settings = (
+            f"SELECT {self.schema}.limit_time($1, $1), {self.schema}.set_commit(true)".encode()
+        )
+        self._reserved: Line | None = None
+        self._reservations: set[object] = set()
+        self._reserved_lock = threading.Lock()  # held by whichever thread is using that line
+
+    @property
+    def _kept(self) -> _Kept:
+        by_database = sdk.cache.setdefault("postgres", {})
+        return by_database.setdefault((self, os.environ.get(LOCAL)), _Kept())  # type: ignore[no-any-return]
+
+    def take(self) -> Line:
+        """Raises StoreError or SetupError."""
+        with suppress(IndexError):
+            while True:
+                (line := self._kept.idle.pop()).poll()
+                if line.is_alive:
+                    return line
+        try:
+            return jobs.run(self._connect)  # on a thread, as the user's function may hang
+        except jobs.OutOfTime:
+            raise StoreError("cannot connect to PostgreSQL: no reply came in time") from None
+        except OncewardError:
+            raise
+        except Exception as error:
+            problem = f"the function that gives the connection string raised {type(error).__name__}"
+            raise StoreError(problem) from error
+
+    def _connect(self) -> Line:
+        source, kept = os.environ.get(LOCAL) or self._source, self._kept
+        connection = connecting.connect(source() if callable(source) else source)
+        if not kept.has_schema:
+            connecting.require_schema(connection, self._schema_name)
+            kept.has_schema = True
+        return Line(connection.pgconn)
+
+    def give_back(self, line: Line) -> None:
+        is_idle = not line.is_busy and line.pgconn.transaction_status == TransactionStatus.IDLE
+        if is_idle and line.is_alive:
+            self._kept.idle.append(line)
+        else:
+            line.close()
+
+    def forget(self) -> None:
+        """One connection has failed. The others probably lead to the same server."""
+        kept = self._kept
+        kept.idle, kept.has_schema = [], False
+
+    def transact(self, command: Command) -> PGresult:
+        """Run a command that is safe to repeat, and commit it durably. Raises as `take` does."""
+        for tries in range(pauses.TRIES):
+            jobs.pause(pauses.retry_pause(tries - 1, random.random()) if tries > 1 else 0)
+            try:
+                request = self._transact(command)
+            except StoreError as error:
+                failure: OncewardError = error
+            else:
+                if request.error is None and not request.warned:
+                    assert request.rows is not None
+                    return request.rows
+                failure = StoreError("PostgreSQL did not confirm that a commit is durable")
+                if request.error is not None:
+                    failure = faults.store_error(request.error)
+                    if faults.kind_of(request.error) is not Kind.CONFLICT:
+                        self.forget()
+            if jobs.time_left() <= 0:
+                break
+        raise failure
+
+    def _transact(self, command: Command) -> Request:
+        by = time.monotonic() + jobs.time_left()
+        commands = [(self._settings, [b"%d" % milliseconds(by)]), command]
+        if self._reserved is not None:
+            with self._using_reserved():
+                if (line := self._reserved) is not None:
+                    line.drive(line.exchange(request := Request(commands, b"COMMIT AND CHAIN"), by))
+                    if request.error is not None:
+                        line.close()
+                        self._reserved = None
+                    return request
+        line = self.take()
+        line.drive(line.exchange(request := Request([_BEGIN, *commands], b"COMMIT"), by))
+        if request.error is None:
+            self.give_back(line)
+        return request
+
+    def reserve(self, holder: object) -> None:
+        """Set a connection aside for records, until `release`. Raises as `take` does.
+
+        A run that makes a call needs a second connection while its transaction is open. Behind a
+        pooler, the open transactions could be holding every one that there is. So the line stays
+        inside a transaction, which keeps the pooler from giving its place to another client.
+        """
+        with self._using_reserved():
+            if self._reserved is None:
+                line = self.take()
+                by = time.monotonic() + jobs.time_left()
+                line.drive(line.exchange(request := Request([_BEGIN]), by))
+                if request.error is not None:
+                    raise faults.store_error(request.error)
+                self._reserved = line
+            self._reservations.add(holder)
+
+    def release(self, holder: object) -> None:
+        self._reservations.discard(holder)
+        if self._reserved is None or self._reservations:
+            return
+        with suppress(StoreError), self._using_reserved():
+            if (line := self._reserved) is not None and not self._reservations:
+                self._reserved, by = None, time.monotonic() + jobs.time_left()
+                line.drive(line.exchange(Request([(b"ROLLBACK", None)]), by))
+                self.give_back(line)
+
+    @contextmanager
+    def _using_reserved(self) -> Iterator[None]:
+        if not self._reserved_lock.acquire(timeout=min(max(jobs.time_left(), 0), 86400)):
+            raise StoreError("no connection to PostgreSQL came free in time")
+        try:
+            yield
+        finally:
+            self._reserved_lock.release()
+
+
+def migrate(address: str, schema_name: str) -> int:
+    """Returns the version that was there before, or 0."""
+    schema.quoted(schema_name)
+    with connecting.connect(address) as connection:
+        return connecting.require_schema(connection, schema_name)

@@ -1,0 +1,95 @@
+"""`tx.savepoint()`, as a savepoint in the database, and in the session if there is one."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import TYPE_CHECKING, NamedTuple
+
+from onceward._core.boundary.gate import Gate
+from onceward._core.boundary.scopes import Block, Scopes, innermost_open
+from onceward._stores.postgres.script import Script
+from onceward._stores.postgres.work import CAUGHT
+
+if TYPE_CHECKING:
+    from sqlalchemy.orm import Session
+
+
+class _Open(NamedTuple):
+    block: Block
+    in_session: ExitStack
+    can_flush: bool  # a plain `with` in an async handler cannot
+
+
+class SqlScopes(Scopes):
+    def __init__(self, gate: Gate, script: Script) -> None:
+        super().__init__(gate)
+        self._script = script
+        self._blocks: list[_Open] = []
+        self._any_effect = False
+        self.session: Session | None = None
+
+    @property
+    def has_effects(self) -> bool:
+        return self._any_effect
+
+    def for_statement(self) -> Block | None:
+        """The block that a statement from here belongs to, or None if that was rolled back."""
+        if (block := self.here()).dropped:
+            return None
+        if not all(block.is_within(each.block) or each.block.dropped for each in self._blocks):
+            self._gate.misuse(
+                "a task or thread used the database while another was inside a savepoint. A "
+                "transaction's statements run in one line, so a rollback would take both: let "
+                "nothing else use tx until the savepoint has ended"
+            )
+        return innermost_open(block)
+
+    def note_effect(self, block: Block) -> None:
+        self._any_effect = True
+        self._note_effect(block)
+
+    def note_decline(self, block: Block, error: Exception) -> None:
+        self._note_decline(block, error)
+
+    def add_session(self, session: Session) -> None:
+        self.session = session
+        for each in self._blocks:
+            self._nest_session(each)
+
+    def _nest_session(self, each: _Open) -> None:
+        if self.session is None or each.block.dropped:
+            return
+        if not each.can_flush:
+            self._gate.misuse(
+                "with tx.session, an async handler writes `async with tx.savepoint():`"
+            )
+        each.in_session.enter_context(self.session.begin_nested())
+
+    @contextmanager
+    def block(self, *, can_flush: bool) -> Iterator[None]:
+        if self.session is not None and can_flush:
+            self.session.flush()  # what was added before the savepoint is no part of it
+        with self.savepoint():
+            with self._gate.staging:
+                self.for_statement()
+                each, name = _Open(self.here(), ExitStack(), can_flush), self._script.savepoint()
+                self._blocks.append(each)
+            keep = False
+            try:
+                with each.in_session:
+                    self._nest_session(each)
+                    yield
+                    self.require_sound_session()
+                keep = True
+            finally:
+                with self._gate.staging:
+                    self._blocks.remove(each)
+                    # If a savepoint around it was rolled back, its statements have gone already.
+                    keep |= each.block.dropped
+                    (self._script.release if keep else self._script.roll_back)(name)
+
+    def require_sound_session(self) -> None:
+        """After a flush has failed, SQLAlchemy has rolled back earlier statements too."""
+        if self.session is not None and not self.session.is_active:
+            self._gate.misuse(CAUGHT)

@@ -1,0 +1,69 @@
+"""What a run has yet to send: staged statements, and the savepoints between them."""
+
+from __future__ import annotations
+
+import itertools
+from typing import Any
+
+Job = dict[str, Any]  # the argument of `run`, in schema.sql
+
+
+class Script:
+    def __init__(self) -> None:
+        self.unsent: list[dict[str, Any] | str] = []  # steps, and commands for savepoints
+        self._numbers = itertools.count(1)
+        self._savepoints: dict[str, bool] = {}  # the server's, in order. False if no longer wanted.
+
+    def savepoint(self) -> str:
+        name = f"onceward_{next(self._numbers)}"
+        self._make(name)
+        return name
+
+    def _make(self, name: str) -> None:
+        self._savepoints[name] = True
+        self.unsent.append(f"SAVEPOINT {name}")
+
+    def release(self, name: str) -> None:
+        """The server would also release those made after it. So it waits for them to end.
+
+        Savepoints need not be nested: a session's lasts from its first use until it commits.
+        """
+        self._savepoints[name] = False
+        while self._savepoints and not self._savepoints[last := next(reversed(self._savepoints))]:
+            del self._savepoints[last]
+            commands = (n for n in reversed(range(len(self.unsent))) if type(self.unsent[n]) is str)
+            latest = next(commands, None)
+            if latest is not None and self.unsent[latest] == f"SAVEPOINT {last}":
+                del self.unsent[latest]  # the server need never hear of it
+            else:
+                self.unsent.append(f"RELEASE {last}")
+
+    def roll_back(self, name: str) -> None:
+        """Statements before this are still sent, since a refusal of one would change the run."""
+        self.unsent.append(f"ROLLBACK TO {name}")
+        later = []
+        while next(reversed(self._savepoints)) != name:
+            later.append(self._savepoints.popitem())
+        self.release(name)
+        for other, is_wanted in reversed(later):
+            if is_wanted:
+                self._make(other)
+
+    def take(self, opening: Job | None, closing: Job | None) -> list[Job | str]:
+        """All that is unsent, in as few parts as can be."""
+        parts: list[Job | str] = [{"open": opening}] if opening else []
+
+        def job() -> Job:
+            if not parts or isinstance(parts[-1], str):
+                parts.append({})
+            return parts[-1]  # type: ignore[return-value]
+
+        for entry in self.unsent:
+            if isinstance(entry, str):
+                parts.append(entry)
+            else:
+                job().setdefault("steps", []).append(entry)
+        if closing:
+            job().update(closing)
+        self.unsent = []
+        return parts

@@ -1,0 +1,49 @@
+"""What the runs of one invocation share."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from onceward._core.store import Batch
+from onceward._stores.postgres.pool import Pool
+from onceward._stores.postgres.records import SqlRecords
+from onceward._stores.postgres.wire import Line, milliseconds
+
+
+@dataclass
+class Shared:
+    batch: Batch
+    pool: Pool
+    records: SqlRecords
+    isolation: str
+    flush: str
+    room: int  # how many handlers may run at once. It shrinks if connections run short.
+    line: Line | None = None  # for the runs on the core's own thread, which follow each other on it
+    has_calls: bool = False  # a handler has come to a call
+
+    def __post_init__(self) -> None:
+        # The rest of the time is for reading the receipts of whatever has had no reply.
+        self.replies_by = (self.batch.pace.run_by + self.batch.commit_by) / 2
+        self.begin = f"BEGIN ISOLATION LEVEL {self.isolation.upper()}".encode()
+        self.limit_time = f"SELECT {self.pool.schema}.limit_time($1, $2)".encode()
+        self.run = f"SELECT {self.pool.schema}.run($1)".encode()
+
+    def take_line(self, *, inline: bool) -> Line:
+        if not inline:
+            return self.pool.take()
+        if self.line is None or not self.line.is_alive:
+            self.await_line()
+            self.line = self.pool.take()
+        return self.line
+
+    def await_line(self) -> None:
+        """Wait for the replies to the commits that the core's thread has sent."""
+        if (line := self.line) is not None:
+            self.line = None
+            line.wait(self.replies_by)
+            self.pool.give_back(line)
+
+    @property
+    def lock_ms(self) -> int:
+        """How long to wait for a lock, if every task of the window had to wait as long."""
+        return max(milliseconds(self.batch.pace.run_by) // (2 * len(self.batch.tasks) or 1), 100)

@@ -1,0 +1,77 @@
+"""Turns what `tx.stage` is given into one piece of SQL.
+
+Only PL/pgSQL can check a number of rows without a round trip, and it takes no parameters of unknown
+type. So psycopg quotes the values, which is safe as long as each stands where a value can.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
+from typing import Any
+
+from psycopg import sql
+from psycopg.adapt import Transformer
+
+from onceward.errors import UsageError
+
+Query = str | bytes | sql.Composable
+Params = Sequence[Any] | Mapping[str, Any]
+
+_PLACEHOLDER = re.compile(r"%(?:(%)|(?:\(([^()]+)\))?s|(.?))", re.DOTALL)
+# Where a quoted value would not be a value. A block comment is taken to reach the last `*/`, as
+# comments can be nested.
+_QUOTED = re.compile(
+    r"""(?<![\w$])[eE]'(?:[^'\\]|\\.|'')*'?  |  '[^']*'?  |  "[^"]*"?  |  --[^\n\r]*
+    |  /\*(?:(?!/\*).)*?\*/  |  /\*.*\*/
+    |  (?<![\w$])(\$(?:[^\W\d]\w*)?\$).*?(?:\1|\Z)""",
+    re.DOTALL | re.VERBOSE,
+)
+
+
+def _text_of(query: Query) -> str:
+    if isinstance(query, sql.Composable):
+        return query.as_string()
+    if not isinstance(query, str | bytes):
+        raise UsageError("tx.stage takes SQL as text, or as made with psycopg.sql")
+    return query if isinstance(query, str) else query.decode()
+
+
+def rendered(query: Query, params: Params | None, rows: int | None) -> str:
+    text = _text_of(query)
+    if rows is not None and (type(rows) is not int or rows < 0):
+        raise UsageError("rows= takes the number of rows that the statement must change")
+    if rows is not None and ";" in text and ";" in _QUOTED.sub(" ", text).rstrip("; \t\r\n"):
+        raise UsageError("rows= is for one statement: stage each by itself")
+    if params is None:
+        return _sendable(text)
+    names, quote = _placeholders(text), Transformer().as_literal
+    if isinstance(params, Mapping) and all(name in params for name in names):
+        return _sendable(text % {name: quote(params[name]).decode() for name in names})
+    is_list = isinstance(params, Sequence) and not isinstance(params, str | bytes)
+    if is_list and len(params) == len(names) and not any(names):
+        return _sendable(text % tuple(quote(value).decode() for value in params))
+    raise UsageError(
+        "tx.stage takes a list with a value for each %s, or a dict with one for each %(name)s"
+    )
+
+
+def _sendable(text: str) -> str:
+    """Checked here so that the error is raised at the handler's line, as psycopg's would be."""
+    if b"\0" in text.encode():
+        raise UsageError("SQL cannot hold a NUL character")
+    return text
+
+
+@lru_cache(maxsize=256)
+def _placeholders(text: str) -> tuple[str, ...]:
+    """Their names, where that of `%s` is empty."""
+    found = [match for match in _PLACEHOLDER.finditer(text) if not match[1]]
+    if any(match[3] is not None for match in found):
+        raise UsageError("a placeholder is %s or %(name)s, and a percent sign is written %%")
+    if sum(not match[1] for match in _PLACEHOLDER.finditer(_QUOTED.sub(" ", text))) < len(found):
+        raise UsageError(
+            "a placeholder stands inside quotes or a comment: write %s with no quotes around it"
+        )
+    return tuple(match[2] or "" for match in found)

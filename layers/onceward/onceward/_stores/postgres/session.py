@@ -56,10 +56,9 @@ class SqlSession:
         self._receipts: dict[str, Record] = {}  # of this window, for other tasks with their keys
         self._has_run = False  # since the last `advance`
         self._flush_at: float | None = None
-        self._conflicts = 0
 
     def task(self, message: Delivery) -> Work:
-        return Work(message)
+        return Work(message, shared=self._shared)
 
     def admit(self, tasks: Iterable[Task]) -> None:
         if list(tasks):
@@ -122,9 +121,7 @@ class SqlSession:
             assert task.identity is not None
             self._commit(task, task.ending.effects | {"id": task.identity[0]})
             return True
-        kind = faults.kind_of(commit.error)
-        self._conflicts += kind is Kind.CONFLICT
-        if kind is Kind.OUTAGE:
+        if faults.kind_of(commit.error) is Kind.OUTAGE:
             self._settler.settle(task, Unknown(faults.store_error(commit.error)))
             self._shared.pool.forget()
         self._take_back(task, task.after_failure_of(commit))
@@ -199,7 +196,7 @@ class SqlSession:
     def close(self) -> dict[str, int]:
         if self._shared.line is not None:  # the invocation is ending with an exception
             self._shared.line.close()
-        return {"Conflicts": self._conflicts}
+        return {"Conflicts": self._shared.conflicts}
 
 
 def _has_certainly_failed(task: Work) -> bool:

@@ -20,6 +20,7 @@ class Shared:
     room: int  # how many handlers may run at once. It shrinks if connections run short.
     line: Line | None = None  # for the runs on the core's own thread, which follow each other on it
     has_calls: bool = False  # a handler has come to a call
+    conflicts: int = 0
 
     def __post_init__(self) -> None:
         # The rest of the time is for reading the receipts of whatever has had no reply.
@@ -45,5 +46,5 @@ class Shared:
 
     @property
     def lock_ms(self) -> int:
-        """How long to wait for a lock, if every task of the window had to wait as long."""
-        return max(milliseconds(self.batch.pace.run_by) // (2 * len(self.batch.tasks) or 1), 100)
+        """One wait for a lock. There is time for every task of the window to wait as long."""
+        return max(milliseconds(self.batch.pace.run_by) // (4 * len(self.batch.tasks) or 1), 100)

@@ -14,6 +14,7 @@ from onceward._core.stored.records import Record
 from onceward._core.tasks import Task
 from onceward._stores.postgres import faults
 from onceward._stores.postgres.faults import Kind
+from onceward._stores.postgres.shared import Shared
 from onceward._stores.postgres.wire import Request
 from onceward.errors import OncewardError, StoreError, UsageError
 
@@ -32,8 +33,9 @@ CAUGHT = (
 _MISUSES = {"25P02": CAUGHT, "34000": ENDED, "3B001": ENDED}  # the last two: our cursor, savepoint
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(slots=True, eq=False, kw_only=True)
 class Work(Task):
+    shared: Shared
     is_read: bool = False  # `stored` is recent enough to run on
     stored: Record | None = None  # under its receipt's id. If that is a receipt, it is durable.
     after: Work | None = None  # the unfinished task before it in its group
@@ -46,7 +48,7 @@ class Work(Task):
     reruns: int = 0
     conflicts: int = 0
     outages: int = 0
-    lock_waits: int = 0
+    waits_until: float = 0  # for locks, once it has met one
 
     def after_failure_of(self, request: Request) -> Again | Failed:
         """One of our own requests has failed, so the run cannot commit."""
@@ -72,6 +74,7 @@ class Work(Task):
     def after_trouble(self, error: psycopg.Error, *, counts: bool = True) -> Again | Failed | None:
         """None unless the error is one that no handler may catch."""
         if (kind := faults.kind_of(error)) is Kind.CONFLICT:
+            self.shared.conflicts += 1
             return self._after_conflict(error)
         if kind is not Kind.OUTAGE:
             return None
@@ -90,11 +93,12 @@ class Work(Task):
         return Again()
 
     def _after_lock_wait(self, error: psycopg.Error) -> Again | Failed:
-        """The first wait is short, so that others can go on. The second comes after theirs."""
-        self.lock_waits += 1
+        """Each wait is short, so that others can go on. Together they get half of the time left."""
+        now = time.monotonic()
+        self.waits_until = self.waits_until or (now + self.shared.batch.pace.run_by) / 2
         self.setback = StoreError("it waited too long for a lock that another transaction holds")
         self.setback.__cause__ = error
-        return Again() if self.lock_waits < 2 else Failed(self.setback)
+        return Again() if now < self.waits_until else Failed(self.setback)
 
     def _after_refusal(self, place: int, error: psycopg.Error) -> Again | Failed:
         self.refusals = {before: found for before, found in self.refusals.items() if before < place}

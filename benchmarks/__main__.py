@@ -14,8 +14,9 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 
@@ -27,11 +28,17 @@ from benchmarks.loopback import certify, serving
 from benchmarks.model import Json
 from benchmarks.provider import Provider
 from benchmarks.runtime import PAGES, RESULTS
+from benchmarks.sql import contest
+from benchmarks.sql import report as sql_report
+from benchmarks.sql import throughput as sql_throughput
+from benchmarks.sql.remote import remote
 from benchmarks.worker import Bench
 from benchmarks.workloads import CALL_SECONDS, HANDLERS, OURS, THREADED, WORKLOADS
+from onceward.local.names import StackError
+from onceward.local.postgres import programs
 
 PER_ITEM = {"speed": 1.0, "halved": 0.5, "doubled": 2.0}
-DEFAULT = ["speed", "first", "cold", "tools"]
+DEFAULT = ["speed", "first", "cold", "tools", "postgres"]
 
 
 def parse() -> argparse.Namespace:
@@ -41,12 +48,13 @@ def parse() -> argparse.Namespace:
         "-s",
         "--sections",
         nargs="+",
-        choices=[*DEFAULT, *shapes.SECTIONS, "features", "halved", "doubled"],
+        choices=[*DEFAULT, *shapes.SECTIONS, "receipts", "features", "halved", "doubled"],
         help=f"default: {' '.join(DEFAULT)}, or only speed when workloads or contenders are "
-        "chosen. halved and doubled repeat speed with the model's time for each item changed",
+        "chosen. halved and doubled repeat speed with the model's time for each item changed. "
+        "receipts compares a full table of PostgreSQL receipts with an empty one",
     )
     add("-w", "--workloads", nargs="+", choices=list(WORKLOADS))
-    add("-c", "--contenders", nargs="+", choices=[*HANDLERS, "threaded"])
+    add("-c", "--contenders", nargs="+", choices=[*(HANDLERS | contest.CONTENDERS), "threaded"])
     add("--quick", action="store_true", help="one turn each, and no batch over 1,000")
     add("--live", action="store_true", help="wait for the emulator on every request")
     add("--profile", action="store_true", help="show where Onceward's CPU goes in each workload")
@@ -58,17 +66,32 @@ def parse() -> argparse.Namespace:
         parser.error("--write-docs takes whole sections only, at full length")
     options.partial = bool(chosen or options.quick)
     options.sections = options.sections or (["speed"] if chosen else DEFAULT)
-    wanted = set(options.contenders or (OURS if options.profile else HANDLERS))
+    if options.profile and options.sections not in (DEFAULT, ["speed"], ["postgres"]):
+        parser.error("--profile takes one section: speed or postgres")
+    wanted = set(options.contenders or (OURS | contest.OURS if options.profile else ()))
     wanted |= set(THREADED) if "threaded" in wanted else set()
-    options.entries = {
-        name: entered
-        for name in options.workloads or WORKLOADS
-        if (entered := [each for each in WORKLOADS[name].contenders if each in wanted])
-    }
-    if not options.entries:
-        known = (f"{name}: {' '.join(WORKLOADS[name].contenders)}" for name in options.workloads)
-        parser.error(f"choose contenders that run these workloads. {'; '.join(known)}")
+    on_dynamodb = {name: workload.contenders for name, workload in WORKLOADS.items()}
+    options.entries = _entries(on_dynamodb, options.workloads, wanted)
+    options.sql_entries = _entries(contest.ENTRIES, options.workloads, wanted)
+    for sections, entries, offered in (
+        (PER_ITEM, options.entries, on_dynamodb),
+        (["postgres"], options.sql_entries, contest.ENTRIES),
+    ):
+        if not entries and set(sections) & set(options.sections):
+            known = "\n".join(f"  {name}: {' '.join(each)}" for name, each in offered.items())
+            parser.error(f"these sections have only these workloads and contenders:\n{known}")
     return options
+
+
+def _entries(
+    offered: dict[str, list[str]], workloads: list[str] | None, wanted: set[str]
+) -> dict[str, list[str]]:
+    """Each chosen workload's chosen contenders. To choose none is to choose all."""
+    return {
+        name: entered
+        for name in workloads or offered
+        if (entered := [each for each in offered.get(name, ()) if each in wanted or not wanted])
+    }
 
 
 def machine() -> str:
@@ -84,6 +107,23 @@ def note(text: str) -> None:
     print(time.strftime("%H:%M:%S"), text, file=sys.stderr, flush=True)
 
 
+def measure_postgres(
+    bench: Bench, section: str, options: argparse.Namespace
+) -> Iterator[list[Json]]:
+    try:
+        programs.find()
+    except StackError as error:
+        note(f"{section}: skipped, as {error}")
+        return
+    with remote(bench.core) as server:
+        if section == "receipts":
+            note("receipts: filling the table, which takes a minute or two")
+            yield sql_throughput.full_and_empty(bench, server)
+        for name, contenders in options.sql_entries.items() if section == "postgres" else ():
+            note(f"postgres: {WORKLOADS[name].title}")
+            yield sql_throughput.measure(bench, server, name, contenders)
+
+
 def measure(bench: Bench, section: str, options: argparse.Namespace) -> Iterator[list[Json]]:
     bench.gateway.per_item = PER_ITEM.get(section, 1.0)
     if section in PER_ITEM:
@@ -93,6 +133,8 @@ def measure(bench: Bench, section: str, options: argparse.Namespace) -> Iterator
             if any(row["late_seconds"] > row["modelled_seconds"] / 20 for row in rows):
                 note("  late replies added over 5%, which spoils the ratios: is the machine idle?")
             yield rows
+    elif section in ("postgres", "receipts"):
+        yield from measure_postgres(bench, section, options)
     elif section == "first":
         note("first: the first batch of a new process")
         yield throughput.first_batch(bench)
@@ -126,17 +168,32 @@ def run(bench: Bench, options: argparse.Namespace) -> Json:
     return results
 
 
-def profile(bench: Bench, name: str, contender: str) -> None:
-    path = RESULTS / f"{name}-{contender}.prof"
-    (row,) = throughput.measure(bench, name, [contender], path)
-    messages = row["messages"] // WORKLOADS[name].invocations
-    print(f"{name}, {contender}: CPU of all threads for {messages} messages, slowed by profiling")
-    stats = pstats.Stats(str(path)).strip_dirs()
-    stats.sort_stats("cumulative").print_stats(60).sort_stats("tottime").print_stats(25)
+def profile(bench: Bench, options: argparse.Namespace) -> None:
+    if options.sections == ["postgres"]:
+        with remote(bench.core) as server:
+            _profile(options.sql_entries, partial(sql_throughput.measure, bench, server))
+    else:
+        _profile(options.entries, partial(throughput.measure, bench))
+
+
+def _profile(
+    entries: dict[str, list[str]], measure: Callable[[str, list[str], Path], list[Json]]
+) -> None:
+    for name, contenders in entries.items():
+        for contender in contenders:
+            path = RESULTS / f"{name}-{contender}.prof"
+            (row,) = measure(name, [contender], path)
+            messages = row["messages"] // WORKLOADS[name].invocations
+            print(
+                f"{name}, {contender}: CPU of all threads for {messages} messages, "
+                "slowed by profiling"
+            )
+            stats = pstats.Stats(str(path)).strip_dirs()
+            stats.sort_stats("cumulative").print_stats(60).sort_stats("tottime").print_stats(25)
 
 
 def publish(results: Json, write_docs: bool) -> None:
-    blocks = report.tables(results)
+    blocks = report.tables(results) | sql_report.tables(results)
     for name, block in (blocks | goals.tables(results)).items():
         print(f"\n### {name}\n\n{block}")
     if not write_docs:
@@ -176,9 +233,7 @@ def main() -> None:
     gc.disable()  # A collection here would hold up the model's replies.
     with set_up(core, options) as bench:
         if options.profile:
-            for name, contenders in options.entries.items():
-                for contender in contenders:
-                    profile(bench, name, contender)
+            profile(bench, options)
         else:
             publish(run(bench, options), options.write_docs)
 

@@ -13,6 +13,19 @@ from benchmarks.workloads import OPENING
 _ON_ACCOUNTS = ("transfers", "checkouts", "purchases")
 
 
+def compare(owner: str, kind: str, found: Json, expected: Json) -> None:
+    if wrong := [key for key in found | expected if found.get(key) != expected.get(key)]:
+        raise WrongResult(
+            f"{owner} left {len(wrong)} {kind} wrong, such as "
+            f"{found.get(wrong[0])} in place of {expected.get(wrong[0])}"
+        )
+
+
+def count_receipts(owner: str, found: int, expected: int) -> None:
+    if found != expected:
+        raise WrongResult(f"{owner} left {found} receipts in place of {expected}")
+
+
 class Books:
     """One contender's tables, and a one-at-a-time calculation of what they must end up holding."""
 
@@ -61,16 +74,12 @@ class Books:
                 accounts[message["source"]]["balance"] -= cents
                 accounts[message["target"]]["balance"] += cents
         for kind, expected in (("accounts", accounts), ("entries", entries)):
-            found = self._gateway.scan(f"{self._owner}-{kind}")
-            if wrong := [key for key in found | expected if found.get(key) != expected.get(key)]:
-                raise WrongResult(
-                    f"{self._owner} left {len(wrong)} {kind} wrong, such as "
-                    f"{found.get(wrong[0])} in place of {expected.get(wrong[0])}"
-                )
+            compare(self._owner, kind, self._gateway.scan(f"{self._owner}-{kind}"), expected)
+        count_receipts(self._owner, self.receipts(), len(unique))
+
+    def receipts(self) -> int:
         stored = self._gateway.scan(f"{self._owner}-idempotency")
-        receipts = sum(not key.startswith("onceward:") and "#call" not in key for key in stored)
-        if receipts != len(unique):
-            raise WrongResult(f"{self._owner} left {receipts} receipts in place of {len(unique)}")
+        return sum(not key.startswith("onceward:") and "#call" not in key for key in stored)
 
     def _audit_orders(self, unique: dict[str, Json]) -> None:
         """Any one of an account's new orders may be the one that is opened."""

@@ -46,11 +46,11 @@ def _contenders(rows: list[Json]) -> str:
     )
 
 
-def _at_least(title: str, measured: float, aim: float) -> Line:
+def at_least(title: str, measured: float, aim: float) -> Line:
     return [title, figure(measured), f"at least {aim}", "met" if measured >= aim else "**missed**"]
 
 
-def _at_most(title: str, measured: float, aim: float) -> Line:
+def at_most(title: str, measured: float, aim: float) -> Line:
     return [title, figure(measured), f"at most {aim}", "met" if measured <= aim else "**missed**"]
 
 
@@ -60,7 +60,7 @@ def _rates(rows: list[Json]) -> Iterator[Line]:
             for rival, aim in rivals.items():
                 if aim and ours in found and rival in found:
                     ratio = found[ours]["rate"] / found[rival]["rate"]
-                    yield _at_least(f"{label(name, ours)}: rate against {rival}", ratio, aim)
+                    yield at_least(f"{label(name, ours)}: rate against {rival}", ratio, aim)
 
 
 def _spending(rows: list[Json]) -> Iterator[Line]:
@@ -70,33 +70,33 @@ def _spending(rows: list[Json]) -> Iterator[Line]:
             continue
         if name == "transfers" and "threaded" in found:
             ratio = each(ours, "cpu_seconds") / each(found["threaded"], "cpu_seconds")
-            yield _at_most(f"{workload.title}: CPU against threaded", ratio, CPU_AGAINST_THREADED)
+            yield at_most(f"{workload.title}: CPU against threaded", ratio, CPU_AGAINST_THREADED)
         units, title = each(ours, "write_units"), f"{workload.title}: write units against"
         if workload.write_bound:
             ratio = units / workload.plain_write_units
-            yield _at_most(f"{title} one transaction a message", ratio, workload.write_bound)
+            yield at_most(f"{title} one transaction a message", ratio, workload.write_bound)
         elif name == "hot" and "usual" in found:
-            yield _at_most(f"{title} usual", units / each(found["usual"], "write_units"), 1)
+            yield at_most(f"{title} usual", units / each(found["usual"], "write_units"), 1)
 
 
 def _first(rows: list[Json]) -> Iterator[Line]:
     for row in rows:
         ratio = row["first"] / row["later"]
-        yield _at_most("CPU of the first batch against a later one", ratio, FIRST_AGAINST_LATER)
+        yield at_most("CPU of the first batch against a later one", ratio, FIRST_AGAINST_LATER)
 
 
 def _cold(rows: list[Json]) -> Iterator[Line]:
     if rows:
         ratio = rows[0]["total"] / rows[1]["total"]
-        yield _at_most("Start-up and first batch against usual", ratio, START_AGAINST_USUAL)
+        yield at_most("Start-up and first batch against usual", ratio, START_AGAINST_USUAL)
 
 
 def _scale(rows: list[Json]) -> Iterator[Line]:
     smallest = {row["title"]: row for row in reversed(rows)}
     for title, largest in {row["title"]: row for row in rows}.items():
         growth = each(largest, "cpu_seconds") / each(smallest[title], "cpu_seconds")
-        yield _at_most(f"{title}: growth of CPU a message", growth, CPU_GROWTH)
-        yield _at_most(f"{title}: peak MB", largest["peak_mb"], MEMORY_LIMIT_MB)
+        yield at_most(f"{title}: growth of CPU a message", growth, CPU_GROWTH)
+        yield at_most(f"{title}: peak MB", largest["peak_mb"], MEMORY_LIMIT_MB)
 
 
 _CHECKS = [

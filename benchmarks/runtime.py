@@ -8,6 +8,8 @@ import subprocess
 import sys
 import time
 import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from benchmarks.gateway import queue_arn
@@ -67,14 +69,21 @@ def enter(variables: dict[str, str], log: Path) -> None:
         os.dup2(file.fileno(), sys.stdout.fileno())
 
 
-def run_on(core: int, command: list[str], variables: dict[str, str]) -> str:
-    """A new process's output. It inherits this thread's core, so it is pinned from its start."""
+@contextmanager
+def pinned(core: int) -> Iterator[None]:
+    """Move this thread to one core."""
     before = os.sched_getaffinity(0)
     os.sched_setaffinity(0, {core})
     try:
-        return subprocess.check_output(command, env=variables, text=True)
+        yield
     finally:
         os.sched_setaffinity(0, before)
+
+
+def run_on(core: int, command: list[str], variables: dict[str, str]) -> str:
+    """A new process's output. It inherits this thread's core, so it is pinned from its start."""
+    with pinned(core):
+        return subprocess.check_output(command, env=variables, text=True)
 
 
 def record(body: str, queue: str = "messages") -> Json:

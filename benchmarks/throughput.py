@@ -15,7 +15,7 @@ from benchmarks.backlog import Trust
 from benchmarks.books import Books
 from benchmarks.gateway import Usage, WrongResult
 from benchmarks.model import Json
-from benchmarks.worker import Bench, Timing, Worker
+from benchmarks.worker import Bench, Timing, Worker, batches_a_second, run_together
 from benchmarks.workloads import (
     HANDLERS,
     OURS,
@@ -82,9 +82,7 @@ class Entrant:
         for length in [1] * self._length if len(self._workers) == 1 else [self._length]:
             timings = self._run(length)
             self.timings += timings
-            end = max(timing.started + timing.seconds for timing in timings)
-            start = min(timing.started for timing in timings)
-            self._rates.append(self._size * len(timings) / (end - start))
+            self._rates.append(self._size * batches_a_second(timings))
 
     def _run(self, length: int, warming: bool = False) -> list[Timing]:
         gateway, workload = self._bench.gateway, self._workload
@@ -97,9 +95,7 @@ class Entrant:
         gateway.usage = Usage() if warming else self._usage
         gateway.trust = Trust.NONE if warming or self._bench.live else workload.trust
         with self._workers[0].limited_to(1 if warming else workload.share):
-            for worker in self._workers:
-                worker.start()
-            timings = [timing for worker in self._workers for timing in worker.finish()]
+            timings = run_together(self._workers)
         gateway.trust = Trust.NONE
         gateway.catch_up()
         if any(timing.failed for timing in timings):

@@ -90,6 +90,18 @@ class Worker:
         self._process.kill()
 
 
+def run_together(workers: Sequence[Worker]) -> list[Timing]:
+    """Run the batches that each has loaded."""
+    for worker in workers:
+        worker.start()
+    return [timing for worker in workers for timing in worker.finish()]
+
+
+def batches_a_second(timings: Sequence[Timing]) -> float:
+    end = max(timing.started + timing.seconds for timing in timings)
+    return len(timings) / (end - min(timing.started for timing in timings))
+
+
 def _serve(
     pipe: Connection,
     name: str,

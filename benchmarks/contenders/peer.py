@@ -1,4 +1,4 @@
-"""What the two hand-written peers have in common: a client, their writes and their telemetry."""
+"""What the two hand-written peers have in common: a client and their writes."""
 
 import os
 import random
@@ -8,15 +8,12 @@ from itertools import count
 from typing import Any
 
 import boto3
-from aws_lambda_powertools import Logger, Metrics
 from botocore.config import Config
 from botocore.exceptions import ClientError
 
+from benchmarks.contenders.batches import THREADS, Json
 from benchmarks.contenders.business import Payment, Transfer, after_purchase, order_status
 
-Json = dict[str, Any]
-
-THREADS = int(os.environ.get("THREADS", 1))
 ACCOUNTS, ENTRIES = os.environ["ACCOUNTS_TABLE"], os.environ["ENTRIES_TABLE"]
 IDEMPOTENCY, ORDERS = os.environ["IDEMPOTENCY_TABLE"], os.environ["ORDERS_TABLE"]
 
@@ -24,7 +21,6 @@ dynamodb = boto3.client(
     "dynamodb",
     config=Config(parameter_validation=False, max_pool_connections=THREADS, tcp_keepalive=True),
 )
-logger, metrics = Logger(), Metrics(namespace="Benchmark")
 
 
 def move(transfer: Transfer) -> list[Json]:
@@ -123,13 +119,3 @@ def write(request: Callable[..., Any], **parameters: Any) -> dict[int, Json]:
                 raise
         time.sleep(random.uniform(0, min(0.01 * 2 ** min(attempt, 10), 0.5)))
     return {}
-
-
-def report(records: list[Json], failures: int) -> None:
-    """One log line and one metrics document for each batch, as Onceward writes."""
-    oldest = min(int(record["attributes"]["SentTimestamp"]) for record in records)
-    logger.info("batch", messages=len(records), failed=failures)
-    metrics.add_metric("Processed", "Count", len(records) - failures)
-    metrics.add_metric("Failed", "Count", failures)
-    metrics.add_metric("MessageAge", "Seconds", time.time() - oldest / 1000)
-    metrics.flush_metrics()

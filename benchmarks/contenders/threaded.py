@@ -3,47 +3,18 @@
 import hashlib
 import os
 import time
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any
-
-from pydantic import BaseModel
 
 from benchmarks.contenders import peer
+from benchmarks.contenders.batches import Json, on_threads
 from benchmarks.contenders.business import Payment, Transfer
 from benchmarks.contenders.payments import charge
-from benchmarks.contenders.peer import Json, dynamodb, write
-
-pool = ThreadPoolExecutor(peer.THREADS)
+from benchmarks.contenders.peer import dynamodb, write
 
 # botocore parses the CA bundle again for each new connection. The peer is spared that, as Onceward
 # is, so that a connection which it opens late does not count against it.
 _tls = dynamodb._endpoint.http_session._manager.connection_pool_kw["ssl_context"]
 _tls.load_verify_locations(os.environ["AWS_CA_BUNDLE"])
 _tls.load_verify_locations = lambda *paths: None
-
-
-def consumer(model: type[BaseModel], effect: Callable[..., None]) -> Callable[[Json, Any], Json]:
-    def run_group(records: list[Json]) -> list[Json]:
-        """Returns the records that failed: after the first, order holds the rest."""
-        for position, record in enumerate(records):
-            try:
-                effect(model.model_validate_json(record["body"]))
-            except Exception:
-                peer.logger.exception("failed", message_id=record["messageId"])
-                return records[position:]
-        return []
-
-    def handler(event: Json, context: Any) -> Json:
-        groups: dict[str, list[Json]] = {}
-        for record in event["Records"]:
-            group = record["attributes"].get("MessageGroupId", record["messageId"])
-            groups.setdefault(group, []).append(record)
-        failed = [record for rest in pool.map(run_group, groups.values()) for record in rest]
-        peer.report(event["Records"], len(failed))
-        return {"batchItemFailures": [{"itemIdentifier": r["messageId"]} for r in failed]}
-
-    return handler
 
 
 def commit(message: Transfer | Payment, *effects: Json) -> set[int]:
@@ -98,8 +69,8 @@ def order(payment: Payment) -> None:
             return
 
 
-orders = consumer(Payment, order)
-transfers = consumer(Transfer, post)
-checkouts = consumer(Transfer, check_out)
-inserts = consumer(Payment, insert)
-purchases = consumer(Payment, purchase)
+orders = on_threads(Payment, order)
+transfers = on_threads(Transfer, post)
+checkouts = on_threads(Transfer, check_out)
+inserts = on_threads(Payment, insert)
+purchases = on_threads(Payment, purchase)

@@ -20,8 +20,9 @@ from aws_lambda_powertools.utilities.idempotency import (
 from pydantic import BaseModel
 
 from benchmarks.contenders import peer
+from benchmarks.contenders.batches import Json, report
 from benchmarks.contenders.business import Payment, Transfer
-from benchmarks.contenders.peer import Json, dynamodb, write
+from benchmarks.contenders.peer import dynamodb, write
 
 
 def consumer(model: type[BaseModel], effect: Callable[..., None]) -> Callable[[Json, Any], Any]:
@@ -39,7 +40,7 @@ def consumer(model: type[BaseModel], effect: Callable[..., None]) -> Callable[[J
         config.register_lambda_context(context)
         ordered = event["Records"][0]["eventSourceARN"].endswith(".fifo")
         response = process_partial_response(event, handle, fifo if ordered else standard, context)
-        peer.report(event["Records"], len(response["batchItemFailures"]))
+        report(event["Records"], len(response["batchItemFailures"]))
         return response
 
     return handler

@@ -18,7 +18,7 @@ from benchmarks.model import Json
 from benchmarks.provider import Provider
 from benchmarks.soak import audit
 from benchmarks.soak.faults import FaultyGateway, FaultyProvider
-from benchmarks.soak.pollers import TIMEOUT, Poller, QueuePoller, StreamPoller
+from benchmarks.soak.pollers import TIMEOUT, Mapping, Poller, QueuePoller, StreamPoller, preload
 from benchmarks.soak.traffic import Traffic, generate
 
 LOG = runtime.RESULTS / "soak.log"
@@ -124,8 +124,10 @@ def run(options: argparse.Namespace) -> Json:
         serving(FaultyProvider(CALL_SECONDS)) as provider,
     ):
         url, rng = prepare(gateway, provider, traffic), random.Random(options.seed)
+        preload("benchmarks.soak.function")
+        mapping = Mapping("benchmarks.soak.function:CONSUMERS", [url])
         relay = StreamPoller(LOG, gateway.start_stream("idempotency"))
-        pollers = [QueuePoller(LOG, url, place) for place in range(options.workers)]
+        pollers = [QueuePoller(LOG, mapping, place) for place in range(options.workers)]
         soak = Soak(gateway, [*pollers, relay], relay, rng, started + 60 * options.minutes)
         try:
             drained = soak.drain(traffic.openings, 0) and soak.drain(traffic.bodies, options.kills)
@@ -186,13 +188,7 @@ def main() -> None:
     runtime.require_tools("soak")
     result = run(options)
     (runtime.RESULTS / "soak.json").write_text(json.dumps(result, indent=1))
-    rows = [[name[0].upper() + name[1:], f"{n:,}"] for name, n in result["figures"].items()]
-    print(report.table("Soak | Figure", rows), end="\n\n")
-    for promise, faults in result["checks"].items():
-        print(
-            f"FAILED  {promise} ({len(faults)}): {faults[:3]}" if faults else f"ok      {promise}"
-        )
-    if any(result["checks"].values()):
+    if not audit.show(result):
         sys.exit(f"The soak failed with seed {options.seed}. The functions' log is {LOG}.")
     summary = summarize(result["figures"])
     print(f"\n{summary}")

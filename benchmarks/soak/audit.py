@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from benchmarks import report
 from benchmarks.model import Json
 from benchmarks.soak.traffic import Traffic
 
@@ -26,35 +27,8 @@ class EndState:
 
 def audit(traffic: Traffic, end: EndState) -> dict[str, list[str]]:
     """Each promise, with the things that break it."""
-    opening = traffic.seeded | traffic.opened
     balances = {name: item["balance"] for name, item in end.accounts.items()}
-    # A repeat leaves no second row, but it shows in the balances.
-    owed = Counter(opening)
-    for key, sent in traffic.transfers.items():
-        if end.transfers.get(key, {}).get("status") == "posted":
-            owed[sent["source"]] -= sent["cents"]
-            owed[sent["target"]] += sent["cents"]
-    surplus = sum(balances.values()) - sum(opening.values())
-    dead, poison = Counter(end.dead_letters), Counter(traffic.poison)
-    return {
-        "Every transfer is recorded as sent, and no other": [
-            key
-            for key in traffic.transfers | end.transfers
-            if key not in traffic.transfers
-            or not traffic.transfers[key].items() <= end.transfers.get(key, {}).items()
-        ],
-        "Each was posted or declined as it had to be": [
-            key
-            for key, status in traffic.statuses.items()
-            if key in end.transfers and end.transfers[key]["status"] != status
-        ],
-        "Every balance counts each posted transfer once": [
-            f"{name} has {balances.get(name)}, not {owed.get(name)}"
-            for name in opening | balances
-            if balances.get(name) != owed.get(name)
-        ],
-        "Money is conserved": [f"{surplus:+} cents"] if surplus else [],
-        "No account is overdrawn": [name for name, cents in balances.items() if cents < 0],
+    return audit_ledger(traffic, balances, end.transfers, end.dead_letters) | {
         "Each has one receipt, holding its one event": _events_amiss(traffic, end, _stored(end)),
         "Each event is published under one id of its own, and no other event": [
             *_events_amiss(traffic, end, [body for _, body in set(end.published)]),
@@ -63,6 +37,41 @@ def audit(traffic: Traffic, end: EndState) -> dict[str, list[str]]:
         "Each posted checkout has its one charge, and every other is refunded once": (
             _charges_amiss(traffic, end)
         ),
+    }
+
+
+def audit_ledger(
+    traffic: Traffic, balances: dict[str, int], transfers: dict[str, Json], dead_letters: list[str]
+) -> dict[str, list[str]]:
+    """The promises that are the same on every store."""
+    opening = traffic.seeded | traffic.opened
+    # A repeat leaves no second row, but it shows in the balances.
+    owed = Counter(opening)
+    for key, sent in traffic.transfers.items():
+        if transfers.get(key, {}).get("status") == "posted":
+            owed[sent["source"]] -= sent["cents"]
+            owed[sent["target"]] += sent["cents"]
+    surplus = sum(balances.values()) - sum(opening.values())
+    dead, poison = Counter(dead_letters), Counter(traffic.poison)
+    return {
+        "Every transfer is recorded as sent, and no other": [
+            key
+            for key in traffic.transfers | transfers
+            if key not in traffic.transfers
+            or not traffic.transfers[key].items() <= transfers.get(key, {}).items()
+        ],
+        "Each was posted or declined as it had to be": [
+            key
+            for key, status in traffic.statuses.items()
+            if key in transfers and transfers[key]["status"] != status
+        ],
+        "Every balance counts each posted transfer once": [
+            f"{name} has {balances.get(name)}, not {owed.get(name)}"
+            for name in opening | balances
+            if balances.get(name) != owed.get(name)
+        ],
+        "Money is conserved": [f"{surplus:+} cents"] if surplus else [],
+        "No account is overdrawn": [name for name, cents in balances.items() if cents < 0],
         "No healthy message is dead-lettered": list(dead - poison),
         "Every poison message is": list(poison - dead),
     }
@@ -104,3 +113,14 @@ def growth(megabytes: Sequence[float]) -> float:
     quarter = max(len(megabytes) // 4, 1)
     early = megabytes[quarter : 2 * quarter] or megabytes
     return statistics.median(megabytes[-quarter:]) - statistics.median(early)
+
+
+def show(result: Json) -> bool:
+    """Print a soak's figures and checks. Returns whether it passed."""
+    rows = [[name[0].upper() + name[1:], f"{n:,}"] for name, n in result["figures"].items()]
+    print(report.table("Soak | Figure", rows), end="\n\n")
+    for promise, faults in result["checks"].items():
+        print(
+            f"FAILED  {promise} ({len(faults)}): {faults[:3]}" if faults else f"ok      {promise}"
+        )
+    return not any(result["checks"].values())

@@ -23,6 +23,10 @@ HURRY, LONGEST_WAIT = 15, 5
 ID_ATTRIBUTE = "onceward-id"
 
 
+def hurried(wait: int) -> int:
+    return min(math.ceil(wait / HURRY), LONGEST_WAIT) if wait > TIMEOUT + 2 else wait
+
+
 class FaultyProvider(Provider):
     def respond(self, headers: Headers, body: bytes) -> Reply | None:
         reply = super().respond(headers, body)
@@ -75,6 +79,5 @@ class FaultyGateway(Gateway):
 
     def change_visibility(self, request: Json) -> Reply:
         for entry in request["Entries"]:
-            if (wait := entry["VisibilityTimeout"]) > TIMEOUT + 2:
-                entry["VisibilityTimeout"] = min(math.ceil(wait / HURRY), LONGEST_WAIT)
+            entry["VisibilityTimeout"] = hurried(entry["VisibilityTimeout"])
         return self.emulate(SQS + "ChangeMessageVisibilityBatch", json.dumps(request).encode())

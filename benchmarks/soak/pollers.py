@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import multiprocessing
 import os
+import pkgutil
 import random
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from benchmarks import runtime
 from benchmarks.model import Json
@@ -20,7 +21,19 @@ BATCH_SIZES = (1, 10, 10, 30, 100)  # a batching window closes on batches of eve
 LOST_DELETES = 0.01
 
 _FORKS = multiprocessing.get_context("forkserver")
-_FORKS.set_forkserver_preload(["benchmarks.soak.function", __name__])
+
+
+class Mapping(NamedTuple):
+    """Which consumers poll which queues."""
+
+    consumers: str  # the name of their list
+    urls: Sequence[str]  # one is drawn for each batch
+    per_request: int = 10  # SQS's limit on the messages of one receive or delete
+
+
+def preload(module: str) -> None:
+    """Workers are forked from a process that has imported this, so a new one starts at once."""
+    _FORKS.set_forkserver_preload([module, __name__])
 
 
 class Poller:
@@ -49,9 +62,9 @@ class Poller:
 
 
 class QueuePoller(Poller):
-    def __init__(self, log: Path, url: str, place: int) -> None:
+    def __init__(self, log: Path, mapping: Mapping, place: int) -> None:
         self._outcomes = _FORKS.RawArray("q", len(Outcome))
-        super().__init__(log, _poll_queue, url, place, self._outcomes)
+        super().__init__(log, _poll_queue, mapping, place, self._outcomes)
 
     @property
     def outcomes(self) -> Counter[str]:
@@ -95,19 +108,19 @@ def _poll_stream(receives: Any, checkpoint: Any) -> None:
             time.sleep(0.1)
 
 
-def _poll_queue(receives: Any, url: str, place: int, outcomes: Any) -> None:
+def _poll_queue(receives: Any, mapping: Mapping, place: int, outcomes: Any) -> None:
     import boto3
-
-    from benchmarks.soak.function import CONSUMERS
 
     def count(results: Sequence[Result]) -> None:
         for result in results:
             outcomes[list(Outcome).index(result.outcome)] += 1
 
     watcher.set(count)
-    consumer, rng, sqs = CONSUMERS[place % len(CONSUMERS)], random.Random(), boto3.client("sqs")
+    consumers, step = pkgutil.resolve_name(mapping.consumers), mapping.per_request
+    consumer, rng, sqs = consumers[place % len(consumers)], random.Random(), boto3.client("sqs")
     while True:
-        records = _receive(sqs, url, rng.choice(BATCH_SIZES))
+        url, size = rng.choice(mapping.urls), rng.choice(BATCH_SIZES)
+        records = _receive(sqs, url, min(size, 10) if url.endswith(".fifo") else size, step)
         if not records:
             time.sleep(0.1)
             continue
@@ -120,17 +133,17 @@ def _poll_queue(receives: Any, url: str, place: int, outcomes: Any) -> None:
             for record in records
             if record["messageId"] not in failed
         ]
-        for start in range(0, len(done), 10):
+        for start in range(0, len(done), step):
             if rng.random() >= LOST_DELETES:
-                sqs.delete_message_batch(QueueUrl=url, Entries=done[start : start + 10])
+                sqs.delete_message_batch(QueueUrl=url, Entries=done[start : start + step])
 
 
-def _receive(sqs: Any, url: str, size: int) -> list[Json]:
+def _receive(sqs: Any, url: str, size: int, step: int) -> list[Json]:
     records: list[Json] = []
     while len(records) < size:
         reply = sqs.receive_message(
             QueueUrl=url,
-            MaxNumberOfMessages=min(size - len(records), 10),
+            MaxNumberOfMessages=min(size - len(records), step),
             MessageSystemAttributeNames=["All"],
         )
         if not reply.get("Messages"):

@@ -1,0 +1,1 @@
+"""The transfer on PostgreSQL, by each contender. Every transaction of theirs is serializable."""

@@ -1,0 +1,1 @@
+"""Onceward on PostgreSQL beside its peers, against a real server."""

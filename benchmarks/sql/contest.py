@@ -1,0 +1,65 @@
+"""Who runs each workload on PostgreSQL, and the goals."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+
+class Contender(NamedTuple):
+    family: str  # those of one family differ only in their connections
+    handler: str
+    receipts: str | None  # its table, or None if it keeps them in DynamoDB
+    connections: int = 1  # and threads, for each invocation
+    largest_batch: int = 100
+
+
+STYLES = ("stage", "connection", "session")
+OURS = {
+    name: Contender(name, f"ours:{name.replace('-', '_')}", "onceward.receipts")
+    for style in STYLES
+    for name in (style, f"{style}-batch")
+}
+# The slowest take one message after another, so a shorter batch has the same rate.
+CONTENDERS = {
+    **OURS,
+    **{f"inbox{n}": Contender("inbox", "inbox:plain", "inbox", n) for n in (1, 4, 16)},
+    **{f"orm{n}": Contender("orm", "inbox:mapped", "inbox", n) for n in (1, 4, 16)},
+    "usual": Contender("usual", "usual:transfers", None, largest_batch=25),
+    "dbos1": Contender("dbos", "workflows:transfers", "dbos.workflow_status", 1, 25),
+    "dbos16": Contender("dbos", "workflows:transfers", "dbos.workflow_status", 16),
+}
+
+
+class Goal(NamedTuple):
+    """How many times its peer's rate a style aims for. None is reported, and has no goal."""
+
+    workload: str
+    style: str
+    default: float | None = None  # against the peer on one connection
+    batch: float | None = None  # flush="batch", against the same
+    batch_against_best: float | None = None
+
+    @property
+    def peer(self) -> str:
+        return "orm" if self.style == "session" else "inbox"
+
+
+GOALS = [
+    Goal("transfers", "stage", 2, 20, 2.5),
+    Goal("hot", "stage", 2, None, 15),
+    Goal("transfers", "connection", 1.2, 2),
+    Goal("transfers", "session", 1, 1.3),
+    *(Goal("small", style) for style in STYLES),
+]
+RECEIPTS, SLOWER_WHEN_FULL = 10_000_000, 1.2
+
+
+def _entered(workload: str) -> list[str]:
+    goals = [goal for goal in GOALS if goal.workload == workload]
+    families = {name for goal in goals for name in (goal.style, f"{goal.style}-batch", goal.peer)}
+    rivals = [name for name, contender in CONTENDERS.items() if contender.family in families]
+    # DBOS is slow, so it runs only at its best: of 1, 4 and 16 threads, these were far ahead.
+    return [*rivals, "usual", "dbos1" if workload == "hot" else "dbos16"]
+
+
+ENTRIES = {goal.workload: _entered(goal.workload) for goal in GOALS}

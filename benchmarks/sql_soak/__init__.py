@@ -1,0 +1,1 @@
+"""A ledger on PostgreSQL, whose consumers and servers get killed, and an audit afterwards."""

@@ -7,7 +7,7 @@ import traceback
 
 import typer
 
-from onceward.cli import init, send, status
+from onceward.cli import init, migrate, send, status
 from onceward.cli.calls import commands as calls
 from onceward.cli.check.command import check
 from onceward.cli.common.output import CliError, note
@@ -38,6 +38,7 @@ outbox_app = typer.Typer(help="Send published messages again.", no_args_is_help=
 
 app.command()(init.init)
 app.command()(check)
+app.command()(migrate.migrate)
 app.command()(invoke.invoke)
 app.command("run")(run_command)
 app.command()(serve.serve)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Annotated
 
 import typer
@@ -25,9 +26,12 @@ def parse_parameter(text: str) -> tuple[str, str]:
 
 
 @contextmanager
-def local_extra() -> Iterator[None]:
-    """Wrap imports that need the extra `local`, so that a missing one says what to install."""
+def extra(name: str) -> Iterator[None]:
+    """Wrap what needs one of our extras, so that a missing package says what to install."""
     try:
         yield
     except ModuleNotFoundError as error:
-        raise CliError(f"{error.name} is missing: install Onceward's extra 'local'") from None
+        raise CliError(f"{error.name} is missing: install Onceward's extra {name!r}") from None
+
+
+local_extra = partial(extra, "local")

@@ -1,9 +1,9 @@
-"""Copies of the two projects, for tests that change a template or a handler."""
+"""Copies of the projects, for tests that change a template or a handler."""
 
 import shutil
 from pathlib import Path
 
-from onceward.cli.init import STARTER
+from onceward.cli.init import SQL_STARTER, STARTER
 
 ROOT = Path(__file__).parents[1]
 
@@ -13,12 +13,24 @@ def copy_starter(folder, *changes):
     for part in ("functions", "stacks"):
         shutil.copytree(STARTER / part, folder / part)
     template = Path(shutil.copy(STARTER / "template.yaml", folder))
+    _change((template, *folder.glob("stacks/*")), *changes)
+    return template
+
+
+def copy_sql_starter(folder, *changes):
+    """The ledger on PostgreSQL, with each (old, new) change in its template or its handler."""
+    shutil.copytree(SQL_STARTER, folder, dirs_exist_ok=True)
+    paths = folder / "template.yaml", folder / "functions/ledger/app.py"
+    _change(paths, ("../starter", str(STARTER)), *changes)
+    return paths[0]
+
+
+def _change(paths, *changes):
     for old, new in changes:
-        texts = {path: path.read_text() for path in (template, *folder.glob("stacks/*"))}
+        texts = {path: path.read_text() for path in paths}
         assert any(old in text for text in texts.values()), old
         for path, text in texts.items():
             path.write_text(text.replace(old, new))
-    return template
 
 
 def copy_examples(folder):

@@ -1,5 +1,6 @@
 """`onceward init`. `make test-wheel` also runs the new project's commands, from a wheel."""
 
+import importlib.metadata
 import subprocess
 import sys
 import tomllib
@@ -8,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from onceward.cli.common.output import CliError
-from onceward.cli.init import init
+from onceward.cli.init import Store, init
 
 PINS = Path(__file__).parents[2] / "layers/onceward/pins.txt"
 
@@ -17,18 +18,42 @@ def names(pins):
     return [line.partition("==")[0] for line in pins.read_text().splitlines()]
 
 
-def test_a_new_projects_tests_pass(tmp_path):
-    init(tmp_path)
+@pytest.mark.parametrize(
+    ("store", "tests"),
+    [(Store.DYNAMODB, 3), pytest.param(Store.POSTGRES, 8, marks=pytest.mark.postgres)],
+)
+def test_a_new_projects_tests_pass(tmp_path, store, tests):
+    init(tmp_path, store)
     done = subprocess.run(
         [sys.executable, "-m", "pytest"], cwd=tmp_path, capture_output=True, text=True
     )
     assert done.returncode == 0, done.stdout
-    assert "3 passed" in done.stdout
+    assert f"{tests} passed" in done.stdout
 
 
 def test_its_layer_pins_the_same_packages_as_ours(tmp_path):
     init(tmp_path)
     assert sorted(names(tmp_path / "layer/pins.txt")) == sorted(names(PINS))
+
+
+@pytest.mark.postgres
+def test_only_a_project_on_postgres_has_the_driver_and_only_one_on_dynamodb_has_a_relay(tmp_path):
+    for store in Store:
+        init(tmp_path / store, store)
+    plain, sql = (set(names(tmp_path / store / "layer/pins.txt")) for store in Store)
+    assert (sql - plain, plain - sql) == ({"psycopg", "psycopg-binary"}, set())
+    assert [path.parts[-3] for path in tmp_path.glob("*/stacks/relay.yaml")] == ["dynamodb"]
+    assert "../" not in (tmp_path / "postgres/template.yaml").read_text()
+
+
+def test_a_missing_driver_is_named_and_nothing_is_written(tmp_path, monkeypatch):
+    real = importlib.metadata.requires
+    monkeypatch.setattr(
+        importlib.metadata, "requires", lambda name: real(name.replace("psycopg", "not-there"))
+    )
+    with pytest.raises(CliError, match="is missing: install Onceward's extra 'postgres'"):
+        init(tmp_path, Store.POSTGRES)
+    assert list(tmp_path.iterdir()) == []
 
 
 @pytest.mark.parametrize(("folder", "stack"), [("2 my_Shop!", "my-Shop"), ("店", "points")])

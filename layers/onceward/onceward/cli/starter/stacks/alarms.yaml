@@ -18,7 +18,7 @@ Parameters:
   Relay:
     Type: String
     Default: ""
-    Description: The name of the relay's function
+    Description: The name of the relay's function, or `none` if the consumer has no relay
   AlarmTopic:
     Type: String
     Description: The ARN of the topic that alarms notify
@@ -42,6 +42,7 @@ Rules:
 
 Conditions:
   HasQueue: !Not [!Equals [!Ref Queue, ""]]
+  HasRelay: !And [!Condition HasQueue, !Not [!Equals [!Ref Relay, none]]]
   IsFifo: !Equals [!Ref Fifo, "true"]
 
 Resources:
@@ -212,7 +213,7 @@ Resources:
   # as 1 if this consumer published, and otherwise as the minute before.
   RelayNotInvokedAlarm:
     Type: AWS::CloudWatch::Alarm
-    Condition: HasQueue
+    Condition: HasRelay
     # cfn-lint does not see that the rule WithAQueue keeps Relay from being empty.
     Metadata: {cfn-lint: {config: {ignore_checks: [W1030]}}}
     Properties:
@@ -266,7 +267,7 @@ Resources:
             "title": "Dead letters", "region": "${AWS::Region}", "stat": "Maximum", "period": 60, "metrics": [
               ["AWS/SQS", "ApproximateNumberOfMessagesVisible", "QueueName", "${DeadLetters}"]]}},
           {"type": "metric", "width": 12, "height": 6, "properties": {
-            "title": "Trouble with DynamoDB and SQS", "region": "${AWS::Region}", "stat": "Sum", "period": 60, "metrics": [
+            "title": "Trouble with the store and SQS", "region": "${AWS::Region}", "stat": "Sum", "period": 60, "metrics": [
               [{"id": "found", "expression": "SEARCH('{Onceward,FunctionName} FunctionName=\"${Function}\" (MetricName=\"Conflicts\" OR MetricName=\"Throttles\" OR MetricName=\"VisibilityNotSet\" OR MetricName=\"FailuresNotRecorded\")', 'Sum', 60)"}]]}},
           {"type": "metric", "width": 12, "height": 6, "properties": {
             "title": "Function errors", "region": "${AWS::Region}", "stat": "Sum", "period": 60, "metrics": [

@@ -49,17 +49,18 @@ def status(
                 "queue": queue.name,
             }
         )
-    tables = sorted({source.table for source in sources})
+    tables = sorted({source.table for source in sources if source.table})
     relays = {table: _relay(deployment, table, whole) for table in tables}
     if as_json:
         pairs = zip(rows, sources, strict=True)
-        print_json([row | {"relay": relays[source.table]} for row, source in pairs])
+        print_json([row | {"relay": relays.get(source.table or "")} for row, source in pairs])
     else:
         headers = [name.replace("_", " ") for name in rows[0]]
         print_table(headers, [list(row.values()) for row in rows])
-        say()
-        headers = ["relay", "mapping", "lag", "parked", "table", "last result"]
-        print_table(headers, map(_cells, relays.values()))
+        if relays:
+            say()
+            headers = ["relay", "mapping", "lag", "parked", "table", "last result"]
+            print_table(headers, map(_cells, relays.values()))
     for relay in relays.values():
         for line in relay["notes"]:
             note(line)

@@ -81,7 +81,7 @@ def list_calls(
     from onceward.cli.calls.finding import find, without_calls
 
     ids = [key.strip() for key in receipts or ()]
-    found = find(connect(stack, consumer, profile, region, endpoint_url), ids)
+    found = find(connect(stack, consumer, profile, region, endpoint_url), consumer, ids)
     calls = [call for each in found for call in each.calls if everything or not call.is_settled]
     if stack and consumer and not ids:
         calls = _only_of(consumer, calls)
@@ -148,7 +148,7 @@ def settle(
     from onceward.local import made_calls
 
     decisions, ids = decisions_of(words, "--as"), [key.strip() for key in receipts]
-    found = find(connect(stack, consumer, profile, region, endpoint_url), ids)
+    found = find(connect(stack, consumer, profile, region, endpoint_url), consumer, ids)
     try:
         for key, why in without_calls(found, ids).items():
             raise made_calls.Unsettled(f"{key}: {why}")

@@ -10,7 +10,7 @@ from onceward.local import made_calls
 from onceward.local.made_calls import Listed
 
 
-def find(deployment: Deployment, receipt_ids: Sequence[str]) -> list[Listed]:
+def find(deployment: Deployment, consumer: str | None, receipt_ids: Sequence[str]) -> list[Listed]:
     """The calls under these receipt ids. With none given, scan for all."""
     for key in receipt_ids:
         if not made_calls.is_receipt_id(key):
@@ -18,6 +18,7 @@ def find(deployment: Deployment, receipt_ids: Sequence[str]) -> list[Listed]:
                 f"{key!r} is not a receipt id, which ends in # and 32 hex digits. "
                 "The log and `onceward calls list` give it"
             )
+    deployment.require_records(consumer)
     return [
         made_calls.read(table, receipt_ids or made_calls.listing_ids(table))
         for table in deployment.tables()

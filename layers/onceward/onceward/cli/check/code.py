@@ -42,11 +42,7 @@ class Code:
 
     def keep_receipts(self) -> list[timedelta]:
         """Each keep_receipts that a Consumer behind this handler is given."""
-        found = list(self.calls("Consumer"))
-        entry = next(iter(self.modules.values()))
-        handlers = _assignments(entry, self.handler)
-        found = [(module, call) for module, call in found if call in handlers] or found
-        if not found:
+        if not (found := self._consumers()):
             raise Undecided(f"no Consumer(...) was found in {self.function}'s source")
         times = []
         for module, call in found:
@@ -57,6 +53,23 @@ class Code:
                 raise Undecided(f"{self.function} works out keep_receipts when it runs")
             times.append(time)
         return times
+
+    def on_postgres(self) -> bool:
+        """Whether each Consumer behind this handler is seen to have `store=Postgres(...)`."""
+        stores = {call for _, call in self.calls("Postgres")}
+
+        def is_postgres(node: ast.expr) -> bool:
+            match node:
+                case ast.Name(name) | ast.Attribute(ast.Name(), name):
+                    values = {v for each in self.modules.values() for v in _assignments(each, name)}
+                    return bool(values) and values <= stores
+            return node in stores
+
+        consumers = self._consumers()
+        return bool(consumers) and all(
+            any(word.arg == "store" and is_postgres(word.value) for word in call.keywords)
+            for _, call in consumers
+        )
 
     def publishes(self) -> bool:
         return any(any(self.calls(name)) for name in services.CLASS_NAMES)
@@ -70,6 +83,12 @@ class Code:
             for node in ast.walk(module):
                 if isinstance(node, ast.Call) and ast.unparse(node.func) in spellings:
                     yield module, node
+
+    def _consumers(self) -> list[tuple[ast.Module, ast.Call]]:
+        """The Consumer that is the Lambda handler or, if a function wraps it, all of them."""
+        found = list(self.calls("Consumer"))
+        handlers = _assignments(next(iter(self.modules.values())), self.handler)
+        return [(module, call) for module, call in found if call in handlers] or found
 
     def _load(self, root: Path, entry: list[str]) -> None:
         waiting = [root.joinpath(*entry)]

@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from onceward.cli.check import responses
 from onceward.cli.check.findings import Finding, Report
-from onceward.cli.check.rules import CONSUMER_RULES, PROCESS_RULES, READ_HANDLERS, RELAY_RULES
+from onceward.cli.check.rules import READ_HANDLERS, rules_for
 from onceward.cli.check.sources import FUNCTIONS, EventSource, direct_source, sources_of
 from onceward.cli.check.template import Resource, Template, Undecided
 
@@ -42,20 +42,21 @@ def judge(sources: list[EventSource], report: Report) -> Report:
         if source.is_stream and not source.is_relay:
             continue
         report.checked.append(source.mapping.name)
-        rules = RELAY_RULES if source.is_stream else CONSUMER_RULES
-        if source.is_direct:
-            rules = PROCESS_RULES
-        elif not _ignores(source.mapping, "partial-responses"):
+        # Rules compare a function with others, which matter only if they use the same store.
+        peers = [other for other in sources if other.on_postgres == source.on_postgres]
+        if source.on_postgres:
+            report.skip("database", "no rule reads a PostgreSQL database, or the way to it")
+        if not source.is_direct and not _ignores(source.mapping, "partial-responses"):
             report.notes.update(responses.notes(source, sources))
-        for name, rule in rules.items():
+        for name, rule in rules_for(source).items():
             if _ignores(source.mapping, name):
                 continue
             try:
-                for where, problem, fix in rule(source, sources):
+                for where, problem, fix in rule(source, peers):
                     if not _ignores(where, name):
                         place = where.file, where.line, where.name
                         report.findings.add(Finding(*place, name, problem, fix))
-                if name in READ_HANDLERS and not source.is_stream:
+                if name in READ_HANDLERS and not (source.is_stream or source.on_postgres):
                     source.usage.reach.require_handlers()
             except Undecided as reason:
                 report.skip(name, reason)

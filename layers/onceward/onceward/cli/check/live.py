@@ -74,7 +74,7 @@ class _LiveEventSource(EventSource):
 def sources(deployment: Deployment) -> Iterator[EventSource]:
     """The consumers' event sources, and those of the relays on their idempotency tables."""
     account = _Account(deployment)
-    tables = {last_name(source.table) for source in deployment.sources}
+    tables = {last_name(source.table) for source in deployment.sources if source.table}
     mappings = [source.mapping for source in deployment.sources]
     for mapping in deployment.mappings:
         table, is_stream, _ = mapping.get("EventSourceArn", "").partition("/stream/")

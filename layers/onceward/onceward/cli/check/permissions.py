@@ -66,11 +66,16 @@ class Function:
             )
 
 
-def consumer(source: EventSource, sources: list[EventSource]) -> Problems:
+def queue(source: EventSource, _: list[EventSource]) -> Problems:
     function = Function(source)
     for mapping in function.stack.queue_mappings:
         if mapping.function == source.function.name:
             yield from function.needs(_POLLING, mapping.source, "its queue")
+
+
+def consumer(source: EventSource, sources: list[EventSource]) -> Problems:
+    yield from queue(source, sources)
+    function = Function(source)
     named = dict(source.named)
     receipts = named.pop("IDEMPOTENCY_TABLE", None)
     yield from function.needs(_RECEIPTS, receipts, "which holds its receipts")

@@ -11,7 +11,7 @@ from onceward.cli.check.findings import Problems
 from onceward.cli.check.sources import EventSource
 from onceward.cli.check.template import Resource, Undecided
 from onceward.cli.check.usage import WRITES
-from onceward.local.template.blueprint import MAX_FIFO_BATCH, TABLE
+from onceward.local.template.blueprint import MAX_FIFO_BATCH, STORE_VARIABLE, TABLE
 
 DAY = 86_400
 FEWEST_RECEIVES = 5
@@ -185,6 +185,16 @@ def table_options(source: EventSource, sources: list[EventSource]) -> Problems:
                 )
 
 
+def store(source: EventSource, _: list[EventSource]) -> Problems:
+    if not source.declares_postgres:
+        yield (
+            source.function,
+            "Its receipts are in PostgreSQL, and it does not declare that. Local runs give it no "
+            "database, and the operators' commands look for its receipts in DynamoDB.",
+            f"Set its variable {STORE_VARIABLE} to postgres.",
+        )
+
+
 def stream(source: EventSource, _: list[EventSource]) -> Problems:
     if source.mapping.get("StartingPosition") != "TRIM_HORIZON":
         yield (
@@ -220,38 +230,42 @@ def _span(seconds: float) -> str:
 
 
 Rules = dict[str, Callable[[EventSource, list[EventSource]], Problems]]
-CONSUMER_RULES: Rules = {
+_QUEUE_RULES: Rules = {
     "partial-responses": responses.partial,
     "visibility": visibility,
     "redrive-policy": redrive_policy,
     "receives": receives,
     "dead-letter-retention": dead_letter_retention,
     "receipt-expiry": receipt_expiry,
+    "concurrency": concurrency,
+    "fifo": fifo,
+    "filter": event_filter,
+    "permissions": permissions.queue,
+}
+_DYNAMODB_RULES: Rules = {
     "layout": receipts.layout,
     "ttl": receipts.ttl,
     "receipts-key": receipts.key,
     "receipts-index": receipts.indexes,
-    "concurrency": concurrency,
-    "fifo": fifo,
-    "filter": event_filter,
     "relay": relay,
     "table-options": table_options,
     "permissions": permissions.consumer,
     "delays": scheduling.scheduler,
 }
-# A function that only calls `process` has no queue and no mapping.
-PROCESS_RULES: Rules = {
-    name: CONSUMER_RULES[name]
-    for name in (
-        *("layout", "ttl", "receipts-key", "receipts-index"),
-        *("relay", "table-options", "permissions", "delays"),
-    )
-}
+_POSTGRES_RULES: Rules = {"store": store}
 # These find nothing in a handler that was not found, and that must not look like a pass.
 READ_HANDLERS = ("table-options", "permissions", "delays")
-RELAY_RULES: Rules = {
+_RELAY_RULES: Rules = {
     "partial-responses": responses.partial,
     "stream": stream,
     "layout": receipts.layout,
     "permissions": permissions.relay,
 }
+
+
+def rules_for(source: EventSource) -> Rules:
+    if source.is_stream:
+        return _RELAY_RULES
+    own = _POSTGRES_RULES if source.on_postgres else _DYNAMODB_RULES
+    # A function that only calls `process` has no queue and no mapping.
+    return own if source.is_direct else _QUEUE_RULES | own

@@ -75,6 +75,19 @@ class EventSource:
         return False
 
     @property
+    def declares_postgres(self) -> bool:
+        with suppress(Undecided):
+            declared = self.function.get(f"Environment.Variables.{types.STORE_VARIABLE}")
+            return bool(declared == "postgres")
+        return False
+
+    @cached_property
+    def on_postgres(self) -> bool:
+        with suppress(Undecided):
+            return not self.is_stream and (self.declares_postgres or self.code.on_postgres())
+        return False
+
+    @property
     def is_direct(self) -> bool:
         return self.mapping is self.target
 

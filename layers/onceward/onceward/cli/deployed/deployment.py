@@ -15,9 +15,10 @@ from botocore.config import Config
 from onceward._aws import sdk
 from onceward._concurrency import jobs
 from onceward._stores.dynamodb import schedules
-from onceward.cli.common.output import CliError
+from onceward.cli.common.output import CliError, note
 from onceward.cli.deployed.table import DeployedTable
 from onceward.local.names import choose, short_name
+from onceward.local.template.blueprint import STORE_VARIABLE
 
 _CONFIG = Config(
     connect_timeout=5,
@@ -51,7 +52,7 @@ class SourceQueue:
     name: str
     other_names: tuple[str, ...]
     queue: Queue
-    table: str
+    table: str | None  # a consumer on PostgreSQL has none
     mapping: dict[str, Any] = field(compare=False)  # as Lambda lists it
     # `check` reports a layout that is not valid, so it is only read when a command needs records.
     _open: Callable[[], DeployedTable] = field(compare=False, repr=False)
@@ -150,14 +151,17 @@ class Deployment:
         for mapping in filter(self._covers, self.mappings):
             arn, function = mapping.get("EventSourceArn", ""), function_name(mapping["FunctionArn"])
             logical = self._logical.get(("AWS::Lambda::Function", function))
-            if ":sqs:" in arn and (table := self.table_of(mapping["FunctionArn"])):
+            if ":sqs:" not in arn:
+                continue
+            table = self.table_of(mapping["FunctionArn"])
+            if table or self._on_postgres(mapping["FunctionArn"]):
                 name = short_name(logical) if logical else function
                 found.append((name, logical or function, self.queue(arn), table, mapping))
         if not found:
             hint = ". Give a function's whole name, or --stack" if self._function else ""
             raise CliError(
                 f"found no consumer for {self.label}: that is a function with both an SQS event"
-                f" source and the variable IDEMPOTENCY_TABLE{hint}"
+                f" source and the variable IDEMPOTENCY_TABLE, or {STORE_VARIABLE}=postgres{hint}"
             )
         uses = Counter(name for name, *_ in found)
         sources = []
@@ -187,16 +191,35 @@ class Deployment:
 
     def tables(self) -> list[DeployedTable]:
         """The idempotency tables that the functions use, once for each layout."""
-        functions = [name for kind, name in self._logical if kind == "AWS::Lambda::Function"]
-        if self._function:
-            functions = [one["FunctionArn"] for one in self.mappings if self._covers(one)]
-        names = functions or filter(None, [self._function])
-        tables = {self._table(name, name) for name in names if self.table_of(name)}
+        tables = {self._table(name, name) for name in self._functions() if self.table_of(name)}
         if not tables:
+            self.require_records(None)
             raise CliError(
                 f"found no function with the variable IDEMPOTENCY_TABLE for {self.label}"
             )
         return sorted(tables, key=lambda table: (table.name, table.layout.text))
+
+    def require_records(self, consumer: str | None) -> None:
+        """For a command that reads records: refuses a consumer on PostgreSQL, and notes others.
+
+        Finding nothing about such a consumer in the other consumers' tables would mean nothing.
+        """
+        functions = self._functions()
+        for function in filter(self._on_postgres, functions):
+            name = self._logical.get(("AWS::Lambda::Function", function), function)
+            is_named = consumer and short_name(consumer) in map(short_name, (name, function))
+            if is_named or not any(map(self.table_of, functions)):
+                raise _unreadable(name)
+            note(f"Left out: {_unreadable(name)}.")
+
+    def _on_postgres(self, function: str) -> bool:
+        return self._variables(function).get(STORE_VARIABLE) == "postgres"
+
+    def _functions(self) -> list[str]:
+        if not self._function:
+            return [name for kind, name in self._logical if kind == "AWS::Lambda::Function"]
+        fed = [one["FunctionArn"] for one in self.mappings if self._covers(one)]
+        return fed or [self._function]
 
     def table_named(self, name: str) -> DeployedTable:
         """For what the relay stores, which is the same in every partition's layout."""
@@ -206,6 +229,8 @@ class Deployment:
         return first
 
     def _table(self, label: str, function: str) -> DeployedTable:
+        if self._on_postgres(function):
+            raise _unreadable(label)
         return DeployedTable.of(label, self._variables(function), self.dynamodb)
 
     def scheduler_roles(self) -> dict[DeployedTable, str | None]:
@@ -221,6 +246,8 @@ class Deployment:
         return {self.table_named(table): role for table, role in roles.items()}
 
     def table_of(self, function: str) -> str | None:
+        if self._on_postgres(function):  # it may have the variable from Globals, and never use it
+            return None
         return self._variables(function).get("IDEMPOTENCY_TABLE")
 
     def _variables(self, function: str) -> dict[str, str]:
@@ -238,6 +265,10 @@ class Deployment:
                 yield from self._resources(cloudformation, physical)
             else:
                 yield (kind, physical.rpartition("/")[2]), resource["LogicalResourceId"]
+
+
+def _unreadable(name: str) -> CliError:
+    return CliError(f"{name} keeps its records in PostgreSQL, which this command cannot read yet")
 
 
 def pick(sources: list[SourceQueue], typed: str | None) -> SourceQueue:

@@ -38,6 +38,9 @@ class Selection:
         self._reason = (reason or "").strip().lower()
         sources = deployment.sources
         named = deployment.named(consumer)
+        if consumer is None:
+            deployment.require_records(None)
+            named = [source for source in named if source.table]
         self._only = set() if consumer is None else {source.queue.arn for source in named}
         wanted = {source.queue.dead_letter_arn for source in named}
         self._queues: dict[str, list[SourceQueue]] = defaultdict(list)

@@ -58,6 +58,7 @@ def replay(
         raise CliError(f"--since ({timestamp(start)}) is in the future or after --until")
 
     deployment = connect(None if function else stack, function, profile, region, endpoint_url)
+    deployment.require_records(function)
     job = Replay(start, end)
     job.find(deployment.scheduler_roles())
     job.send(dry_run)

@@ -47,10 +47,10 @@ def find_receipts(
 
     if found := read_under(consumer):
         return found
+    deployment.require_records(consumer)
     # The user may have typed the name of the function or the queue.
-    stored = {source: consumer_names(source) for source in deployment.sources}
-    typed = [source for source in stored if consumer in (source.name, *source.other_names)]
-    own = sorted({name for source in typed for name in stored[source]})
+    typed = [each for each in deployment.sources if consumer in (each.name, *each.other_names)]
+    own = sorted({name for source in typed for name in consumer_names(source)})
     found = [pair for name in own for pair in read_under(name)]
     if found or not search:
         return found

@@ -5,6 +5,7 @@ cannot be imported without the driver. With REQUIRE_POSTGRES=1 nothing may be mi
 """
 
 import os
+import secrets
 import shutil
 from functools import cache
 from importlib.util import find_spec
@@ -12,7 +13,7 @@ from importlib.util import find_spec
 import pytest
 
 from onceward.local.names import StackError
-from onceward.local.postgres import programs
+from onceward.local.postgres import programs, server
 
 DRIVERS = ("psycopg", "sqlalchemy")
 LEFT_OUT = "left out for want of PostgreSQL or PgBouncer"
@@ -39,9 +40,7 @@ def missing():
     return found
 
 
-def pytest_configure(config):
-    config.addinivalue_line("markers", "postgres: needs PostgreSQL's programs and psycopg")
-    config.addinivalue_line("markers", "pgbouncer: needs PgBouncer as well")
+def pytest_configure():
     if os.getenv("REQUIRE_POSTGRES", "0") not in ("", "0") and missing():
         raise pytest.UsageError(f"REQUIRE_POSTGRES is set: install {_wanted()}")
 
@@ -76,7 +75,8 @@ def pytest_terminal_summary(terminalreporter):
     ours = {each.nodeid: each.when for each in skipped if LEFT_OUT in str(each.longrepr)}
     if ours:
         files = sum(when == "collect" for when in ours.values())
-        what = f"{len(ours) - files} tests" + (f" and {files} test files" if files else "")
+        counts = {"tests": len(ours) - files, "whole test files": files}
+        what = " and ".join(f"{number} {noun}" for noun, number in counts.items() if number)
         terminalreporter.write_line(f"Left out {what}. To run them, install {_wanted()}.")
 
 
@@ -86,20 +86,15 @@ def _wanted():
 
 @pytest.fixture(scope="session")
 def postgres_server():
-    """This process's server. A test that stops or changes a server starts one of its own."""
+    """This process's server, which the kit uses too. To stop or change one, start your own."""
     if "postgres" in missing():  # for a test that asks with `getfixturevalue`
         pytest.skip(LEFT_OUT)
-    from onceward.local.postgres.server import PostgresServer
-
-    with PostgresServer() as server:
-        yield server
+    return server.shared()
 
 
 @pytest.fixture
 def database_url(postgres_server):
     """The address of a new, empty database, which is dropped after the test."""
-    import secrets
-
     import psycopg
 
     name = f"test_{secrets.token_hex(6)}"

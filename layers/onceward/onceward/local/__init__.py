@@ -1,8 +1,8 @@
 """A stack's queues, tables and functions on moto, with no container and no AWS account.
 
-`template` describes a stack, `services` plays the AWS services and `runtime` plays Lambda. `stack`
-and `contents` join them into LocalStack. This package may use the layer, but not `cli` or
-`testing`, and stays out of the built layer.
+`template` describes a stack, `services` plays the AWS services and `runtime` plays Lambda.
+`postgres` runs a real database. `stack` and `contents` join them into LocalStack. This package may
+use the layer, but not `cli` or `testing`, and stays out of the built layer.
 """
 
 from importlib import import_module
@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from onceward.local.invocation import Invocation
     from onceward.local.names import StackError
-    from onceward.local.protocol import Request, Response
+    from onceward.local.protocol import Request, Response, RoundTrip
     from onceward.local.services.access import Denial
     from onceward.local.services.messages import DeadLetter, Filtered, Published
     from onceward.local.services.tables import Change
@@ -27,6 +27,7 @@ __all__ = [
     "Published",
     "Request",
     "Response",
+    "RoundTrip",
     "StackError",
 ]
 

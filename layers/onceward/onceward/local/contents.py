@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from onceward._core.stored.records import Record
 from onceward._outbox import outgoing, parking, services
@@ -13,7 +13,7 @@ from onceward.local.invocation import Invocation
 from onceward.local.made_calls import MadeCall
 from onceward.local.names import StackError
 from onceward.local.protocol import READABLE
-from onceward.local.records import Kind, all_of
+from onceward.local.records import Kind, OperatorRecords, all_of
 from onceward.local.runtime.explanations import full_reason
 from onceward.local.services import messages, settling, tables
 from onceward.local.services.cloud import Cloud
@@ -24,34 +24,82 @@ from onceward.local.services.tables import Change, Snapshot
 from onceward.local.template.blueprint import (
     FUNCTION,
     QUEUE,
+    STORE_VARIABLE,
     TABLE,
     TOPIC,
     Blueprint,
     Resource,
 )
 
+if TYPE_CHECKING:  # these import psycopg
+    from onceward.local.postgres.catalog import SqlTable
+    from onceward.local.postgres.database import Database
+
 
 class Contents:
-    """The methods use moto's storage directly, so they are not recorded and get no faults."""
+    """The methods go straight to the storage, so they are not recorded and get no faults."""
 
     def __init__(self, blueprint: Blueprint) -> None:
         self.blueprint = blueprint
         self.invocations: list[Invocation] = []
         self._cloud = Cloud(blueprint)
+        self._database: Database | None = None
+
+    @property
+    def has_database(self) -> bool:
+        return self._database is not None
+
+    @property
+    def database(self) -> Database:
+        if self._database is None:
+            raise StackError(
+                "this stack has no database: it is closed, or has no PostgreSQL consumer. "
+                f"In a template, such a function has the variable {STORE_VARIABLE}: postgres"
+            )
+        return self._database
+
+    @property
+    def database_url(self) -> str:
+        """With its password. A connection to it is not recorded and gets no faults."""
+        return self.database.url
+
+    def sql(self, query: Any, params: Any = None) -> list[dict[str, Any]]:
+        """Run and commit this, and return its rows. It takes what psycopg's `execute` does."""
+        return self.database.link.rows(query, params)
+
+    def _sql_table(self, wanted: object) -> SqlTable | None:
+        """None if it is one of the DynamoDB tables, or there are no others."""
+        if self._database is None:
+            return None
+        if table := self._database.table(wanted):
+            return table
+        try:
+            self.blueprint.find(wanted, TABLE)
+        except StackError as error:
+            problem = error if self.blueprint.of_type(TABLE) else f"no table is called {wanted!r}"
+            raise StackError(f"{problem}; {self._database.describe_tables()}") from None
+        return None
 
     def seed(self, table: object, *items: object) -> None:
         """Put items, each a mapping, a model or a dataclass."""
+        if in_sql := self._sql_table(table):
+            self.database.put(in_sql, map(tables.attributes_of, items))
+            return
         resource = self.blueprint.find(table, TABLE)
         with self._cloud.lock:
             for item in items:
                 tables.put(resource.name, item)
 
     def item(self, table: object, *key: object) -> dict[str, Any] | None:
+        if in_sql := self._sql_table(table):
+            return self.database.get(in_sql, key)
         with self._cloud.lock:
             return tables.get(self.blueprint.find(table, TABLE).name, key)
 
     def items(self, table: object) -> list[dict[str, Any]]:
         """In the order of their keys."""
+        if in_sql := self._sql_table(table):
+            return list(self.database.scan(in_sql).values())
         with self._cloud.lock:
             return list(tables.scan(self.blueprint.find(table, TABLE).name).values())
 
@@ -66,12 +114,21 @@ class Contents:
                 elif (records := self._records(table.logical_id)).is_shared:
                     items = tables.scan(table.name).items()
                     found[table.logical_id] = {k: v for k, v in items if not records.record_in(v)}
+        for name, in_sql in self._database.tables().items() if self._database else ():
+            if name in found:
+                raise StackError(f"a DynamoDB table and one of the database are both called {name}")
+            if receipts or not in_sql.is_own:
+                found[name] = self.database.scan(in_sql)
         return found
 
     def changes(self, since: Snapshot) -> list[Change]:
         """In a table that holds both business items and receipts, only the former count."""
         now = self.snapshot()
-        found = tables.difference(since, {table: now[table] for table in since})
+        on_moto = {table.logical_id for table in self.blueprint.of_type(TABLE)}
+        found = tables.difference(since, {table: now[table] for table in since if table in on_moto})
+        # Rows are compared as text, in which NaN equals itself and true is not 1.
+        in_sql = {table: now.get(table, {}) for table in since if table not in on_moto}
+        found += tables.difference(since, in_sql, lambda old, new: repr(old) == repr(new))
         for table in self.idempotency_tables:
             if (records := self._records(table)).is_shared:
                 found = [
@@ -83,6 +140,10 @@ class Contents:
 
     def _records(self, table: str) -> LocalTable:
         return LocalTable(self.blueprint, table)
+
+    def _stores(self) -> list[OperatorRecords]:
+        in_sql = self._database.records() if self._database else []
+        return [*map(self._records, self.idempotency_tables), *in_sql]
 
     @property
     def idempotency_tables(self) -> list[str]:
@@ -212,17 +273,17 @@ class Contents:
 
     def _failure(self, message_id: str) -> settling.FailedMessage | None:
         with self._cloud.lock:
-            return settling.failed_message(map(self._records, self.idempotency_tables), message_id)
+            return settling.failed_message(self._stores(), message_id)
 
     def unsettled_calls(self) -> list[MadeCall]:
         """The calls that `onceward calls list` would show, the oldest first."""
         with self._cloud.lock:
-            return settling.unsettled(map(self._records, self.idempotency_tables))
+            return settling.unsettled(self._stores())
 
     def settle_calls(self, receipt: str, calls: str | Mapping[str, str]) -> None:
         """As `onceward calls settle`, given a call's `receipt`. `calls` is as in `redrive`."""
         with self._cloud.lock:
-            settling.settle(map(self._records, self.idempotency_tables), receipt, calls)
+            settling.settle(self._stores(), receipt, calls)
 
     def _reasons(self) -> dict[str, str]:
         """For each message id, the reason for its latest failure."""
@@ -254,7 +315,7 @@ class Contents:
         ids = []
         with self._cloud.lock:
             dead = list(self._dead(queue))
-            stores = list(map(self._records, self.idempotency_tables))
+            stores = self._stores()
             failed = (settling.failed_message(stores, message.id) for _, _, message in dead)
             settling.settle_letters(filter(None, failed), {} if calls is None else calls)
             for source, _, each in dead:

@@ -6,10 +6,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import xmltodict
-from botocore.exceptions import ReadTimeoutError
+from botocore.exceptions import ConnectionClosedError, ReadTimeoutError
 
 from onceward.errors import ProcessEnding
-from onceward.local.protocol import Request, Response
+from onceward.local.protocol import Request, Response, RoundTrip
 
 Send = Callable[[], Response]
 Hook = Callable[[Request, Send], Response]
@@ -25,6 +25,7 @@ _REASONS = {
     "ThrottlingError": "Throughput exceeds the current capacity of your table or index.",
     "TransactionConflict": "Transaction is ongoing for the item",
 }
+_OF_AWS_ONLY = ("throttled", "server error", "server error after")
 _ITEM_WRITES = ("PutItem", "UpdateItem", "DeleteItem")
 
 
@@ -70,6 +71,10 @@ def _killed_after(request: Request, send: Send) -> Response:
     raise Killed
 
 
+def _request_lost(request: Request, send: Send) -> Response:
+    raise ConnectionClosedError(endpoint_url=request.url)
+
+
 def _reply_lost(request: Request, send: Send) -> Response:
     send()
     raise ReadTimeoutError(endpoint_url=request.url)
@@ -82,6 +87,9 @@ def _throttled(request: Request, send: Send) -> Response:
 
 
 def _conflict(request: Request, send: Send) -> Response:
+    if isinstance(request, RoundTrip):
+        request.conflicts = True
+        return send()
     if request.operation in _ITEM_WRITES:
         return error(request, "TransactionConflictException")
     return _cancel_last(request, "TransactionConflict")
@@ -106,9 +114,13 @@ FAULTS: dict[str, Hook] = {
     "server error": _server_error,
     "server error after": _server_error_after,
 }
+# To an AWS client, a request that is lost is much like a server error, so FAULTS does without it.
+BY_NAME: dict[str, Hook] = FAULTS | {"request lost": _request_lost}
 
 
 def can_meet(request: Request, fault: str) -> bool:
+    if isinstance(request, RoundTrip):
+        return request.commits if fault == "conflict" else fault not in _OF_AWS_ONLY
     return fault != "conflict" or request.operation in (*_ITEM_WRITES, "TransactWriteItems")
 
 

@@ -1,4 +1,4 @@
-"""An HTTP request to an AWS service, and its response."""
+"""A request to an AWS service or to PostgreSQL, and its response."""
 
 from __future__ import annotations
 
@@ -89,3 +89,42 @@ class Request:
     def __repr__(self) -> str:
         fault = f" ({self.fault})" if self.fault else ""
         return f"<{self.function or 'outside'}: {self.service} {self.operation}{fault}>"
+
+
+@dataclass(eq=False, repr=False)
+class RoundTrip(Request):
+    """What a client says to PostgreSQL, up to the point at which the server must answer."""
+
+    statements: list[str] = field(default_factory=list)
+    values: list[str | None] = field(default_factory=list)  # of their parameters, as text
+    # Of the message whose transaction it is a part of, if any.
+    message_id: str | None = None
+    receipt: str | None = None
+    is_records: bool = False  # it is Onceward's own, and outside any message's transaction
+    begins: bool = True  # no transaction was open before it
+    ends: bool = False  # none was open after it
+    conflicts: bool = False  # a hook sets this to make a COMMIT fail to serialize
+
+    @property
+    def service(self) -> str:
+        return "postgres"
+
+    @cached_property
+    def operation(self) -> str:
+        """Its first keyword. Ours have one name, so that a fault for a COMMIT meets a message's."""
+        if self.is_records:
+            return "RECORDS"
+        keyword = re.search("[A-Za-z]+", self.sql)
+        return keyword[0].upper() if keyword else "SYNC"
+
+    @property
+    def sql(self) -> str:
+        return "; ".join(self.statements)
+
+    @property
+    def params(self) -> dict[str, Any]:
+        return {"statements": self.statements, "values": self.values}
+
+    @property
+    def commits(self) -> bool:
+        return self.message_id is not None and self.operation == "COMMIT"

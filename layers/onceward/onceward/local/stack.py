@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import os
 import time
-from collections.abc import Callable, Mapping
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, ClassVar, Self
@@ -15,10 +15,13 @@ from moto.core.model_instances import reset_model_data
 
 from onceward._aws import sdk
 from onceward.local.contents import Contents
-from onceward.local.faults import FAULTS, Hook, Injection
+from onceward.local.faults import BY_NAME, Hook, Injection
 from onceward.local.invocation import Invocation
-from onceward.local.isolation import FAKE_ENVIRONMENT, isolated
+from onceward.local.isolation import FAKE_ENVIRONMENT, environment, isolated
 from onceward.local.names import StackError
+from onceward.local.postgres import routing, schemas
+from onceward.local.postgres.addresses import NOWHERE, VARIABLE
+from onceward.local.postgres.schemas import Schema
 from onceward.local.protocol import Request, Response
 from onceward.local.runtime.child_process import ChildProcess
 from onceward.local.runtime.clock import Clock
@@ -26,11 +29,12 @@ from onceward.local.runtime.in_process import InProcess
 from onceward.local.runtime.interrupts import stopping_at_ctrl_c
 from onceward.local.runtime.pollers import Poller, QueuePoller, StreamPoller
 from onceward.local.services.access import Denial
+from onceward.local.services.cloud import caller, require_alive
 from onceward.local.services.messages import Filtered
 from onceward.local.services.moto_patches import dynamodb, sns, sqs
 from onceward.local.services.scheduler import Waits
 from onceward.local.services.server import Server
-from onceward.local.template import single_handler
+from onceward.local.template import files, single_handler
 from onceward.local.template.blueprint import FUNCTION, QUEUE, Blueprint, Handler
 
 # Without a dead-letter queue a failing record is retried for days, so `drain` gives up here.
@@ -46,9 +50,21 @@ class LocalStack(Contents):
     _open: ClassVar[bool] = False
 
     def __init__(
-        self, blueprint: Blueprint, *, env: Mapping[str, str] | None = None, processes: bool = False
+        self,
+        blueprint: Blueprint,
+        *,
+        env: Mapping[str, str] | None = None,
+        processes: bool = False,
+        schema: Schema | None = None,
+        database: str | None = None,
     ) -> None:
+        """`schema` and `database`, a server's URL, are for PostgreSQL: see docs/local.md."""
         super().__init__(blueprint)
+        self._schema, self._database_server = schema, database
+        # These two may be set until the stack opens, and count only if it needs a database.
+        self.folder: Path | None = None  # where the search for schema.sql begins
+        self.default_database: str | None = None
+        self._running: Invocation | None = None
         self.clock = Clock()
         self.pollers: list[Poller] = []
         self._env = dict(env or {})
@@ -67,16 +83,30 @@ class LocalStack(Contents):
         name: str = "local",
         env: Mapping[str, str] | None = None,
         processes: bool = False,
+        schema: Schema | None = None,
+        database: str | None = None,
     ) -> Self:
         """`env` is added to every function's variables."""
         from onceward.local.template import sam  # SAM's translator is slow to import
 
-        return cls(sam.read(Path(path), name, parameters or {}), env=env, processes=processes)
+        blueprint = sam.read(Path(path), name, parameters or {})
+        stack = cls(blueprint, env=env, processes=processes, schema=schema, database=database)
+        stack.folder = files.project_folder(files.find_template(Path(path)))
+        return stack
 
     @classmethod
-    def around(cls, handler: Handler, *parts: object, **settings: Any) -> Self:
+    def around(
+        cls,
+        handler: Handler,
+        *parts: object,
+        schema: Schema | None = None,
+        database: str | None = None,
+        **settings: Any,
+    ) -> Self:
         """A queue, a dead-letter queue and a relay for one handler. See `single_handler.around`."""
-        return cls(single_handler.around(handler, parts, **settings))
+        return cls(
+            single_handler.around(handler, parts, **settings), schema=schema, database=database
+        )
 
     def __enter__(self) -> Self:
         if LocalStack._open:
@@ -87,12 +117,45 @@ class LocalStack(Contents):
             undo.enter_context(isolated())
             undo.enter_context(stopping_at_ctrl_c())
             undo.enter_context(self._cloud.intercepting())
+            undo.enter_context(self._with_database())
             sdk.reset()  # its clients may have been made with the user's own settings
             undo.callback(sdk.reset)
             undo.callback(self._stop)
             self.reset()
             self._undo = undo.pop_all()
         return self
+
+    @contextmanager
+    def _with_database(self) -> Iterator[None]:
+        functions = [
+            replace(spec, environment=spec.environment | self._env)
+            for spec in self.blueprint.functions.values()
+        ]
+        asked_for = self._schema is not None or self._database_server is not None
+        if not (asked_for or any(spec.uses_postgres for spec in functions)):
+            with environment({VARIABLE: NOWHERE}), routing.routed(routing.to_loopback):
+                yield
+            return
+        try:
+            from onceward.local.postgres.database import Database
+        except ModuleNotFoundError as error:
+            problem = f"{error.name} is missing: install Onceward's extra 'postgres'"
+            raise StackError(problem) from None
+        consumers = filter(None, (single_handler.consumer_in(spec.handler) for spec in functions))
+        stores: list[Any] = [consumer.store for consumer in consumers if consumer.store]
+        own_schema = stores[0].schema if stores else "onceward"
+        server = self.default_database if self._database_server is None else self._database_server
+        database = Database(server, schemas.recipe(self._schema, self.folder or Path()), own_schema)
+        with database.opened(
+            lambda trip, send: self._cloud.handle(trip, self._running, send),
+            # The code of a function that was killed in this process unwinds when it connects again.
+            on_connect=lambda: require_alive(caller.get()),
+        ):
+            self._database = database
+            try:
+                yield
+            finally:
+                self._database = None
 
     def __exit__(self, *_: object) -> None:
         self._undo.close()
@@ -108,6 +171,8 @@ class LocalStack(Contents):
     def reset(self) -> None:
         """Start again: empty tables and queues, cold functions, no faults, the real time."""
         self._stop()
+        if self._database:
+            self._database.reset()
         self._cloud.rebuild()
         self.invocations, self._crashes = [], []
         self.pollers = [
@@ -167,6 +232,10 @@ class LocalStack(Contents):
             self._undo.callback(self._server.close)
         return self._server.url
 
+    def serve_database(self) -> str:
+        """An address that may be shown: it names a private file that holds the password."""
+        return self._undo.enter_context(self.database.url_without_password())
+
     def client_environment(self) -> dict[str, str]:
         """The variables that point another process at this stack."""
         return FAKE_ENVIRONMENT | {"AWS_ENDPOINT_URL": self.serve()}
@@ -181,7 +250,8 @@ class LocalStack(Contents):
                 raise StackError(problem)
             if isinstance(spec.handler, str) and not (spec.code and spec.code.is_dir()):
                 raise StackError(f"the code of {name} is not in a folder: {spec.code or 'no path'}")
-            spec = replace(spec, environment=spec.environment | self._env)
+            local = {VARIABLE: self._database.proxy_url if self._database else NOWHERE}
+            spec = replace(spec, environment=spec.environment | self._env | local)
             self._runners[name] = (
                 ChildProcess(spec, self._cloud, self.clock, self.serve())
                 if self._processes
@@ -196,13 +266,21 @@ class LocalStack(Contents):
         invocation = Invocation(self._function(function), event)
         runner = self._runner(invocation.function)
         self.invocations.append(invocation)
-        runner.run(invocation)
+        outer, self._running = self._running, invocation
+        try:
+            runner.run(invocation)
+        finally:
+            self._running = outer
         self._cloud.judge_handovers(invocation)
         for crash in (invocation.function, None):
             if crash in self._crashes and not invocation.killed:
                 self._crashes.remove(crash)
                 invocation.kill("Runtime.ExitError: crashed before the acknowledgement")
                 runner.stop()
+        if self._database:
+            if invocation.killed:
+                self._database.proxy.cut(invocation.function)
+            self._database.proxy.raise_errors()
         reset_model_data()  # moto keeps every object it ever made
         return invocation
 
@@ -286,8 +364,8 @@ class LocalStack(Contents):
         Only requests made by functions match. With `outside`, only the other requests do.
         """
         name = None if function is None else self._function(function)
-        if isinstance(fault, str) and fault not in FAULTS:
-            raise StackError(f"no fault is called {fault!r}; there are: {', '.join(FAULTS)}")
+        if isinstance(fault, str) and fault not in BY_NAME:
+            raise StackError(f"no fault is called {fault!r}; there are: {', '.join(BY_NAME)}")
 
         def matches(request: Request) -> bool:
             return (
@@ -298,7 +376,7 @@ class LocalStack(Contents):
             )
 
         if isinstance(fault, str):
-            injection = Injection(fault, FAULTS[fault], matches, nth, times)
+            injection = Injection(fault, BY_NAME[fault], matches, nth, times)
         else:
             hook: Hook = (lambda *_: fault) if isinstance(fault, Response) else fault
             injection = Injection("custom", hook, matches, nth, times)

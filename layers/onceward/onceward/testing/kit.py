@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Collection
 from functools import partial
+from pathlib import Path
 from types import ModuleType
 from typing import Any, Self
 
@@ -46,6 +47,8 @@ class KitStack(StrictStack):
         (consumer,) = consumers.values()
         stack = cls.around(consumer, *found, *parts, **settings)
         stack._sandbox = sandbox
+        if file := getattr(subject, "__file__", None):
+            stack.folder = Path(file).parent
         return stack
 
     def check_exactly_once(
@@ -71,14 +74,21 @@ class KitStack(StrictStack):
         if self._processes:
             raise StackError("the check runs functions in this process; leave out processes=True")
         queues = self.blueprint.of_type(QUEUE)
-        if any(self.snapshot().values()) or any(self.waiting(q.logical_id) for q in queues):
+        if any(self.waiting(q.logical_id) for q in queues) or self._is_seeded():
             raise StackError("each run starts on an empty stack, so seed and send in the scenario")
         names = {ignore} if isinstance(ignore, str) else set(ignore)
         play, look = partial(scenario, self), partial(observe, self) if observe else None
         self._checking = True
         try:
-            with finding_strays(lookups) as strays:
+            with finding_strays(lookups, self.has_database) as strays:
                 return Sweep(self, play, look, names, resend, strays).check()
         finally:
             self._checking = False
             self.reset()
+
+    def _is_seeded(self) -> bool:
+        found = self.snapshot()
+        if not self.has_database:
+            return any(found.values())
+        self.reset()  # because the schema may bring rows of its own
+        return bool(self.changes(found))

@@ -8,15 +8,23 @@ import traceback
 from importlib import import_module
 from pathlib import Path
 from types import ModuleType
+from typing import NoReturn
 from weakref import WeakKeyDictionary
 
+from onceward.consumer import Consumer
 from onceward.local.isolation import isolated
 from onceward.local.names import StackError
+from onceward.local.postgres import addresses, routing
 from onceward.local.runtime.sandbox import Sandbox
 from onceward.local.template.blueprint import QUEUE, TOPIC, Resource
 from onceward.local.template.single_handler import IDEMPOTENCY_TABLE
 
 sandboxes: WeakKeyDictionary[ModuleType, Sandbox] = WeakKeyDictionary()
+
+_TOO_EARLY = (
+    "{} connects to a database while it is imported, and a test has none until it opens a stack. "
+    "Connect on first use, or open the template instead"
+)
 
 
 def load(path: str | os.PathLike[str], **env: str) -> ModuleType:
@@ -28,10 +36,32 @@ def load(path: str | os.PathLike[str], **env: str) -> ModuleType:
     file = next((found for folder in folders if (found := folder / path).is_file()), None)
     if file is None:
         raise StackError(f"there is no file {path} in {folders[0]} or above it")
+    # Until the module is imported, nothing says whether it has a PostgreSQL consumer. So it is
+    # first imported as if it had, with no way to reach any database.
+    hidden = addresses.replaced({**os.environ, **env}, addresses.NOWHERE)
+    attempts: list[routing.Params] = []
+
+    def refuse(params: routing.Params) -> NoReturn:
+        attempts.append(params)
+        raise StackError(_TOO_EARLY.format(file))
+
+    try:
+        module = _import(file, env | hidden, refuse)
+        if _uses_postgres(module) or not (hidden or attempts):
+            return module
+    except Exception:
+        if not (attempts and addresses.replaced(env, addresses.NOWHERE)):
+            raise
+    if _uses_postgres(module := _import(file, env, routing.to_loopback)):
+        raise StackError(_TOO_EARLY.format(file))
+    return module
+
+
+def _import(file: Path, env: dict[str, str], route: routing.Route) -> ModuleType:
     sandbox = Sandbox(file.parent, {"IDEMPOTENCY_TABLE": IDEMPOTENCY_TABLE, **env})
     while True:
         try:
-            with isolated(), sandbox.entered():
+            with isolated(), routing.routed(route), sandbox.entered():
                 module = import_module(file.stem)
         except KeyError as error:
             name = _missing_variable(error)
@@ -43,6 +73,12 @@ def load(path: str | os.PathLike[str], **env: str) -> ModuleType:
             return module
 
 
+def _uses_postgres(module: ModuleType) -> bool:
+    modules = [module, *sandboxes[module].modules.values()]
+    values = (value for each in modules for value in vars(each).values())
+    return any(isinstance(value, Consumer) and value.store for value in values)
+
+
 def _missing_variable(error: KeyError) -> str | None:
     *_, (frame, _) = traceback.walk_tb(error.__traceback__)
     return str(error.args[0]) if frame.f_locals.get("self") is os.environ else None
@@ -52,6 +88,8 @@ def _invent(variable: str) -> str:
     words = variable.lower().split("_")
     name = "-".join(word for word in words if word not in ("url", "arn", "name", "fifo"))
     fifo = ".fifo" * ("fifo" in words)
+    if {"database", "db", "postgres", "pg"} & {*words} and {"url", "uri", "dsn"} & {*words}:
+        return addresses.NOWHERE
     if "topic" in words:
         return Resource(name, TOPIC, name + fifo).arn
     if "queue" in words:

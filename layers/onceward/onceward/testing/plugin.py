@@ -13,6 +13,15 @@ if TYPE_CHECKING:
     from onceward.testing.kit import KitStack
 
 
+def pytest_addoption(parser: pytest.Parser) -> None:
+    parser.addoption(
+        "--onceward-database",
+        metavar="URL",
+        help="a PostgreSQL server on which local stacks make their databases, instead of "
+        "starting one",
+    )
+
+
 @pytest.fixture
 def onceward(request: pytest.FixtureRequest) -> Iterator[Callable[..., KitStack]]:
     """Opens a local stack around a consumer, a module or a template, until the test ends."""
@@ -27,6 +36,13 @@ def onceward(request: pytest.FixtureRequest) -> Iterator[Callable[..., KitStack]
             opened.close()
             if isinstance(subject, str | os.PathLike):
                 subject = request.config.rootpath / subject
-            return opened.enter_context(KitStack.of(subject, *parts, **settings))
+            if isinstance(schema := settings.get("schema"), str | os.PathLike):
+                places = (folder / schema for folder in request.path.parents)
+                default = request.config.rootpath / schema
+                settings["schema"] = next(filter(os.path.exists, places), default)
+            stack = KitStack.of(subject, *parts, **settings)
+            stack.folder = stack.folder or request.path.parent
+            stack.default_database = request.config.getoption("--onceward-database", None)
+            return opened.enter_context(stack)
 
         yield open_stack

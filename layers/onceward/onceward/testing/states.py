@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import json
 from collections import Counter, defaultdict
-from collections.abc import Collection, Mapping, Set
+from collections.abc import Collection, Iterator, Mapping, Set
 from contextlib import suppress
 from dataclasses import dataclass
+from datetime import date, time
 from decimal import Decimal
 from typing import Any
+from uuid import UUID
 
 from onceward._stores.dynamodb.algebra import values
-from onceward.local.contents import Contents
+from onceward.local.services.tables import Snapshot
 from onceward.local.template.blueprint import TABLE
+from onceward.testing.strict_stack import StrictStack
 
 SHOWN = 6  # differences, in one failure's text
 
@@ -27,7 +30,7 @@ class EndState:
 
     @classmethod
     def of(
-        cls, stack: Contents, ignore: Collection[str], observed: object, error: Exception | None
+        cls, stack: StrictStack, ignore: Collection[str], observed: object, error: Exception | None
     ) -> EndState:
         items = defaultdict(list)
         snapshot = stack.snapshot(receipts=False)
@@ -36,6 +39,8 @@ class EndState:
             for item in snapshot.get(table.logical_id, {}).values():
                 key = ", ".join("*" if n in ignore else text_of(item[n], ()) for n in names)
                 items[f"{table.logical_id}[{key}]"].append(text_of(item, ignore))
+        for name, row in _rows(stack, snapshot, ignore):
+            items[name].append(text_of(row, ignore))
         events = Counter(
             f"{_body(message.body, ignore)} is published to {message.destination}"
             for message in stack.published()
@@ -68,6 +73,20 @@ class EndState:
         return [line[:600] for line in lines[:SHOWN]] + more
 
 
+def _rows(
+    stack: StrictStack, snapshot: Snapshot, ignore: Collection[str]
+) -> Iterator[tuple[str, Mapping[str, Any]]]:
+    """Each row of the database's business tables, after its name."""
+    if stack.serials is None:
+        return
+    tables = {name: table for name, table in stack.database.tables().items() if not table.is_own}
+    found = {name: list(snapshot[name].values()) for name in tables}
+    for name, rows in stack.serials.hidden(found, ignore).items():
+        for row in rows:
+            key = ", ".join(text_of(row[column], ignore) for column in tables[name].key)
+            yield f"{name}[{key or '*'}]".replace('"*"', "*"), row
+
+
 def _times(count: int) -> str:
     return {1: "once", 2: "twice"}.get(count, f"{count} times")
 
@@ -77,6 +96,9 @@ def _item_difference(name: str, found: list[str], expected: list[str]) -> str:
         return f"{name} is missing"
     if not expected:
         return f"{name} exists and should not: {', '.join(found)}"
+    if len(found) != len(expected) and name.endswith("[*]"):
+        odd = Counter(found) - Counter(expected) or Counter(expected) - Counter(found)
+        return f"{name} has {len(found)} of them, not {len(expected)}; compare {', '.join(odd)}"
     if len(found) > 1 or len(expected) > 1:
         return f"{name} are {', '.join(found)}, not {', '.join(expected)}"
     new, old = (
@@ -108,6 +130,8 @@ def _plain(value: Any, ignore: Collection[str]) -> Any:
         return sorted((_plain(member, ignore) for member in value), key=repr)
     if isinstance(value, list | tuple):
         return [_plain(member, ignore) for member in value]
-    if isinstance(value, Decimal):
+    if isinstance(value, date | time | UUID):
+        return str(value)
+    if isinstance(value, Decimal) and value.is_finite():
         return int(value) if value == int(value) else str(value.normalize(values.EXACT))
     return value if isinstance(value, str | int | float | None) else repr(value)

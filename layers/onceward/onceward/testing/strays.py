@@ -69,6 +69,18 @@ def _use(name: str, receiver: object) -> str | None:
     return None
 
 
+def _test_for_tx() -> Callable[[object], bool]:
+    from onceward._stores.postgres.lending import Lent  # which imports psycopg
+
+    def is_of_tx(receiver: object) -> bool:
+        # SQLAlchemy's wrappers pass each call on to a driver's own object, which is judged then.
+        if type(receiver).__module__.startswith("sqlalchemy."):
+            return True
+        return isinstance(receiver, Lent) or isinstance(getattr(receiver, "connection", None), Lent)
+
+    return is_of_tx
+
+
 def _identity(code: CodeType) -> tuple[str, int, str]:
     """The same for each import of a function, since every cold start imports it again."""
     return _real_path(code.co_filename), code.co_firstlineno, code.co_qualname
@@ -88,6 +100,7 @@ def _code_of(lookup: Any) -> CodeType:
 class _Search:
     allowed: set[tuple[str, int, str]]
     found: dict[str, None]
+    is_of_tx: Callable[[object], bool]  # whether a connection or cursor is the transaction's own
     over: bool = False
 
 
@@ -106,7 +119,9 @@ class _Hook:
         elif event == "call":
             code = frame.f_code
             if code.co_argcount and code.co_name.startswith(_SENDS + _STATEMENTS):
-                self.note(_use(code.co_name, frame.f_locals.get(code.co_varnames[0])), frame)
+                use = _use(code.co_name, receiver := frame.f_locals.get(code.co_varnames[0]))
+                if use and not self.search.is_of_tx(receiver):
+                    self.note(use, frame)
             elif code is require_loopback.__code__:
                 # The stack refuses other hosts before a socket is used, and a handler may catch
                 # that refusal.
@@ -164,11 +179,14 @@ def _built_ins(*parts: object) -> Iterator[BuiltinMethodType]:
 
 
 @contextmanager
-def finding_strays(lookups: Collection[Callable[..., object]]) -> Iterator[Collection[str]]:
+def finding_strays(
+    lookups: Collection[Callable[..., object]], has_database: bool
+) -> Iterator[Collection[str]]:
     """Yields a collection that grows by a text such as "uses a socket at app.py:7" for each use."""
     if callable(lookups) or isinstance(lookups, str):
         lookups = [lookups]
-    search = _Search({_identity(_code_of(each)) for each in (*lookups, *_WAKE_UPS)}, {})
+    allowed = {_identity(_code_of(each)) for each in (*lookups, *_WAKE_UPS)}
+    search = _Search(allowed, {}, _test_for_tx() if has_database else lambda _: False)
     call, start, submit = Watch.call, threading.Thread.start, ThreadPoolExecutor.submit
     schedule = asyncio.Handle.__init__
     tasks: WeakKeyDictionary[asyncio.Task[Any], _Hook | None] = WeakKeyDictionary()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import warnings
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from onceward.local.invocation import Invocation
 from onceward.local.runtime.explanations import from_own_code
@@ -15,6 +15,9 @@ from onceward.local.stack import LocalStack
 from onceward.testing import orders
 from onceward.testing.trials import Trial
 from onceward.testing.unguarded import warning_of_unguarded_reads
+
+if TYPE_CHECKING:  # it imports psycopg
+    from onceward.testing.serials import Serials
 
 SHOWN = 5  # dead letters or parked messages, in one failure's text
 
@@ -31,6 +34,7 @@ class StrictStack(LocalStack):
     def reset(self) -> None:
         super().reset()
         self.drained = False
+        self.serials: Serials | None = None  # during the check, if it has a database
 
     def send(self, *bodies: object, **where: Any) -> list[str]:
         copies = self.trial.copies if self.trial else 1
@@ -55,6 +59,10 @@ class StrictStack(LocalStack):
         super()._skip(seconds)
 
     def invoke(self, function: object, event: Any) -> Invocation:
+        if self._checking and self._database and not self.serials:
+            from onceward.testing.serials import Serials
+
+            self.serials = Serials(self._database)
         if self.trial and self.trial.crash_at == len(self.invocations):
             self.crash_before_ack(function)
         if self.trial and (rival := self.trial.rival) and rival.invocation == len(self.invocations):

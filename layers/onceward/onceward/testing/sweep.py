@@ -11,7 +11,7 @@ from functools import partial
 from onceward.local import faults
 from onceward.local.invocation import Invocation
 from onceward.local.names import StackError
-from onceward.local.protocol import Request
+from onceward.local.protocol import Request, RoundTrip
 from onceward.local.services import messages
 from onceward.testing import observing, orders, rivals
 from onceward.testing.orders import Order
@@ -26,11 +26,17 @@ MAX_REQUESTS = 200
 _WORDS = {
     "killed before": "{function} is killed before {request}",
     "killed after": "{function} is killed after {request}",
+    "request lost": "{function} loses its connection before {request}",
     "reply lost": "{function} loses the reply to {request}",
     "throttled": "{function} is throttled at {request}",
     "conflict": "{function} meets a transaction conflict at {request}",
     "server error": "{function} gets a server error for {request}",
 }
+_BEFORE = ("killed before", "request lost")
+_SEQUENCES = (
+    "A transaction that rolls back still uses up a sequence's numbers. If a column differs only "
+    "because it holds a copy of such a number, and has no foreign key, name it in ignore=."
+)
 
 
 class NotExactlyOnce(AssertionError):
@@ -83,6 +89,8 @@ class Sweep:
                 continue
             if differences := found.differences(expected):
                 advice = _advice_on_retries(self.stack.invocations)
+                if self.stack.serials and self.stack.serials.were_drawn():
+                    advice = advice or _SEQUENCES
                 if not self._is_another_order(found, self.stack.invocations):
                     headline = f"Not exactly once. When {trial.words}:"
                     raise self._failure(headline, differences, advice)
@@ -133,7 +141,7 @@ class Sweep:
             raise StackError("the scenario ran no function, so there is nothing to check")
         if len(requests) > MAX_REQUESTS:
             raise StackError(
-                f"the scenario makes {len(requests)} AWS requests and the check takes "
+                f"the scenario makes {len(requests)} requests and the check takes "
                 f"{MAX_REQUESTS}; split it into smaller ones"
             )
         seen: Counter[tuple[str, ...]] = Counter()
@@ -144,7 +152,7 @@ class Sweep:
             if keys := kind[2:-1]:
                 named += f" ({', '.join(keys[:3])}{', ...' * (len(keys) > 3)})"
             for fault, words in _WORDS.items():
-                if faults.can_meet(request, fault):
+                if _is_worth_trying(request, fault):
                     aims = tuple(Aim(fault, each, seen[each]) for each in kinds)
                     yield Trial(words.format(function=request.function, request=named), aims)
         calls: Counter[str] = Counter()
@@ -241,6 +249,16 @@ class Sweep:
                 "handler. Stage it on `tx`, or make it through `tx.call`."
             )
         return NotExactlyOnce("\n".join(filter(None, lines)))
+
+
+def _is_worth_trying(request: Request, fault: str) -> bool:
+    if not isinstance(request, RoundTrip):
+        return fault in faults.FAULTS and faults.can_meet(request, fault)
+    # No handler runs inside a transaction of our records, and all that matters is whether it
+    # commits. So a fault in its middle is the same as one before it.
+    if request.is_records and not (request.begins if fault in _BEFORE else request.ends):
+        return False
+    return faults.can_meet(request, fault)
 
 
 def _advice_on_retries(invocations: list[Invocation]) -> str:

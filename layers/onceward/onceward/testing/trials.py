@@ -6,7 +6,7 @@ import re
 from dataclasses import dataclass
 from datetime import timedelta
 
-from onceward.local.protocol import Request
+from onceward.local.protocol import Request, RoundTrip
 from onceward.local.services import tables
 from onceward.testing.orders import Order
 from onceward.testing.rivals import Rival
@@ -47,4 +47,6 @@ class Trial:
 
 def kind_of(request: Request) -> tuple[str, ...]:
     keys = sorted(_UUID.sub("*", key) for key in tables.named_keys(request))
+    if isinstance(request, RoundTrip) and request.receipt:
+        keys = [request.receipt]
     return request.function or "", _MADE_UP.sub("*", request.operation), *keys, ""

@@ -11,7 +11,7 @@ import typer
 from onceward.cli.common.options import Json, Parameters
 from onceward.cli.common.output import print_json, print_table, say, to_json
 from onceward.cli.local import report
-from onceward.cli.local.stack import Logs, Seed, Template, open_stack, read_object
+from onceward.cli.local.stack import Database, Logs, Schema, Seed, Template, open_stack, read_object
 from onceward.local.runtime.explanations import explain
 from onceward.local.template.files import find_template
 
@@ -27,6 +27,8 @@ def invoke(
     template: Template = None,
     parameter: Parameters = None,
     seed: Seed = None,
+    schema: Schema = None,
+    database: Database = None,
     logs: Logs = False,
     as_json: Json = False,
 ) -> None:
@@ -36,7 +38,7 @@ def invoke(
     Exits 1 if the function fails, reports a failed message, or does what its policies do not allow.
     """
     payload = json.loads(read_object(event, "a Lambda event").body)
-    with open_stack(find_template(template), parameter, seed) as stack:
+    with open_stack(find_template(template), parameter, seed, schema, database) as stack:
         before = stack.snapshot(receipts=False)
         invocation = stack.invoke(function, payload)
         changes = stack.changes(before)

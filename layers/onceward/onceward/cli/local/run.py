@@ -13,7 +13,7 @@ from onceward.cli.common.groups import Group, GroupKey, groups_of
 from onceward.cli.common.options import Json, Parameters
 from onceward.cli.common.output import CliError, count, print_json, progress, say
 from onceward.cli.local import report
-from onceward.cli.local.stack import Logs, Seed, Template, open_stack
+from onceward.cli.local.stack import Database, Logs, Schema, Seed, Template, open_stack
 from onceward.local.names import StackError, choose
 from onceward.local.template.files import find_template, project_folder
 
@@ -36,6 +36,8 @@ def run(
     template: Template = None,
     parameter: Parameters = None,
     seed: Seed = None,
+    schema: Schema = None,
+    database: Database = None,
     logs: Logs = False,
     as_json: Json = False,
 ) -> None:
@@ -52,7 +54,7 @@ def run(
     messages = [read_messages(path) for path in paths]
     groups = [groups_of(entries, group, group_key) for entries in messages]
 
-    with open_stack(template, parameter, seed) as stack:
+    with open_stack(template, parameter, seed, schema, database) as stack:
         queues = [_queue(stack, path, to) for path in paths]
         before = stack.snapshot(receipts=False)
         for path, queue, entries, its_groups in zip(paths, queues, messages, groups, strict=True):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 import shlex
 import signal
 import sys
@@ -17,7 +18,8 @@ import typer
 from onceward.cli.common.options import Json, Parameters
 from onceward.cli.common.output import note, say, timestamp, to_json
 from onceward.cli.local import report
-from onceward.cli.local.stack import Logs, Seed, Template, open_stack
+from onceward.cli.local.stack import Database, Logs, Schema, Seed, Template, open_stack
+from onceward.local.postgres import addresses
 from onceward.local.runtime.explanations import explain
 from onceward.local.template.files import find_template
 
@@ -44,6 +46,8 @@ def serve(
     template: Template = None,
     parameter: Parameters = None,
     seed: Seed = None,
+    schema: Schema = None,
+    database: Database = None,
     logs: Logs = False,
     as_json: Json = False,
 ) -> None:
@@ -53,10 +57,16 @@ def serve(
     by the next invocation. Nothing is kept afterwards.
     """
     template = find_template(template)
-    with suppress(KeyboardInterrupt), open_stack(template, parameter, seed) as stack:
+    with (
+        suppress(KeyboardInterrupt),
+        open_stack(template, parameter, seed, schema, database) as stack,
+    ):
         saved = template.stat().st_mtime_ns
         endpoint = stack.serve(port)
         if env_vars:
+            if stack.has_database:  # the file will hold its password
+                env_vars.touch(0o600)
+                env_vars.chmod(0o600)
             env_vars.write_text(json.dumps(sam_variables(stack, endpoint), indent=2) + "\n")
         signal.signal(signal.SIGTERM, signal.default_int_handler)
         _announce(stack, endpoint, env_vars, quick_retries, as_json)
@@ -88,10 +98,16 @@ def serve(
 
 def sam_variables(stack: LocalStack, endpoint: str) -> dict[str, dict[str, str]]:
     """Each function's variables, as seen from a container."""
+
+    def local(variables: dict[str, str]) -> dict[str, str]:
+        if stack.has_database:
+            variables = variables | addresses.naming(variables, stack.database.proxy_url)
+        return variables | {"AWS_ENDPOINT_URL": endpoint}
+
     return {
         stack.blueprint.nested_paths.get(name, name): {
-            key: value.replace("//127.0.0.1:", "//host.docker.internal:")
-            for key, value in (function.environment | {"AWS_ENDPOINT_URL": endpoint}).items()
+            key: re.sub(r"(//|@)127\.0\.0\.1:", r"\1host.docker.internal:", value)
+            for key, value in local(function.environment).items()
         }
         for name, function in stack.blueprint.functions.items()
     }
@@ -102,8 +118,9 @@ def _announce(
 ) -> None:
     name = stack.blueprint.name
     environment = stack.client_environment() | {"NO_PROXY": "127.0.0.1", "ONCEWARD_STACK": name}
+    database = {"database": stack.serve_database()} if stack.has_database else {}
     if as_json:
-        say(to_json({"stack": name, "endpoint": endpoint, "environment": environment}))
+        say(to_json({"stack": name, "endpoint": endpoint, "environment": environment} | database))
         return
     say(f"The stack '{name}' is up at {endpoint}. Ctrl-C stops it. In another terminal:")
     say()
@@ -113,6 +130,8 @@ def _announce(
     say()
     say("  onceward status")
     say("  aws sqs list-queues")
+    if database:
+        say(f"  psql {shlex.quote(database['database'])}")
     if env_vars:
         say(f"  sam local invoke FUNCTION --event FILE --env-vars {shlex.quote(str(env_vars))}")
     say()

@@ -29,6 +29,22 @@ Seed = Annotated[
     Path | None,
     typer.Option("--seed", metavar="FILE", help='Items to start with: {"TABLE": [ITEM, ...]}.'),
 ]
+Schema = Annotated[
+    Path | None,
+    typer.Option(
+        "--schema",
+        metavar="PATH",
+        help="For PostgreSQL: a file of SQL, or a folder of them.  [default: schema.sql]",
+    ),
+]
+Database = Annotated[
+    str | None,
+    typer.Option(
+        "--database",
+        metavar="URL",
+        help="Make a temporary database on this PostgreSQL server, instead of starting one.",
+    ),
+]
 Logs = Annotated[bool, typer.Option("--logs", help="Show what the functions print.")]
 
 
@@ -41,16 +57,24 @@ def read_object(path: Path, what: str) -> Entry:
 
 @contextmanager
 def open_stack(
-    template: Path, parameters: list[str] | None, seed: Path | None
+    template: Path,
+    parameters: list[str] | None,
+    seed: Path | None,
+    schema: Path | None,
+    database: str | None,
 ) -> Iterator[LocalStack]:
     """Functions run in child processes, so one that dies does not end the command."""
     values = dict(map(parse_parameter, parameters or []))
     items = _read_seed(seed) if seed else {}
     with local_extra():
         from onceward.local import LocalStack
-    with LocalStack.from_template(template, values, processes=True) as stack:
+    with LocalStack.from_template(
+        template, values, processes=True, schema=schema, database=database
+    ) as stack:
         for line in stack.blueprint.notes:
             note(line)
+        if stack.has_database and not stack.database.has_schema:
+            note("The database is empty: there is no schema.sql, and no --schema was given.")
         for table, rows in items.items():
             stack.seed(table, *rows)
         yield stack

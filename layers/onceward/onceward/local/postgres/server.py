@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import base64
 import errno
 import hashlib
@@ -13,12 +14,13 @@ import socket
 import subprocess
 from collections.abc import Mapping
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from time import monotonic, sleep  # bound now, because a stack's clock replaces them
 from typing import Self
 
 from onceward.local.names import StackError
-from onceward.local.postgres import programs
+from onceward.local.postgres import programs, routing
 from onceward.local.postgres.workspace import Workspace
 
 HOST = "127.0.0.1"
@@ -77,6 +79,7 @@ class PostgresServer:
             if not _is_free(self.port):  # taken while the data was being made
                 self.port = free_port()
             self.start()
+            routing.throwaways.add((HOST, str(self.port)))
         except BaseException:
             self.close()
             raise
@@ -86,6 +89,7 @@ class PostgresServer:
         self.close()
 
     def close(self) -> None:
+        routing.throwaways.discard((HOST, str(self.port)))
         try:
             self.stop()
         finally:
@@ -177,6 +181,14 @@ class PostgresServer:
 
     def _failure(self, what: str) -> StackError:
         return StackError(f"{what}: {' '.join(self.log().strip().splitlines()[-3:])}")
+
+
+@cache
+def shared() -> PostgresServer:
+    """This process's server, from its first use until the process ends."""
+    server = PostgresServer().__enter__()
+    atexit.register(server.close)
+    return server
 
 
 def free_port() -> int:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from onceward._stores.dynamodb.store import DynamoDB
 from onceward.consumer import Consumer
 from onceward.local.faults import Killed
 from onceward.local.invocation import Invocation
@@ -41,5 +42,6 @@ class InProcess:
         self._sandbox.modules.clear()
         # A consumer that was passed as an object cannot be imported again, so clear what it has
         # learnt from earlier batches, as a new process would.
-        if isinstance(consumer := self._spec.handler, Consumer):
+        consumer = self._spec.handler
+        if isinstance(consumer, Consumer) and isinstance(consumer._store, DynamoDB):
             consumer._store.forget()

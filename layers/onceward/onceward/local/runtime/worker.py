@@ -7,12 +7,13 @@ from __future__ import annotations
 
 import json
 import math
+import os
 import sys
 import time
 import traceback
 import uuid
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from decimal import Decimal
 from importlib import import_module
@@ -28,12 +29,15 @@ from onceward._outbox import unpacking
 from onceward._outbox.carriers import Delayer
 from onceward._outbox.outgoing import Outgoing
 from onceward._outbox.sending import Chain
+from onceward.consumer import Consumer
+from onceward.errors import SetupError
 from onceward.local.invocation import Handover, Invocation
 from onceward.local.isolation import loopback_only, unset
+from onceward.local.postgres import addresses, routing
 from onceward.local.runtime.clock import Clock
 from onceward.local.runtime.explanations import from_own_code
 from onceward.local.runtime.sandbox import Sandbox
-from onceward.local.template.blueprint import FunctionSpec, Handler
+from onceward.local.template.blueprint import STORE_VARIABLE, FunctionSpec, Handler
 
 
 class Context:
@@ -58,13 +62,35 @@ class Context:
 def variables(spec: FunctionSpec) -> dict[str, str | None]:
     # A deployed function would not see the settings in the user's shell.
     inherited = unset("POWERTOOLS_", "ONCEWARD_") if spec.code else {}
-    return {
+    found: dict[str, str | None] = {
         **inherited,
         "AWS_LAMBDA_FUNCTION_NAME": spec.name,
         "AWS_LAMBDA_FUNCTION_MEMORY_SIZE": str(spec.memory),
         "AWS_SAM_LOCAL": "true",  # Powertools then traces nothing
         **{k: v for k, v in spec.environment.items() if not k.startswith("AWS_ENDPOINT_URL")},
     }
+    url = _database_of(spec)
+    return found | addresses.pointing({**os.environ, **found}, url) if url else found
+
+
+def _database_of(spec: FunctionSpec) -> str | None:
+    url = spec.environment.get(addresses.VARIABLE)
+    return None if url == addresses.NOWHERE else url
+
+
+def _refusing_postgres(spec: FunctionSpec) -> AbstractContextManager[object]:
+    """With no local database, such a consumer would only report an outage, again and again."""
+    checked = Consumer._checked
+
+    def refusing(consumer: Consumer, context: Any) -> Any:
+        if consumer.store is not None:
+            raise SetupError(
+                f"the consumer {consumer.name} uses PostgreSQL, and the local stack was not told: "
+                f"give {spec.logical_id} the variable {STORE_VARIABLE}: postgres"
+            )
+        return checked(consumer, context)
+
+    return nullcontext() if _database_of(spec) else patch.object(Consumer, "_checked", refusing)
 
 
 def _load(spec: FunctionSpec) -> Handler:
@@ -85,7 +111,7 @@ def call(
         if started:
             started()
         event = json.loads(json.dumps(invocation.event))
-        with _noting_handovers(invocation):
+        with _noting_handovers(invocation), _refusing_postgres(spec):
             response = handler(event, Context(spec, invocation.deadline))
         if not invocation.killed:
             invocation.response = json.loads(json.dumps(response, default=_decimal))
@@ -141,6 +167,7 @@ def main(descriptor: int, endpoint: str) -> None:
     with (
         Sandbox(spec.code, variables(spec), spec.layers).entered(),
         loopback_only(),
+        routing.routed(routing.to(url) if (url := _database_of(spec)) else routing.to_loopback),
         patch.object(URLLib3Session, "send", redirect),
         suppress(EOFError),
     ):

@@ -20,7 +20,7 @@ from moto.core.model_instances import reset_model_data
 
 from onceward._core.boundary.gate import calling
 from onceward.local import faults
-from onceward.local.faults import Injection, Killed
+from onceward.local.faults import Injection, Killed, Send
 from onceward.local.invocation import Invocation
 from onceward.local.names import REGION
 from onceward.local.protocol import Request, Response
@@ -98,31 +98,32 @@ class Cloud:
             request.url, response.status, response.headers, MockRawResponse(response.body)
         )
 
-    def handle(self, request: Request, invocation: Invocation | None) -> Response:
-        def check_alive() -> None:
-            if invocation:
-                invocation.check_deadline()
-                if invocation.killed:
-                    raise Killed
+    def handle(
+        self, request: Request, invocation: Invocation | None, elsewhere: Send | None = None
+    ) -> Response:
+        """`elsewhere` sends it to a real server. That may make it wait, so the lock is not held."""
 
         def send() -> Response:
-            with self.lock:
-                check_alive()
-                request.response = self._serve(request)
+            with nullcontext() if elsewhere else self.lock:
+                require_alive(invocation)
+                request.response = elsewhere() if elsewhere else self._serve(request)
                 return request.response
 
         with self.lock:
-            check_alive()
+            require_alive(invocation)
             self.requests.append(request)
             if invocation:
                 request.function = invocation.function
                 invocation.requests.append(request)
                 self.denials.update(self._access.denials(request))
             due = [injection for injection in self.injections if injection.is_due(request)]
-            if not due:
+            if due:
+                due[0].fired += 1
+                request.fault = due[0].name
+            elif not elsewhere:
                 return send()
-            due[0].fired += 1
-            request.fault = due[0].name
+        if not due:
+            return send()
         try:
             return due[0].hook(request, send)
         except Killed:
@@ -150,6 +151,13 @@ class Cloud:
             with sqs.counting():
                 return _moto(request)
         return _moto(request)
+
+
+def require_alive(invocation: Invocation | None) -> None:
+    if invocation:
+        invocation.check_deadline()
+        if invocation.killed:
+            raise Killed
 
 
 def _moto(request: Request) -> Response:

@@ -14,7 +14,7 @@ from onceward._stores.dynamodb.api import wire
 from onceward._stores.dynamodb.api.layout import Layout
 from onceward.errors import SetupError
 from onceward.local.names import StackError
-from onceward.local.protocol import Request
+from onceward.local.protocol import Request, RoundTrip
 from onceward.local.records import Kind
 from onceward.local.services import tables
 from onceward.local.services.moto_patches.dynamodb import backend
@@ -89,6 +89,8 @@ class LocalTable:
 
 def receipts_in(request: Request) -> Iterator[str]:
     """The ids of the messages whose receipts this request would store."""
+    if isinstance(request, RoundTrip) and request.commits:
+        yield str(request.message_id)
     if request.operation == "TransactWriteItems":
         for _, item in tables.named_items(request):
             for prefix in ("", layouts.NAME_PREFIX):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from base64 import b64decode
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -70,11 +70,16 @@ def _raw(typed: dict[str, Any]) -> dict[str, Any]:
     return {kind: b64decode(content)} if kind == "B" else typed
 
 
-def put(name: str, item: object) -> None:
+def attributes_of(item: object) -> Attributes:
     if (attributes := values.fields(item)) is None:
         raise StackError(f"an item is a mapping or a model, not a {type(item).__name__}")
+    return dict(attributes)
+
+
+def put(name: str, item: object) -> None:
+    attributes = attributes_of(item)
     try:
-        typed = _to_wire(dict(attributes))
+        typed = _to_wire(attributes)
         validate_put_has_empty_keys(typed, backend().get_table(name))
         backend().put_item(name, typed)
     except (DynamodbException, InvalidEffect) as error:
@@ -108,10 +113,12 @@ def _sortable(key: tuple[Any, ...]) -> list[Any]:
     return [getattr(part, "value", part) for part in key]  # boto3's Binary has no order
 
 
-def difference(before: Snapshot, after: Snapshot) -> list[Change]:
+def difference(
+    before: Snapshot, after: Snapshot, same: Callable[[Any, Any], bool] = values.same
+) -> list[Change]:
     return [
         Change(table, key, old, new)
         for table, items in after.items()
         for key in before[table] | items
-        if not values.same(old := before[table].get(key), new := items.get(key))
+        if not same(old := before[table].get(key), new := items.get(key))
     ]

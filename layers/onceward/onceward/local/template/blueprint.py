@@ -13,6 +13,8 @@ from onceward._outbox import services
 from onceward.local.names import ACCOUNT, REGION, StackError, choose
 
 STREAM_LABEL = "2020-01-01T00:00:00.000"
+# With the value "postgres", a function says that its consumer keeps its receipts there.
+STORE_VARIABLE = "ONCEWARD_STORE"
 MAX_FIFO_BATCH = 10  # unless the mapping has provisioned pollers
 
 TABLE = "AWS::DynamoDB::Table"
@@ -107,6 +109,10 @@ class FunctionSpec:
     environment: dict[str, str]
     timeout: float
     memory: int
+
+    @property
+    def uses_postgres(self) -> bool:
+        return self.environment.get(STORE_VARIABLE) == "postgres"
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,7 @@ from onceward.local.template.blueprint import (
     EMULATED,
     PARAMETER,
     QUEUE,
+    STORE_VARIABLE,
     TABLE,
     TOPIC,
     Blueprint,
@@ -90,12 +91,25 @@ class LocalEvaluator(Evaluator):
         if not attempt("Condition", self._is_present, body):
             return None
         given = (body.get("Properties") or {}).items()
-        values = {name: attempt(name, self.value, node) for name, node in given}
+        values = {
+            name: attempt(name, self._environment if name == "Environment" else self.value, node)
+            for name, node in given
+        }
         properties = {k: v for k, v in values.items() if v is not NO_VALUE and v is not None}
         named: Resource = attempt("Name", self._named, logical_id)
         if named is NO_VALUE:
             named = Resource(logical_id, _kind(body), logical_id)
         return replace(named, properties=properties, unknown=unknown)
+
+    def _environment(self, node: Any) -> Any:
+        """A local stack replaces a PostgreSQL consumer's DATABASE_URL, so it needs no value."""
+        try:
+            return self.value(node)
+        except Unknowable:
+            variables = node.get("Variables") or {}
+            if self.value(variables.get(STORE_VARIABLE)) != "postgres":
+                raise
+            return self.value(node | {"Variables": variables | {"DATABASE_URL": ""}})
 
     def _named(self, logical_id: str) -> Resource:
         """The resource with only its name, since its other properties may refer to the caller."""

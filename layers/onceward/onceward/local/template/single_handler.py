@@ -12,6 +12,7 @@ from onceward._aws import responses
 from onceward._outbox import services
 from onceward._stores.dynamodb import schedules
 from onceward._stores.dynamodb.api import layout as layouts
+from onceward._stores.dynamodb.store import DynamoDB
 from onceward.consumer import Consumer
 from onceward.local.names import StackError
 from onceward.local.template import blueprint as types
@@ -38,28 +39,13 @@ def around(
 ) -> Blueprint:
     if not 1 <= batch_size <= (10 if fifo else 10_000):
         raise StackError("a batch holds 1 to 10,000 messages, and at most 10 from a FIFO queue")
-    # It may be inside a decorator, such as Powertools' `inject_lambda_context`.
-    if callable(handler) and isinstance(consumer := inspect.unwrap(handler), Consumer):
-        receipts, layout = consumer.table, consumer._store.layout
-        read = consumer._settings.payload_buckets
-    else:
-        receipts = os.getenv("IDEMPOTENCY_TABLE", IDEMPOTENCY_TABLE)
-        layout, read = layouts.of({**os.environ, **(env or {})}), frozenset()
-    # If the handler's own table holds the receipts, it has the keys that the handler declared.
-    own = [part for part in parts if isinstance(part, Table) and part.name == receipts]
-    plain = Table(receipts, key=layout.key_attr, sort_key=layout.sort_key_attr)
-    table = _table(own[0], key_types or {}) if own else _table(plain, {})
-    table.properties["StreamSpecification"] = {"StreamViewType": "NEW_IMAGE"}
-    table.properties["TimeToLiveSpecification"] = {
-        "AttributeName": layout.expiry_attr,
-        "Enabled": True,
-    }
-    role = Resource("SchedulerRole", "AWS::IAM::Role", f"{name}-scheduler").arn
-    ours = {
-        "IDEMPOTENCY_TABLE": table.name,
-        layouts.VARIABLE: layout.text,
-        schedules.ROLE_VARIABLE: role,
-    }
+    consumer = consumer_in(handler)
+    read = consumer._settings.payload_buckets if consumer else frozenset()
+    table, ours = None, {types.STORE_VARIABLE: "postgres"}
+    if not (consumer and consumer.store):
+        table, ours = _receipts(consumer, parts, key_types or {}, env or {})
+        role = Resource("SchedulerRole", "AWS::IAM::Role", f"{name}-scheduler")
+        ours[schedules.ROLE_VARIABLE] = role.arn
     written = (getattr(part, "payload_bucket", None) for part in parts)
     buckets = filter(None, (*sorted(read), *written))
 
@@ -83,7 +69,7 @@ def around(
     resources = [
         *(_part(part, key_types or {}) for part in parts),
         *(Resource(f"{bucket}Bucket", "AWS::S3::Bucket", bucket) for bucket in buckets),
-        table,
+        *([table] if table else []),
         dead,
         queue,
         *function(
@@ -94,16 +80,47 @@ def around(
             BatchSize=batch_size,
             FunctionResponseTypes=_PARTIAL if partial_responses else [],
         ),
-        *function(
+    ]
+    if table:
+        resources += function(
             "RelayFunction",
             _relay,
             30,
             EventSourceArn=table.stream_arn,
             FunctionResponseTypes=_PARTIAL,
             FilterCriteria={"Filters": [{"Pattern": _FILTER}]},
-        ),
-    ]
+        )
     return Blueprint(name, {resource.logical_id: resource for resource in resources})
+
+
+def consumer_in(handler: object) -> Consumer | None:
+    """It may be inside a decorator, such as Powertools' `inject_lambda_context`."""
+    inner = inspect.unwrap(handler) if callable(handler) else None
+    return inner if isinstance(inner, Consumer) else None
+
+
+def _receipts(
+    consumer: Consumer | None,
+    parts: Sequence[object],
+    key_types: Mapping[str, str],
+    env: Mapping[str, str],
+) -> tuple[Resource, dict[str, str]]:
+    """The idempotency table, and the variables that describe it."""
+    if consumer and isinstance(store := consumer._store, DynamoDB):
+        name, layout = store.table.name, store.layout
+    else:
+        name = os.getenv("IDEMPOTENCY_TABLE", IDEMPOTENCY_TABLE)
+        layout = layouts.of({**os.environ, **env})
+    # If the handler's own table holds the receipts, it has the keys that the handler declared.
+    own = [part for part in parts if isinstance(part, Table) and part.name == name]
+    plain = Table(name, key=layout.key_attr, sort_key=layout.sort_key_attr)
+    table = _table(own[0], key_types) if own else _table(plain, {})
+    table.properties["StreamSpecification"] = {"StreamViewType": "NEW_IMAGE"}
+    table.properties["TimeToLiveSpecification"] = {
+        "AttributeName": layout.expiry_attr,
+        "Enabled": True,
+    }
+    return table, {"IDEMPOTENCY_TABLE": table.name, layouts.VARIABLE: layout.text}
 
 
 def _relay(event: Any, context: Any) -> Any:

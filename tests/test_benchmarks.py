@@ -2,6 +2,10 @@
 
 import json
 import re
+import socket
+import threading
+import time
+from contextlib import closing
 
 import pytest
 
@@ -9,6 +13,11 @@ from benchmarks import goals, model, report, runtime
 from benchmarks.backlog import OVERDRAFT, Backlog, Trust, Write
 from benchmarks.soak.audit import EndState, audit, growth
 from benchmarks.soak.traffic import generate
+from benchmarks.sql import contest
+from benchmarks.sql import report as sql_report
+from benchmarks.sql.proxy import Proxy
+from benchmarks.sql_soak import audit as sql_audit
+from benchmarks.sql_soak.queues import FIFO, RECEIVES, STANDARD, VISIBILITY, Queues
 
 KEYS = {"t": ("id",), "u": ("id",)}
 A, B, C = ("t", "a"), ("t", "b"), ("t", "c")
@@ -122,9 +131,11 @@ def test_each_table_is_written_to_one_page(tmp_path):
     for page, copy in zip(runtime.PAGES, copies, strict=True):
         copy.write_text(page.read_text())
     names = ["cold", "cost", "features", "first", "headline", "machine", "soak", "speed", "tools"]
+    names += [f"sql_{name}" for name in ("goals", "machine", "rates", "ratios", "receipts")]
+    names += ["soak_batch", "soak_message"]
     report.write(copies, {name: f"new {name}!" for name in names})
     written = re.findall(r"new (\w+)!", "".join(copy.read_text() for copy in copies))
-    assert sorted(written) == names
+    assert sorted(written) == sorted(names)
 
 
 def test_the_headline_rounds_the_ratios_for_transfers():
@@ -211,3 +222,120 @@ def test_no_checkout_may_be_dead_lettered():
 def test_memory_growth_overlooks_the_warm_up_and_sees_a_leak():
     assert growth([40, 55] + [60] * 6) == 0
     assert growth(range(100)) == 50
+
+
+def sql_tables(workload, rates):
+    spent = ["messages", "cpu_seconds", "server_seconds", "proxy_seconds", "round_trip", "flush"]
+    same = dict.fromkeys([*spent, "versions"], 1)
+    rows = [
+        {"workload": workload, "contender": name, "rate": rate, "rates": [rate], **same}
+        for name, rate in rates.items()
+    ]
+    return sql_report.tables({"postgres": rows})
+
+
+def test_each_style_is_judged_against_its_own_peer():
+    rates = dict.fromkeys(contest.ENTRIES["transfers"], 100)
+    rates |= {"stage": 200, "stage-batch": 1990, "inbox4": 1000, "inbox16": 900}
+    tables = sql_tables("transfers", rates | {"orm1": 50, "orm16": 400})
+    assert "| `tx.stage` | 2.00x | 19.9x | 1.99x |" in tables["sql_ratios"]
+    assert "| `tx.session` | 2.00x | 2.00x | 0.25x |" in tables["sql_ratios"]
+    assert "(connections) | 1,000 (4) |" in tables["sql_rates"]
+    verdicts = re.findall(r"at least ([\d.]+) \| \W*(\w+)", tables["sql_goals"])
+    assert verdicts == [
+        *[("2", "met"), ("20", "missed"), ("2.5", "missed")],
+        *[("1.2", "missed"), ("2", "missed"), ("1", "met"), ("1.3", "met")],
+    ]
+
+
+def test_a_peer_has_no_best_until_all_its_sizes_have_run():
+    tables = sql_tables("hot", {"stage-batch": 3000, "inbox1": 100})
+    assert "4 invocations |  | 30.0x |  |" in tables["sql_ratios"]
+    assert "sql_goals" not in tables
+
+
+def test_a_full_table_is_judged_by_the_time_of_a_batch():
+    rows = [{"receipts": 0, "rate": 1000}, {"receipts": 10**7, "rate": 820}]
+    assert "| 1.22 | at most 1.2 | **missed**" in sql_report.tables({"receipts": rows})["sql_goals"]
+
+
+def test_the_proxy_delays_requests_and_keeps_every_byte_in_order():
+    def echo(listener):
+        with listener.accept()[0] as peer:
+            while data := peer.recv(1 << 16):
+                peer.sendall(data)
+
+    sent = b"".join(b"%d" % n * 1000 for n in range(3_000))  # more than the sockets hold
+    with (
+        socket.create_server(("127.0.0.1", 0)) as listener,
+        closing(Proxy(listener.getsockname()[1], delay=0.05)) as proxy,
+    ):
+        server = threading.Thread(target=echo, args=[listener], daemon=True)
+        server.start()
+        with socket.create_connection(("127.0.0.1", proxy.port), timeout=30) as client:
+            with client.makefile("rb") as replies:
+                client.sendall(sent)
+                assert replies.read(len(sent)) == sent
+            start = time.monotonic()
+            client.sendall(b"?")
+            assert client.recv(1) == b"?"
+            assert time.monotonic() - start >= 0.05
+        server.join(30)
+        assert not server.is_alive()
+
+
+def bodies(received):
+    return [message["Body"] for message in received]
+
+
+def test_the_soaks_fifo_queue_holds_a_group_while_any_of_it_is_in_flight():
+    queues = Queues(clock=lambda: 1)
+    for body in ("a1", "b1", "a2", "a3"):
+        queues.send(body, group=body[0])
+    first, second = queues.receive(FIFO, 2)
+    assert bodies([first, second, *queues.receive(FIFO, 10)]) == ["a1", "a2", "b1"]
+    queues.delete(FIFO, first["ReceiptHandle"])
+    assert queues.receive(FIFO, 10) == []
+    queues.hide(FIFO, second["ReceiptHandle"], 0)
+    assert bodies(queues.receive(FIFO, 10)) == ["a2", "a3"]
+    assert queues.acknowledged == ["a1"]
+
+
+def test_the_soaks_queue_redelivers_and_then_dead_letters():
+    queues = Queues(clock=lambda: now)
+    now, counts = 1, []
+    queues.send("body", group=None)
+    while received := queues.receive(STANDARD, 10):
+        counts.append(int(received[0]["Attributes"]["ApproximateReceiveCount"]))
+        assert queues.receive(STANDARD, 10) == []
+        now += VISIBILITY
+    assert counts == list(range(1, RECEIVES + 1))
+    assert (queues.dead_letters, queues.acknowledged, queues.waiting()) == (["body"], [], [])
+
+
+def swap_two_of_a_group(traffic, end):
+    groups = [sql_audit.group_of(traffic, row["transfer_id"]) for row in end.transfers]
+    one, other = [place for place, group in enumerate(groups) if group == "g1"][:2]
+    end.transfers[one], end.transfers[other] = end.transfers[other], end.transfers[one]
+
+
+@pytest.mark.parametrize(
+    ("damage", "broken"),
+    [
+        (lambda _, end: end.transfers.append(end.transfers[1]), "Nothing is applied twice"),
+        (lambda _, end: end.transfers.pop(), "Every transfer is recorded as sent, and no other"),
+        (lambda _, end: end.lost.append("t1"), "Nothing that was acknowledged is lost in a fault"),
+        (lambda _, end: end.balances.update(rich1=0), "Money is conserved"),
+        (lambda _, end: end.dead_letters.append("{}"), "No healthy message is dead-lettered"),
+        (swap_two_of_a_group, "Each FIFO group took effect in order"),
+    ],
+)
+def test_the_audit_of_the_soak_on_postgres_notices(damage, broken):
+    traffic = generate(500, seed=2)
+    right = right_ending(traffic)
+    balances = {name: item["balance"] for name, item in right.accounts.items()}
+    rows = [row | {"transfer_id": key} for key, row in right.transfers.items()]
+    end = sql_audit.EndState(balances, rows, len(rows), right.dead_letters, lost=[])
+    assert not any(sql_audit.audit(traffic, end).values())
+    damage(traffic, end)
+    assert sql_audit.audit(traffic, end)[broken]

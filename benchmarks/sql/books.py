@@ -46,7 +46,6 @@ class Books:
         """Add old receipts to Onceward's table."""
         with self._server.connect(self._name) as connection:
             connection.execute(FILL, {"count": count, "now": int(time.time())})
-            # Or autovacuum would do this during the timed batches.
             connection.execute("VACUUM ANALYZE onceward.receipts")
         self._filled = count
 

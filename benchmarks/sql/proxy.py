@@ -14,24 +14,25 @@ import time
 from collections import deque
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from benchmarks.loopback import HOST
 
-CHUNK = 1 << 16
+CHUNK, EVENTS = 1 << 14, 32  # small, as room for this many is allocated on each call
 
 
 class Proxy:
     """It runs in a process of its own, and `delay.value` is in seconds."""
 
-    def __init__(self, server_port: int) -> None:
+    def __init__(self, server_port: int, delay: float) -> None:
         context = multiprocessing.get_context("spawn")
-        self.delay = context.RawValue("d", 0)
+        self.delay = context.RawValue("d", delay)
         with socket.create_server((HOST, 0), backlog=1024) as listener:
             self.port: int = listener.getsockname()[1]
             arguments = listener, server_port, self.delay
             self._process = context.Process(target=_serve, args=arguments, daemon=True)
             self._process.start()
+        self.pid = self._process.pid
 
     def close(self) -> None:
         self._process.kill()
@@ -47,12 +48,12 @@ def _serve(listener: socket.socket, server_port: int, delay: Any) -> None:
     _Links(listener, server_port, delay).run()
 
 
-class _Link:
-    """One direction of a connection, with the bytes that its receiver has no room for yet."""
+class _Link(NamedTuple):
+    """One direction of a connection."""
 
-    def __init__(self, source: socket.socket, sink: socket.socket, delayed: bool) -> None:
-        self.source, self.sink, self.delayed = source, sink, delayed
-        self.unsent = bytearray()
+    source: socket.socket
+    sink: socket.socket
+    delayed: bool
 
 
 class _Links:
@@ -61,7 +62,7 @@ class _Links:
         self._poll = select.epoll()
         self._links: dict[int, _Link] = {}  # by the descriptor that each reads
         self._held: deque[tuple[float, _Link, bytes]] = deque()
-        self._blocked: set[_Link] = set()
+        self._blocked: dict[_Link, bytearray] = {}  # what each sink has no room for yet
 
     def run(self) -> None:
         parent = multiprocessing.parent_process()
@@ -69,13 +70,14 @@ class _Links:
         self._poll.register(self._listener, select.EPOLLIN)
         self._poll.register(parent.sentinel, select.EPOLLIN)
         held, links, poll = self._held, self._links, self._poll
+        waited = [poll.fileno()]
         while True:
             if held or self._blocked:
                 # epoll counts in milliseconds and select in microseconds, so select does the wait.
                 wait = max(held[0][0] - time.monotonic(), 0) if held else 0.001
-                events = poll.poll(0) if select.select([poll], [], [], wait)[0] else []
+                events = poll.poll(0, EVENTS) if select.select(waited, (), (), wait)[0] else []
             else:
-                events = poll.poll()
+                events = poll.poll(None, EVENTS)
             for descriptor, _ in events:
                 if link := links.get(descriptor):
                     self._receive(link)
@@ -85,8 +87,8 @@ class _Links:
                     self._accept()
             while held and held[0][0] <= time.monotonic():
                 self._pass_on(*held.popleft()[1:])
-            for link in list(self._blocked):
-                self._send(link)
+            for link in list(self._blocked) if self._blocked else ():
+                self._send(link, self._blocked.pop(link))
 
     def _accept(self) -> None:
         client, _ = self._listener.accept()
@@ -111,22 +113,21 @@ class _Links:
             self._pass_on(link, data)
 
     def _pass_on(self, link: _Link, data: bytes) -> None:
-        if data:
-            link.unsent += data
-            self._send(link)
-        else:
+        if not data:
             # The sink's own link then ends too, and both sockets close when nothing refers to them.
             with suppress(OSError):
                 link.sink.shutdown(socket.SHUT_RDWR)
-
-    def _send(self, link: _Link) -> None:
-        try:
-            del link.unsent[: link.sink.send(link.unsent)]
-        except BlockingIOError:
-            pass
-        except OSError:
-            link.unsent.clear()
-        if link.unsent:
-            self._blocked.add(link)
+        elif self._blocked and link in self._blocked:
+            self._blocked[link] += data
         else:
-            self._blocked.discard(link)
+            self._send(link, data)
+
+    def _send(self, link: _Link, data: bytes | bytearray) -> None:
+        try:
+            sent = link.sink.send(data)
+        except BlockingIOError:
+            sent = 0
+        except OSError:
+            return
+        if sent < len(data):
+            self._blocked[link] = bytearray(data[sent:])

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from importlib.metadata import version
+from pathlib import Path
 from typing import Any
 
 import psycopg
@@ -25,7 +26,8 @@ SETTINGS = {
     "full_page_writes": "on",
     "shared_buffers": "1GB",
     "max_connections": 400,
-    # No checkpoint falls inside one contender's turn and outside another's.
+    # Neither a vacuum nor a checkpoint may fall in one contender's turn and not in another's.
+    "autovacuum": "off",
     "checkpoint_timeout": "1h",
     "max_wal_size": "8GB",
 }
@@ -66,6 +68,13 @@ class Remote:
                 taken.append(_median(connection, b"INSERT INTO flushes DEFAULT VALUES", 50))
         return taken[1] - taken[0]
 
+    def cpu_seconds(self) -> dict[str, float]:
+        """What the proxy, and the server's processes for clients, have used so far."""
+        query = "SELECT pid FROM pg_stat_activity WHERE datname <> current_database()"
+        with self.connect() as connection:
+            server = sum(_cpu_seconds(pid) for (pid,) in connection.execute(query))
+        return {"server_seconds": server, "proxy_seconds": _cpu_seconds(self.proxy.pid)}
+
     def conditions(self) -> Json:
         with self.connect() as connection:
             release = connection.info.parameter_status("server_version") or ""
@@ -75,6 +84,13 @@ class Remote:
             "flush": self.flush(),
             "versions": ", ".join([f"PostgreSQL {release.split()[0]}", *libraries]),
         }
+
+
+def _cpu_seconds(pid: int | None) -> float:
+    try:
+        return int(Path(f"/proc/{pid}/schedstat").read_text().split()[0]) / 1e9
+    except (FileNotFoundError, ProcessLookupError):  # a connection that has just closed
+        return 0
 
 
 def _median(connection: psycopg.Connection[Any], query: bytes, times: int) -> float:
@@ -88,7 +104,5 @@ def _median(connection: psycopg.Connection[Any], query: bytes, times: int) -> fl
 
 @contextmanager
 def remote(core: int) -> Iterator[Remote]:
-    with PostgresServer(SETTINGS) as server, closing(Proxy(server.port)) as proxy:
-        made = Remote(server, proxy, core)
-        made.calibrate()
-        yield made
+    with PostgresServer(SETTINGS) as server, closing(Proxy(server.port, ROUND_TRIP)) as proxy:
+        yield Remote(server, proxy, core)

@@ -63,14 +63,18 @@ def _conditions(rows: list[Json]) -> str:
 
 def _contenders(rows: list[Json]) -> str:
     return table(
-        "Workload | Contender | Messages a second | Slowest to fastest | CPU ms a message",
+        "Workload | Contender | Messages a second | Slowest to fastest | CPU ms a message"
+        " | The server's | The proxy's",
         (
             [
                 row["workload"],
                 row["contender"],
                 figure(row["rate"]),
                 f"{figure(min(row['rates']))} to {figure(max(row['rates']))}",
-                f"{1000 * each(row, 'cpu_seconds'):.3f}",
+                *(
+                    f"{1000 * each(row, f'{who}_seconds'):.3f}"
+                    for who in ("cpu", "server", "proxy")
+                ),
             ]
             for row in rows
         ),

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import math
 import statistics
+from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
@@ -33,7 +34,7 @@ class Entrant:
     def __init__(
         self, bench: Bench, server: Remote, name: str, contender: str, profile: Path | None = None
     ) -> None:
-        self._bench, self._name, self._contender = bench, name, contender
+        self._bench, self._server, self._name, self._contender = bench, server, name, contender
         self._workload, self._kind = WORKLOADS[name], CONTENDERS[contender]
         self._size = min(self._workload.batch, self._kind.largest_batch)
         self.books = Books(server, contender)
@@ -47,6 +48,7 @@ class Entrant:
         self._timings: list[Timing] = []
         self._rates: list[float] = []
         self._length = 1  # of its next turn, in batches for each invocation
+        self._used: defaultdict[str, float] = defaultdict(float)
         self.seconds = 0.0
 
     def _add_worker(self, profile: Path | None = None) -> None:
@@ -69,7 +71,10 @@ class Entrant:
         self._deliver([self._delivered[0][:10]], self._workers[:1], warming=True)
 
     def take_turn(self) -> None:
+        before = self._server.cpu_seconds()
         timings = self._run(self._workload, self._length, self._size)
+        for name, seconds in self._server.cpu_seconds().items():
+            self._used[name] += seconds - before[name]
         self._timings += timings
         self._pace(timings)
         self.seconds += len(timings) / batches_a_second(timings)
@@ -110,6 +115,7 @@ class Entrant:
             "rates": self._rates,
             "messages": len(self._timings) * self._size,
             "cpu_seconds": sum(timing.cpu_seconds for timing in self._timings),
+            **self._used,
         }
 
     def close(self) -> None:
@@ -147,6 +153,7 @@ def full_and_empty(bench: Bench, server: Remote) -> list[Json]:
 def _compete(server: Remote, entrants: Sequence[Entrant], turns: int) -> list[Json]:
     with server.connect() as connection:
         connection.execute("CHECKPOINT")  # or the set-up's writes would reach the disk meanwhile
+    server.calibrate()
     for _ in range(turns):
         for entrant in entrants:
             if entrant.seconds < ENOUGH_SECONDS:

@@ -87,11 +87,12 @@ class Soak:
 
     def _fail(self) -> None:
         """Look for losses at once, because a later duplicate could make up for one."""
-        self.cluster.fail()
+        fault = self.cluster.fail()
         bodies = self.queues.acknowledged[self.checked :]
         self.checked += len(bodies)
         with self.cluster.connect() as connection:
-            self.lost += database.missing(connection, set(map(audit.key_of, bodies)))
+            if keys := database.missing(connection, set(map(audit.key_of, bodies))):
+                self.lost.append(f"{len(keys)} in one of the {fault}, such as {keys[0]}")
 
 
 def run(options: argparse.Namespace, flush: str, endpoint: Endpoint) -> Json:
@@ -103,8 +104,6 @@ def run(options: argparse.Namespace, flush: str, endpoint: Endpoint) -> Json:
         cluster = Cluster(stack.enter_context(ExitStack()), Path(os.environ["DATABASE_URL_FILE"]))
         with cluster.connect() as connection:
             database.create(connection, traffic.seeded | traffic.opened)
-            if options.break_flush:
-                database.break_flush(connection)
         urls = [endpoint.queue_url(name) for name in (STANDARD, STANDARD, FIFO)]
         mapping = Mapping(f"{FUNCTION}:{flush.upper()}", urls, per_request=100)
         pollers = [QueuePoller(log_of(flush), mapping, place) for place in range(WORKERS)]
@@ -143,11 +142,11 @@ def log_of(flush: str) -> Path:
 
 
 def summarize(flush: str, figures: Json) -> str:
-    faults = ", ".join(f"{figures[fault]} {fault}" for fault in FAULTS)
+    faults = ", ".join(f"{fault}: {figures[fault]}" for fault in FAULTS)
     return report.wrapped(
         f'With `flush="{flush}"`, a run of {figures["messages"]:,} messages passed in '
-        f"{figures['seconds']} s. It had {faults} and {figures['kills inside an invocation']} "
-        "killed consumers."
+        f"{figures['seconds']} s (killed consumers: {figures['kills inside an invocation']}, "
+        f"{faults})."
     )
 
 
@@ -160,7 +159,7 @@ def parse() -> argparse.Namespace:
     add("--faults", type=int, help="of servers. default: one for every 6,250 messages, or 4")
     add("--seed", type=int, default=1, help="fixes the messages; timing still varies")
     add("--minutes", type=float, default=15, help="give up after this long (default: %(default)s)")
-    add("--break-flush", action="store_true", help="let no commit wait for the log, and so fail")
+    add("--break-flush", action="store_true", help="take the batch's flush out, and so fail")
     add("--write-docs", action="store_true", help="put the figures into the manual, if it passes")
     options = parser.parse_args()
     if options.kills is None:
@@ -169,8 +168,10 @@ def parse() -> argparse.Namespace:
         options.faults = max(options.messages // 6_250, len(FAULTS))
     if options.messages < 5_000 or min(options.kills, options.faults) < 0:
         parser.error("it takes at least 5000 messages, and no negative number of kills or faults")
-    if options.break_flush and options.write_docs:
-        parser.error("a run with --break-flush has no figures for the manual")
+    if options.break_flush:
+        if options.write_docs or options.flush == "message":
+            parser.error("--break-flush takes neither --write-docs nor --flush message")
+        options.flush = "batch"
     return options
 
 
@@ -180,6 +181,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder, serving(Endpoint()) as endpoint:
         # The workers inherit this environment. PATH is for finding PostgreSQL.
         variables = {"DATABASE_URL_FILE": f"{folder}/url", "PATH": os.environ.get("PATH", "")}
+        variables |= {"BREAK_FLUSH": "yes"} if options.break_flush else {}
         os.environ.clear()
         os.environ.update(runtime.environment(endpoint.url, **variables))
         for flush in [options.flush] if options.flush else ["message", "batch"]:

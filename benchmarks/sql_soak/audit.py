@@ -19,7 +19,7 @@ class EndState:
     transfers: list[Json]  # in the order in which they were written
     receipts: int
     dead_letters: list[str]
-    lost: list[str]  # transfers that had been acknowledged, and were not there after a fault
+    lost: list[str]  # for each fault, the acknowledged transfers that were not there after it
 
 
 def key_of(body: str) -> str:

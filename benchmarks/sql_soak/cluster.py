@@ -41,8 +41,8 @@ class Cluster:
     def connect(self) -> psycopg.Connection[Any]:
         return psycopg.connect(self._primary.url(), autocommit=True)
 
-    def fail(self) -> None:
-        """Cause the next fault in turn. Returns when commits work again."""
+    def fail(self) -> str:
+        """Cause the next fault in turn. Returns its name, once commits work again."""
         fault = FAULTS[self.faults.total() % len(FAULTS)]
         self.faults[fault] += 1
         if fault == "killed standbys":
@@ -65,6 +65,7 @@ class Cluster:
                 self._shut_down(writer)
             self._primary.start()
         self._await_standby()
+        return fault
 
     def _stall(self, backend_type: str) -> int:
         with self.connect() as connection:

@@ -8,7 +8,6 @@ import psycopg
 from psycopg.rows import dict_row
 
 from benchmarks.sql_soak.audit import EndState
-from onceward._stores.postgres.schema import script
 
 Connection = psycopg.Connection[Any]
 
@@ -19,11 +18,6 @@ CREATE TABLE transfers (
     position bigserial, transfer_id text, source text, target text, cents bigint, status text
 );
 """
-NEVER_WAIT = """
-DROP FUNCTION onceward.set_commit(boolean);
-CREATE FUNCTION onceward.set_commit(durable boolean) RETURNS text LANGUAGE sql
-AS $$ SELECT set_config('synchronous_commit', 'off', true) $$;
-"""
 
 
 def create(connection: Connection, balances: dict[str, int]) -> None:
@@ -32,12 +26,6 @@ def create(connection: Connection, balances: dict[str, int]) -> None:
         for row in balances.items():
             copy.write_row(row)
     connection.execute("ANALYZE accounts")
-
-
-def break_flush(connection: Connection) -> None:
-    """Replace the function by which Onceward makes a commit wait for the log."""
-    connection.execute(script("onceward").encode())
-    connection.execute(NEVER_WAIT)
 
 
 def missing(connection: Connection, keys: set[str]) -> list[str]:

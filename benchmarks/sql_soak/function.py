@@ -15,6 +15,7 @@ from sqlalchemy.orm import Mapped, mapped_column
 from benchmarks.contenders.sql.ledger import CREDIT, DEBIT
 from benchmarks.contenders.sql.orm import Account, Base
 from onceward import ConditionFailed, Consumer
+from onceward._stores.postgres import records
 from onceward.postgres import AsyncSqlTransaction, Postgres, SqlTransaction
 
 RECORD = """
@@ -108,6 +109,16 @@ def ledger(
     consumer.handler(key="transfer_id")(post)
     return consumer
 
+
+def break_flush() -> None:
+    """Make the flush read its receipts without locking them, so that it waits for nothing."""
+    before, lock, after = records._GET.partition("FOR KEY SHARE")
+    assert lock, "the flush has changed, and this must follow it"
+    records._GET = before + after
+
+
+if os.environ.get("BREAK_FLUSH"):
+    break_flush()
 
 WORKERS: list[tuple[Callable[[Transfer, Any], object], int]] = [
     (staged, 1),

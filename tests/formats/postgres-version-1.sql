@@ -130,11 +130,14 @@ END $$;
 
 -- The handler was told that this statement is refused, as it was in its last run. Make sure.
 CREATE OR REPLACE FUNCTION "onceward".confirm_refusal(step jsonb)
-RETURNS boolean LANGUAGE plpgsql AS $$ BEGIN
+RETURNS boolean LANGUAGE plpgsql AS $$
+DECLARE broken text;
+BEGIN
     PERFORM "onceward".execute(step);
     RAISE 'the statement is no longer refused' USING ERRCODE = 'OW003';
-EXCEPTION WHEN OTHERS THEN
-    IF SQLSTATE || SQLERRM <> step->>'refusal' THEN RAISE; END IF;
+EXCEPTION WHEN OTHERS OR assert_failure THEN
+    GET STACKED DIAGNOSTICS broken = CONSTRAINT_NAME;
+    IF SQLSTATE || broken <> step->>'refusal' THEN RAISE; END IF;
     RETURN true;
 END $$;
 
@@ -146,14 +149,13 @@ END $$;
 CREATE OR REPLACE FUNCTION "onceward".run(job jsonb) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     place text := 'open';
+    steps jsonb := job->'steps';
     step jsonb;
     ignored text;  -- an assignment is several times quicker than PERFORM
 BEGIN
     IF job ? 'open' THEN
         ignored := "onceward".open(job->'open');
-        IF job ? 'close' THEN  -- other messages are waiting behind it on this connection
-            ignored := "onceward".at_most('lock_timeout', (job->'open'->'lock_ms')::integer);
-        ELSE
+        IF NOT job ? 'close' THEN
             -- COMMIT runs a held cursor to its end. So no COMMIT works until this one is closed.
             EXECUTE 'DECLARE onceward_guard NO SCROLL CURSOR WITH HOLD FOR '
                     'SELECT "onceward".refuse_commit()';
@@ -162,8 +164,8 @@ BEGIN
         EXECUTE 'MOVE 0 IN onceward_guard';  -- this fails in any transaction but the one we opened
     END IF;
 
-    FOR n IN 0 .. coalesce(jsonb_array_length(job->'steps'), 0) - 1 LOOP
-        step := job->'steps'->n;
+    FOR n IN 0 .. coalesce(jsonb_array_length(steps), 0) - 1 LOOP
+        step := steps->n;
         place := step->>'place';
         IF step ? 'refusal' THEN ignored := "onceward".confirm_refusal(step);
         ELSE ignored := "onceward".execute(step);
@@ -180,11 +182,11 @@ BEGIN
         RESET SESSION AUTHORIZATION;
         RESET ROLE;
         DISCARD TEMP;
-        ignored := concat(pg_advisory_unlock_all(),
+        ignored := concat(
             "onceward".at_most('idle_in_transaction_session_timeout', (job->'idle_ms')::integer),
             "onceward".set_commit(job->>'close' = 'message'));
     END IF;
-EXCEPTION WHEN OTHERS THEN
+EXCEPTION WHEN OTHERS OR assert_failure THEN
     RAISE INFO USING ERRCODE = 'OW005', MESSAGE = place;  -- says where the error comes from
     RAISE;
 END $$;
@@ -233,9 +235,9 @@ INSERT INTO "onceward".version VALUES (1) ON CONFLICT DO NOTHING;
 
 -- Rows that a consumer stored.
 INSERT INTO onceward.receipts (key, fingerprint, run, expiration, committed_at, discarded, message_id, event_type)
-VALUES ('5c583e231daf7dfe0563486b11f64bb0'::uuid, '2adfc87d40c8a3c8dbd00807459b797e'::uuid, 5486770229052286590, 1803945600, 1798761600, true, 'discards', NULL);
+VALUES ('5c583e231daf7dfe0563486b11f64bb0'::uuid, '2adfc87d40c8a3c8dbd00807459b797e'::uuid, 9219717190586303635, 1803945600, 1798761600, true, 'discards', NULL);
 INSERT INTO onceward.receipts (key, fingerprint, run, expiration, committed_at, discarded, message_id, event_type)
-VALUES ('679e6c6c6a6296ec8fc382b722cbd24f'::uuid, 'dbeff79da6ff6f10d066e09c6acb2581'::uuid, 3194771971343592544, 1803945600, 1798761600, false, 'plain', NULL);
+VALUES ('679e6c6c6a6296ec8fc382b722cbd24f'::uuid, 'dbeff79da6ff6f10d066e09c6acb2581'::uuid, 9025396848735503220, 1803945600, 1798761600, false, 'plain', NULL);
 INSERT INTO onceward.records (id, version, record, expiration)
 VALUES ('onceward:consumer#pinned', '[null,null,null,1]', E'{"id":"onceward:consumer#pinned","version":3,"revision":1,"entries":"[{\\"queues\\": [\\"arn:aws:sqs:us-east-1:123456789012:local-queue\\"], \\"schemes\\": {\\"job\\": [{\\"prefix\\": \\"pinned#job\\", \\"key\\": \\"id\\", \\"key_types\\": \\"as sent\\"}]}, \\"prefixes\\": [\\"pinned#job\\"], \\"type_fields\\": [\\"type\\"], \\"watched\\": \\"type\\", \\"functions\\": [\\"local-pinnedFunction\\"]}]"}', NULL);
 INSERT INTO onceward.records (id, version, record, expiration)
@@ -243,6 +245,6 @@ VALUES ('onceward:failure#calls', '[null,1801353600,null,null]', '{"message_id":
 INSERT INTO onceward.records (id, version, record, expiration)
 VALUES ('onceward:queue#arn:aws:sqs:us-east-1:123456789012:local-queue', '[null,null,null,1]', E'{"id":"onceward:queue#arn:aws:sqs:us-east-1:123456789012:local-queue","version":3,"revision":1,"entries":"[\\"pinned\\"]"}', NULL);
 INSERT INTO onceward.records (id, version, record, expiration)
-VALUES ('pinned#job#a2e11cf4be26c2fb13ff29a25d4323c2', '["INPROGRESS",1803945600,1,"2f55edb7a1c13842"]', '{"status":"INPROGRESS","in_progress_expiration":1,"calls":{"803071bca9b62042a89e0eb6843bae3b":"made"},"time":1798761600000,"expiration":1803945600,"id":"pinned#job#a2e11cf4be26c2fb13ff29a25d4323c2","revision":"2f55edb7a1c13842"}', 1803945600);
+VALUES ('pinned#job#a2e11cf4be26c2fb13ff29a25d4323c2', '["INPROGRESS",1803945600,1,"fc6eb95c9de73b4d"]', '{"status":"INPROGRESS","in_progress_expiration":1,"calls":{"803071bca9b62042a89e0eb6843bae3b":"made"},"time":1798761600000,"expiration":1803945600,"id":"pinned#job#a2e11cf4be26c2fb13ff29a25d4323c2","revision":"fc6eb95c9de73b4d"}', 1803945600);
 INSERT INTO onceward.records (id, version, record, expiration)
 VALUES ('pinned#job#a2e11cf4be26c2fb13ff29a25d4323c2#call#803071bca9b62042a89e0eb6843bae3b', '["COMPLETED",1803945600,null,null]', E'{"name":"charge","label":"''charge''","seen":{"declined":"[]"},"key":"853d1df01ccc71cb05c1752a0b60d523","status":"COMPLETED","expiration":1803945600,"validation":"57f2438f177e30ffa1bad412a35e510b","claimed_at":1798761600000000,"since":1798761600,"id":"pinned#job#a2e11cf4be26c2fb13ff29a25d4323c2#call#803071bca9b62042a89e0eb6843bae3b","data":"{\\"value\\": {\\"dict\\": [[\\"at\\", {\\"datetime\\": \\"2027-01-01T00:00:00+00:00\\"}], [\\"cents\\", {\\"Decimal\\": \\"1.50\\"}], [\\"text\\", \\"\\\\u00e9\\\\u0000\\"]]}}"}', 1803945600);

@@ -28,7 +28,7 @@ from onceward._stores.postgres.shared import Shared
 from onceward._stores.postgres.transaction import AsyncSqlTransaction, SqlTransaction
 from onceward._stores.postgres.work import Work
 from onceward._stores.postgres.workspace import Workspace
-from onceward.errors import Interrupt, OncewardError, StoreError, UsageError
+from onceward.errors import Interrupt, OncewardError, StoreError
 
 # How many seconds, or up to twice as many, a run waits for the second connection that a call needs.
 PATIENCE = 1.0
@@ -70,37 +70,36 @@ class SqlAttempt:
         channel, gate = self._channel, self._gate
         try:
             ending = work()
+            is_free = channel.take_over(ending)
             self._workspace.take_back()
             with suppress(Interrupt):
-                self._conclude(ending)
+                if is_free and gate.ending is None:
+                    self._conclude(ending)
             lost = channel.roll_back()
         except BaseException:
             channel.cut()
             raise
         finally:
-            channel.let_go()
             with jobs.deadline(self._shared.replies_by):
+                channel.let_go()
                 self._shared.pool.release(self)
+        if isinstance(ending, Failed) and isinstance(gate.ending, Failed):
+            channel.is_troubled |= gate.ending is not ending
+            return ending  # the first error says more than any that followed from it
         return gate.ending or lost or ending
 
     def _conclude(self, ending: Ending) -> None:
-        channel, gate = self._channel, self._gate
-        if gate.ending is not None or not isinstance(ending, Staged | Failed):
-            return
-        if not channel.is_free:
-            if isinstance(ending, Staged):
-                problem = "the handler returned while a statement, stream or COPY was unfinished"
-                gate.stop(Failed(UsageError(problem)))
-            return
-        if isinstance(ending, Failed) or ending.discarded:
+        channel = self._channel
+        if not isinstance(ending, Staged) or ending.discarded:
             # Had a staged statement been refused, the handler would have gone another way.
-            if any(isinstance(entry, dict) for entry in channel.script.unsent):
-                self._catch_up(always=False)
-            if isinstance(ending, Failed):
+            has_steps = any(isinstance(entry, dict) for entry in channel.script.unsent)
+            if has_steps and not isinstance(ending, Again):
+                channel.line().drive(channel.catch_up())
+            if not isinstance(ending, Staged):
                 return
             channel.script.unsent.clear()
             if lost := channel.roll_back():
-                gate.stop(lost)
+                self._gate.stop(lost)
         channel.receipt = lambda: ending.effects
         channel.send_commit()
 

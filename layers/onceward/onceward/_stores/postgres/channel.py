@@ -1,7 +1,12 @@
-"""One run's transaction in the database. It begins only when the run first needs an answer."""
+"""One run's transaction in the database. It begins only when the run first needs an answer.
+
+While the handler runs, its threads and tasks have the line, one at a time, inside `using`. Then
+`take_over` shuts them out, and the run's own thread ends the transaction.
+"""
 
 from __future__ import annotations
 
+import math
 import secrets
 import threading
 import time
@@ -13,8 +18,8 @@ import psycopg
 from psycopg.abc import PQGen
 from psycopg.pq import TransactionStatus
 
-from onceward._concurrency import jobs
-from onceward._core.boundary.endings import Again, Failed
+from onceward._concurrency import jobs, threads
+from onceward._core.boundary.endings import Again, Ending, Failed, Staged
 from onceward._core.running.timer import Watch
 from onceward._core.stored.records import Record
 from onceward._stores.postgres import faults
@@ -22,17 +27,17 @@ from onceward._stores.postgres.faults import Kind
 from onceward._stores.postgres.records import encoded, version_text
 from onceward._stores.postgres.script import Job, Script
 from onceward._stores.postgres.shared import Shared
-from onceward._stores.postgres.wire import Command, Line, Request, milliseconds
+from onceward._stores.postgres.wire import UNLOCK, Command, Line, Request, milliseconds
 from onceward._stores.postgres.work import ENDED, Work
-from onceward.errors import Interrupt, OncewardError
+from onceward.errors import Interrupt, OncewardError, UsageError
 
 T = TypeVar("T")
 
-# A rollback undoes every setting, but keeps the advisory locks that belong to the connection.
-_ROLLBACK: list[Command] = [(b"ROLLBACK", None), (b"SELECT pg_advisory_unlock_all()", None)]
+_ROLLBACK: list[Command] = [(b"ROLLBACK", None), (UNLOCK, None)]
 # The server ends a statement this long after the run's time is up. Our own timer is then first,
 # and it can tell which line of the handler was waiting.
 _GRACE = 0.1
+_UNFINISHED = "the handler returned while a statement, a stream or a COPY was unfinished"
 
 
 class Channel:
@@ -45,6 +50,9 @@ class Channel:
         if task.after is not None and task.after.identity is not None:
             self._after = {"after": task.after.identity[0], "after_run": task.after.run}
         self._run = task.run = secrets.randbits(63)
+        # Nothing waits behind a run on a thread of its own, or behind the only task.
+        is_slow = task.is_slow or task.message.overruns
+        self._is_pipelined = watch.inline and not is_slow and len(shared.batch.tasks) > 1
         self.script = Script()
         # Until the handler starts, it is one that is never committed.
         self.receipt: Callable[[], Record] = dict
@@ -52,7 +60,8 @@ class Channel:
         self.is_troubled = False  # a statement has failed for a reason that may pass
         self.commit: Request | None = None
         self._line: Line | None = None
-        self._users: set[object] = set()  # the handler's exchanges that are under way
+        self._users: dict[object, int] = {}  # each with its thread
+        self._is_taken_over = False
         self._renew_at = 0.0
         self._handing_over = threading.Lock()  # between the run's thread and the core's
 
@@ -84,31 +93,70 @@ class Channel:
             self._watch.give_back(time.monotonic() - since)
             self._watch.parked.discard(token)
 
+    @contextmanager
+    def using(self) -> Iterator[None]:
+        token = object()
+        try:
+            with self._handing_over:
+                if self._is_taken_over:
+                    raise Interrupt
+                self._users[token] = threading.get_ident()
+            yield
+        finally:
+            self._users.pop(token, None)
+
+    def take_over(self, ending: Ending) -> bool:
+        """False if a statement of the handler's is unfinished. The line is then closed."""
+        with self._handing_over:
+            self._is_taken_over = True
+        if isinstance(ending, Staged):  # a task of a savepoint that was rolled back may be waiting
+            self._await_users(self._watch.limit)
+        if not (self._others_use_it() or self.is_busy):
+            return True
+        self._gate.shut(Failed(UsageError(_UNFINISHED)) if isinstance(ending, Staged) else ending)
+        self.cut()
+        self._await_users(self._shared.replies_by)  # libpq is for one thread at a time
+        self.cut()  # one of them may only now have connected
+        self.is_open = False
+        return False
+
+    def _others_use_it(self) -> bool:
+        return any(thread != threading.get_ident() for thread in self._users.copy().values())
+
+    def _await_users(self, until: float) -> None:
+        while self._others_use_it() and time.monotonic() < until:
+            threads.rest()
+
+    @property
+    def is_busy(self) -> bool:
+        """Whether a stream, a COPY or a pipeline of the handler's has the line."""
+        return (
+            self.is_open and self._line is not None and self._line.is_alive and self._line.is_busy
+        )
+
     def guarded(self, exchange: PQGen[T]) -> PQGen[T]:
         """An exchange of the handler's own, with what has to come before and after it."""
         line = self.line()
-        self._users.add(exchange)
+        if not self.is_busy:
+            yield from self.catch_up()
+        elif line.pgconn.pipeline_status and self.script.has_unsent_from_here:
+            self._gate.misuse("tx.stage and savepoints cannot be used inside pipeline()")
         try:
-            if not (self.is_open and line.is_busy):
-                yield from self.catch_up()
-            elif self.script.unsent and line.pgconn.pipeline_status:
-                self._gate.misuse("tx.stage and savepoints cannot be used inside pipeline()")
-            try:
-                result = yield from exchange
-            except psycopg.Error as error:
+            result = yield from exchange
+        except psycopg.Error as error:
+            # psycopg raises OperationalError for mistakes of the caller's too.
+            if error.sqlstate or not line.is_alive:
                 self._note(error)
-                self._require_open(line)
-                raise
             self._require_open(line)
-            return result
-        finally:
-            self._users.discard(exchange)
+            raise
+        self._require_open(line)
+        return result
 
     def _note(self, error: psycopg.Error) -> None:
         """A conflict or an outage ends the run, even if the handler catches its error."""
         if ending := self._task.after_trouble(error):
             self._gate.shut(ending)
-        elif faults.kind_of(error) is not Kind.OTHER:
+        elif faults.kind_of(error) is Kind.TIMEOUT:
             self.is_troubled = True
             self._task.message.overran |= time.monotonic() >= self._watch.limit
 
@@ -123,17 +171,21 @@ class Channel:
         line = self.line()
         if self._gate.ending is not None:
             raise Interrupt
+        if self.is_busy:
+            self._gate.misuse("tx.call cannot be used inside a stream, a COPY or pipeline()")
         is_sound = line.pgconn.transaction_status == TransactionStatus.INTRANS
         is_due = is_sound and time.monotonic() > self._renew_at
         if self.is_open and not (always or is_due or self.script.unsent):
             return
         if self.is_open:
-            request = Request(self._commands(None, limited=is_due, always=always))
+            request = Request(self._commands(self._watch.limit if is_due else None, None, always))
             yield from line.exchange(request, self._shared.replies_by)
         else:
             with self.waiting():  # for earlier messages on this line, a pooler, or a twin
-                request = Request(self._commands(None, limited=True))
+                request = Request(self._commands(self._watch.limit, None))
                 yield from line.exchange(request, self._shared.replies_by)
+        # If it has run out of time in `open`, it was waiting for a twin, and for a turn at most.
+        self._task.is_hurried = self._is_pipelined and request.place == "open"
         if request.error is not None and not on_refusal(request):
             self._gate.stop(self._task.after_failure_of(request))
         if self._gate.ending is not None:
@@ -141,25 +193,26 @@ class Channel:
         self._require_open(line)
 
     def _commands(
-        self, closing: Job | None, *, limited: bool, always: bool = False
+        self, limit: float | None, closing: Job | None, always: bool = False
     ) -> list[Command]:
-        shared, commands = self._shared, list[Command]()
-        opening = None if self.is_open else self._opening()
-        if opening:
-            commands.append((shared.begin, None))
-        if limited:
-            # The server counts from each statement's start, so the limits are renewed now and then.
-            now, limit = time.monotonic(), self._watch.limit + _GRACE
-            self._renew_at = now + max((limit - now) / 10, _GRACE)
-            limits = max(milliseconds(limit), 100), milliseconds(shared.batch.commit_by)
-            commands.append((shared.limit_time, [b"%d" % each for each in limits]))
+        """With a `limit`, the server ends any statement that takes longer than from now to then."""
+        shared, opening = self._shared, None if self.is_open else self._opening()
         with self._gate.staging:
             parts = self.script.take(opening, closing) or [{}] * always
         self.is_open = True
-        return commands + [
+        commands: list[Command] = [
             (part.encode(), None) if isinstance(part, str) else (shared.run, [_json(part)])
             for part in parts
         ]
+        if limit is not None:
+            # The server counts from each statement's start, so the limit is renewed now and then.
+            now = time.monotonic()
+            self._renew_at = now + max((limit - now) / 10, _GRACE)
+            limits = milliseconds(max(limit, now) + _GRACE), milliseconds(shared.batch.commit_by)
+            # After an error, nothing works until the rollback to a savepoint that may come first.
+            at = next((n for n, part in enumerate(parts) if not isinstance(part, str)), len(parts))
+            commands.insert(at, (shared.limit_time, [b"%d" % each for each in limits]))
+        return [(shared.begin, None), *commands] if opening else commands
 
     def _opening(self) -> Job:
         receipt, (id, fingerprint) = self.receipt(), self._subject.identity[2:]
@@ -174,42 +227,37 @@ class Channel:
             "event_type": receipt.get("event_type"),
             "version": version_text(self._subject.calls.stored),
             "isolation": self._shared.isolation,
-            "lock_ms": self._shared.lock_ms,
+            "lock_ms": milliseconds(self._own_limit()),
         }
 
-    @property
-    def is_free(self) -> bool:
-        """Whether the handler has no statement under way."""
-        return not (self.is_open and (self._users or self.line().is_busy))
+    def _own_limit(self) -> float:
+        """For a wait that the handler has not asked for. Others may be waiting behind it."""
+        turn = time.monotonic() + self._shared.turn if self._is_pipelined else math.inf
+        return min(self._watch.limit, turn)
 
     def send_commit(self) -> None:
-        """On the core's thread this does not wait, so that the next handler can run meanwhile."""
+        """If the run is pipelined, this does not wait, and the next handler runs meanwhile."""
         line, shared = self.line(), self._shared
         closing = {"close": shared.flush, "idle_ms": milliseconds(shared.batch.commit_by)}
-        request = Request(self._commands(closing, limited=not self.is_open), b"COMMIT")
+        request = Request(self._commands(self._own_limit(), closing), (b"COMMIT", UNLOCK))
         with self._handing_over:
             if self._gate.ending is not None:
                 raise Interrupt
-            self.commit, self.is_open = request, False
+            self.commit, self.is_open, self._task.is_hurried = request, False, self._is_pipelined
         line.send(request, shared.replies_by)
-        if not self._watch.inline:
+        if not self._is_pipelined:
             with self.waiting():
                 line.wait(shared.replies_by)
 
     def roll_back(self) -> Again | Failed | None:
         """Returns an ending if the connection turns out to have been lost."""
-        line = self._line
-        if line is None or not self.is_open:
+        line, was_open, self.is_open = self._line, self.is_open, False
+        if line is None or not was_open:
             return None
-        was_free, self.is_open = self.is_free, False
-        if line.is_alive and not was_free:
-            line.close()
-            return None
-        line.drive(line.exchange(request := Request(_ROLLBACK), self._shared.replies_by))
-        if request.error is None:
+        if (error := line.run(Request(_ROLLBACK), self._shared.replies_by).error) is None:
             return None
         line.close()
-        return self._task.after_outage(faults.store_error(request.error))
+        return self._task.after_outage(faults.store_error(error), counts=not self._gate.ending)
 
     def let_go(self) -> None:
         """Called by the run's thread, at its end."""

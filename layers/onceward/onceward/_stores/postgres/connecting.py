@@ -13,7 +13,7 @@ from psycopg.conninfo import conninfo_to_dict
 from onceward._stores.postgres import faults, schema
 from onceward.errors import SetupError, StoreError
 
-_DEFAULTS = {
+_DEFAULTS: dict[str, Any] = {
     "connect_timeout": 35,  # a paused Aurora Serverless takes up to 30 seconds to resume
     "fallback_application_name": "onceward",
     # A NAT or a failover can drop a connection without a word, above all while Lambda is frozen.
@@ -52,6 +52,22 @@ def connect(address: object) -> Connection:
         return Connection.connect(autocommit=True, prepare_threshold=None, **settings)
     except psycopg.Error as error:
         raise StoreError(f"cannot connect to PostgreSQL: {' '.join(str(error).split())}") from None
+
+
+def require_apart(connection: Connection, name: str) -> None:
+    """A handler's `DELETE FROM receipts` must reach the application's table, and never ours."""
+    query = """SELECT current_schema() = %(name)s
+        OR (current_user = %(name)s AND current_setting('search_path') LIKE '"$user"%%')"""
+    try:
+        comes_first = connection.execute(query, {"name": name}).fetchall()[0][0]
+    except psycopg.Error as error:
+        raise faults.store_error(error) from error
+    if comes_first:
+        raise SetupError(
+            f"the schema {name!r} is first on this role's search_path, as one with the role's name "
+            "is by default. Onceward's tables would hide any of yours that have their names. "
+            "Give the role another search_path, or Postgres(...) another schema="
+        )
 
 
 def require_schema(connection: Connection, name: str) -> int:

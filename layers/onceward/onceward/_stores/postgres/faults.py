@@ -17,16 +17,15 @@ STALE, WRONG_ROWS, NOT_REFUSED = "OW001", "OW002", "OW003"
 class Kind(Enum):
     CONFLICT = auto()  # the transaction lost a race, and may well work if it runs again
     OUTAGE = auto()  # this connection is of no more use
-    LOCK_WAIT = auto()
-    CANCELLED = auto()
+    TIMEOUT = auto()
     OTHER = auto()
 
 
 _KINDS = {
     "40001": Kind.CONFLICT,
     "40P01": Kind.CONFLICT,
-    "55P03": Kind.LOCK_WAIT,
-    "57014": Kind.CANCELLED,
+    "55P03": Kind.TIMEOUT,
+    "57014": Kind.TIMEOUT,
     "25006": Kind.OUTAGE,  # read-only, as the old primary is after a failover
     "25P03": Kind.OUTAGE,  # idle for too long
     "25P04": Kind.OUTAGE,  # open for too long

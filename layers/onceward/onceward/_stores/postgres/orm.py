@@ -12,10 +12,10 @@ from contextvars import ContextVar
 from functools import cache
 from typing import Any
 
-from sqlalchemy import Engine, NullPool, create_engine
+from sqlalchemy import Connection, Engine, NullPool, create_engine, event
 from sqlalchemy.dialects import registry
 from sqlalchemy.dialects.postgresql.psycopg import PGDialect_psycopg, PGDialectAsync_psycopg
-from sqlalchemy.orm import Session
+from sqlalchemy.orm import Session, SessionTransaction
 
 from onceward._stores.postgres.lending import Lent
 from onceward.errors import Interrupt, UsageError
@@ -25,11 +25,17 @@ _CLOSED = (
     "the handler closed tx.session, as `with tx.session:` does, which would drop its changes. "
     "Leave it open: it is flushed when the handler returns"
 )
+_FOREIGN = (
+    "the handler took a second connection from the engine of tx.session. It is the same one "
+    "underneath, so its rollback would take other work too. Use tx.session.connection()"
+)
+_INSIDE = "a session cannot commit or roll back inside tx.savepoint(): leave that to the savepoint"
 
 # An engine keeps compiled queries, so all sessions share one. This tells it whose turn it is.
 _asking: ContextVar[weakref.ref[Lent]] = ContextVar("asking")
 # For each connection that SQLAlchemy has taken, our names for its savepoints.
 _savepoints = weakref.WeakKeyDictionary[Any, dict[str, str]]()
+_of_sessions = weakref.WeakSet[Any]()
 
 
 class _OnSavepoints:
@@ -63,20 +69,24 @@ class _OnSavepoints:
             lent.refuse(_INTERRUPTED)
 
     def _begin(self, pooled: Any, name: str) -> None:
-        _savepoints.setdefault(pooled, {})[name] = pooled.driver_connection.script.savepoint()
+        _savepoints.setdefault(pooled, {})[name] = (
+            pooled.driver_connection.channel.script.savepoint()
+        )
 
     def _end(self, pooled: Any, name: str, *, keep: bool) -> None:
         # SQLAlchemy also rolls back where it has begun nothing, as after its first connection.
         if pooled in _savepoints and (savepoint := _savepoints[pooled].pop(name, None)):
-            script = pooled.driver_connection.script
-            (script.release if keep else script.roll_back)(savepoint)
+            lent = pooled.driver_connection
+            lent.channel.script.end(savepoint, keep=keep)
+            if pooled not in _of_sessions:
+                lent.refuse(_FOREIGN)
 
 
-class Dialect(_OnSavepoints, PGDialect_psycopg):  # type: ignore[misc]
+class Dialect(_OnSavepoints, PGDialect_psycopg):
     supports_statement_cache = True
 
 
-class AsyncDialect(_OnSavepoints, PGDialectAsync_psycopg):  # type: ignore[misc]
+class AsyncDialect(_OnSavepoints, PGDialectAsync_psycopg):
     supports_statement_cache = True
 
     @classmethod
@@ -113,15 +123,54 @@ class LentSession(Session):
         options |= {"bind": _engine(is_async=is_async), "expire_on_commit": False}
         super().__init__(**options)
         self.lent = lent
+        self.savepoints: dict[SessionTransaction, str] = {}
 
     def get_bind(self, *args: Any, **kwargs: Any) -> Any:
         _asking.set(weakref.ref(self.lent))
         return super().get_bind(*args, **kwargs)
 
+    def commit(self) -> None:
+        self._require_outermost()
+        super().commit()
+
+    def rollback(self) -> None:
+        self._require_outermost()
+        super().rollback()
+
+    def _require_outermost(self) -> None:
+        if self.lent.scopes.is_in_savepoint:
+            self.lent.refuse(_INSIDE)
+
     def close(self) -> None:
         self.lent.refuse(_CLOSED)
 
     reset = invalidate = close
+
+
+# SQLAlchemy tells the dialect of a transaction only at its first query. What the handler stages or
+# executes before that belongs to it too, so each also gets a savepoint as soon as it is made.
+
+
+@event.listens_for(LentSession, "after_transaction_create")
+def _created(session: LentSession, transaction: SessionTransaction) -> None:
+    if transaction.nested or transaction.parent is None:
+        session.savepoints[transaction] = session.lent.channel.script.savepoint()
+
+
+@event.listens_for(LentSession, "after_commit")
+def _committed(session: LentSession) -> None:
+    session.lent.channel.script.end(session.savepoints.popitem()[1], keep=True)
+
+
+@event.listens_for(LentSession, "after_transaction_end")
+def _ended(session: LentSession, transaction: SessionTransaction) -> None:
+    if savepoint := session.savepoints.pop(transaction, None):
+        session.lent.channel.script.end(savepoint, keep=False)
+
+
+@event.listens_for(LentSession, "after_begin")
+def _connected(_: LentSession, __: SessionTransaction, connection: Connection) -> None:
+    _of_sessions.add(connection.connection)
 
 
 def session_on(lent: Lent, *, is_async: bool) -> tuple[Any, Session]:

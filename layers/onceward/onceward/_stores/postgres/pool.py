@@ -17,7 +17,7 @@ from onceward._aws import sdk
 from onceward._concurrency import jobs, pauses
 from onceward._stores.postgres import connecting, faults, schema
 from onceward._stores.postgres.faults import Kind
-from onceward._stores.postgres.wire import Command, Line, Request, milliseconds
+from onceward._stores.postgres.wire import UNLOCK, Command, Line, Request, milliseconds
 from onceward.errors import OncewardError, StoreError
 
 # Local tools set this, so that a test never reaches the database that its code names.
@@ -71,13 +71,16 @@ class Pool:
         source, kept = os.environ.get(LOCAL) or self._source, self._kept
         connection = connecting.connect(source() if callable(source) else source)
         if not kept.has_schema:
+            connecting.require_apart(connection, self._schema_name)
             connecting.require_schema(connection, self._schema_name)
             kept.has_schema = True
         return Line(connection.pgconn)
 
     def give_back(self, line: Line) -> None:
+        if line.needs_unlock and line.is_alive and not line.is_busy:
+            line.needs_unlock = bool(line.run(Request([(UNLOCK, None)]), _deadline()).error)
         is_idle = not line.is_busy and line.pgconn.transaction_status == TransactionStatus.IDLE
-        if is_idle and line.is_alive:
+        if is_idle and line.is_alive and not line.needs_unlock:
             self._kept.idle.append(line)
         else:
             line.close()
@@ -109,18 +112,18 @@ class Pool:
         raise failure
 
     def _transact(self, command: Command) -> Request:
-        by = time.monotonic() + jobs.time_left()
+        by = _deadline()
         commands = [(self._settings, [b"%d" % milliseconds(by)]), command]
         if self._reserved is not None:
             with self._using_reserved():
                 if (line := self._reserved) is not None:
-                    line.drive(line.exchange(request := Request(commands, b"COMMIT AND CHAIN"), by))
+                    request = line.run(Request(commands, [b"COMMIT AND CHAIN"]), by)
                     if request.error is not None:
                         line.close()
                         self._reserved = None
                     return request
         line = self.take()
-        line.drive(line.exchange(request := Request([_BEGIN, *commands], b"COMMIT"), by))
+        request = line.run(Request([_BEGIN, *commands], [b"COMMIT"]), by)
         if request.error is None:
             self.give_back(line)
         return request
@@ -135,10 +138,8 @@ class Pool:
         with self._using_reserved():
             if self._reserved is None:
                 line = self.take()
-                by = time.monotonic() + jobs.time_left()
-                line.drive(line.exchange(request := Request([_BEGIN]), by))
-                if request.error is not None:
-                    raise faults.store_error(request.error)
+                if error := line.run(Request([_BEGIN]), _deadline()).error:
+                    raise faults.store_error(error)
                 self._reserved = line
             self._reservations.add(holder)
 
@@ -148,8 +149,8 @@ class Pool:
             return
         with suppress(StoreError), self._using_reserved():
             if (line := self._reserved) is not None and not self._reservations:
-                self._reserved, by = None, time.monotonic() + jobs.time_left()
-                line.drive(line.exchange(Request([(b"ROLLBACK", None)]), by))
+                self._reserved = None
+                line.run(Request([(b"ROLLBACK", None)]), _deadline())
                 self.give_back(line)
 
     @contextmanager
@@ -160,6 +161,10 @@ class Pool:
             yield
         finally:
             self._reserved_lock.release()
+
+
+def _deadline() -> float:
+    return time.monotonic() + jobs.time_left()
 
 
 def migrate(address: str, schema_name: str) -> int:

@@ -33,6 +33,10 @@ class SqlScopes(Scopes):
     def has_effects(self) -> bool:
         return self._any_effect
 
+    @property
+    def is_in_savepoint(self) -> bool:
+        return bool(self._blocks)
+
     def for_statement(self) -> Block | None:
         """The block that a statement from here belongs to, or None if that was rolled back."""
         if (block := self.here()).dropped:
@@ -86,8 +90,7 @@ class SqlScopes(Scopes):
                 with self._gate.staging:
                     self._blocks.remove(each)
                     # If a savepoint around it was rolled back, its statements have gone already.
-                    keep |= each.block.dropped
-                    (self._script.release if keep else self._script.roll_back)(name)
+                    self._script.end(name, keep=keep or each.block.dropped)
 
     def require_sound_session(self) -> None:
         """After a flush has failed, SQLAlchemy has rolled back earlier statements too."""

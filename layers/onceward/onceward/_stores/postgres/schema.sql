@@ -130,11 +130,14 @@ END $$;
 
 -- The handler was told that this statement is refused, as it was in its last run. Make sure.
 CREATE OR REPLACE FUNCTION "onceward".confirm_refusal(step jsonb)
-RETURNS boolean LANGUAGE plpgsql AS $$ BEGIN
+RETURNS boolean LANGUAGE plpgsql AS $$
+DECLARE broken text;
+BEGIN
     PERFORM "onceward".execute(step);
     RAISE 'the statement is no longer refused' USING ERRCODE = 'OW003';
-EXCEPTION WHEN OTHERS THEN
-    IF SQLSTATE || SQLERRM <> step->>'refusal' THEN RAISE; END IF;
+EXCEPTION WHEN OTHERS OR assert_failure THEN
+    GET STACKED DIAGNOSTICS broken = CONSTRAINT_NAME;
+    IF SQLSTATE || broken <> step->>'refusal' THEN RAISE; END IF;
     RETURN true;
 END $$;
 
@@ -146,14 +149,13 @@ END $$;
 CREATE OR REPLACE FUNCTION "onceward".run(job jsonb) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     place text := 'open';
+    steps jsonb := job->'steps';
     step jsonb;
     ignored text;  -- an assignment is several times quicker than PERFORM
 BEGIN
     IF job ? 'open' THEN
         ignored := "onceward".open(job->'open');
-        IF job ? 'close' THEN  -- other messages are waiting behind it on this connection
-            ignored := "onceward".at_most('lock_timeout', (job->'open'->'lock_ms')::integer);
-        ELSE
+        IF NOT job ? 'close' THEN
             -- COMMIT runs a held cursor to its end. So no COMMIT works until this one is closed.
             EXECUTE 'DECLARE onceward_guard NO SCROLL CURSOR WITH HOLD FOR '
                     'SELECT "onceward".refuse_commit()';
@@ -162,8 +164,8 @@ BEGIN
         EXECUTE 'MOVE 0 IN onceward_guard';  -- this fails in any transaction but the one we opened
     END IF;
 
-    FOR n IN 0 .. coalesce(jsonb_array_length(job->'steps'), 0) - 1 LOOP
-        step := job->'steps'->n;
+    FOR n IN 0 .. coalesce(jsonb_array_length(steps), 0) - 1 LOOP
+        step := steps->n;
         place := step->>'place';
         IF step ? 'refusal' THEN ignored := "onceward".confirm_refusal(step);
         ELSE ignored := "onceward".execute(step);
@@ -180,11 +182,11 @@ BEGIN
         RESET SESSION AUTHORIZATION;
         RESET ROLE;
         DISCARD TEMP;
-        ignored := concat(pg_advisory_unlock_all(),
+        ignored := concat(
             "onceward".at_most('idle_in_transaction_session_timeout', (job->'idle_ms')::integer),
             "onceward".set_commit(job->>'close' = 'message'));
     END IF;
-EXCEPTION WHEN OTHERS THEN
+EXCEPTION WHEN OTHERS OR assert_failure THEN
     RAISE INFO USING ERRCODE = 'OW005', MESSAGE = place;  -- says where the error comes from
     RAISE;
 END $$;

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import itertools
+from contextvars import ContextVar
 from typing import Any
 
 Job = dict[str, Any]  # the argument of `run`, in schema.sql
+
+_added_to: ContextVar[object] = ContextVar("added_to", default=None)
 
 
 class Script:
@@ -14,6 +17,15 @@ class Script:
         self._numbers = itertools.count(1)
         self._savepoints: dict[str, bool] = {}  # the server's, in order. False if no longer wanted.
 
+    def add(self, entry: dict[str, Any] | str) -> None:
+        self.unsent.append(entry)
+        _added_to.set(self.unsent)
+
+    @property
+    def has_unsent_from_here(self) -> bool:
+        """Whether this task or thread has added anything, so that its next statement must wait."""
+        return bool(self.unsent) and _added_to.get() is self.unsent
+
     def savepoint(self) -> str:
         name = f"onceward_{next(self._numbers)}"
         self._make(name)
@@ -21,9 +33,12 @@ class Script:
 
     def _make(self, name: str) -> None:
         self._savepoints[name] = True
-        self.unsent.append(f"SAVEPOINT {name}")
+        self.add(f"SAVEPOINT {name}")
 
-    def release(self, name: str) -> None:
+    def end(self, name: str, *, keep: bool) -> None:
+        (self._release if keep else self._roll_back)(name)
+
+    def _release(self, name: str) -> None:
         """The server would also release those made after it. So it waits for them to end.
 
         Savepoints need not be nested: a session's lasts from its first use until it commits.
@@ -38,13 +53,13 @@ class Script:
             else:
                 self.unsent.append(f"RELEASE {last}")
 
-    def roll_back(self, name: str) -> None:
+    def _roll_back(self, name: str) -> None:
         """Statements before this are still sent, since a refusal of one would change the run."""
-        self.unsent.append(f"ROLLBACK TO {name}")
+        self.add(f"ROLLBACK TO {name}")
         later = []
         while next(reversed(self._savepoints)) != name:
             later.append(self._savepoints.popitem())
-        self.release(name)
+        self._release(name)
         for other, is_wanted in reversed(later):
             if is_wanted:
                 self._make(other)

@@ -146,7 +146,7 @@ class SqlSession:
         unread = [t for t in self._tasks if not t.is_read and t.subject and t.state is WAITING]
         unflushed = []
         if self._flush_at and (flush or failing):
-            unflushed, self._flush_at = [task for task in self._tasks if task.commit], None
+            unflushed, self._flush_at = [task for task in self._tasks if task in _InLine()], None
         if not (due := [*unflushed, *unread, *failing]):
             return False
         ids = [t.identity[0] for t in due if t.identity and not _has_certainly_failed(t)]

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import time
 from dataclasses import dataclass
 
 from onceward._core.store import Batch
 from onceward._stores.postgres.pool import Pool
 from onceward._stores.postgres.records import SqlRecords
-from onceward._stores.postgres.wire import Line, milliseconds
+from onceward._stores.postgres.wire import Line
+
+SHORTEST_TURN = 0.5
 
 
 @dataclass
@@ -45,6 +48,7 @@ class Shared:
             self.pool.give_back(line)
 
     @property
-    def lock_ms(self) -> int:
-        """One wait for a lock. There is time for every task of the window to wait as long."""
-        return max(milliseconds(self.batch.pace.run_by) // (4 * len(self.batch.tasks) or 1), 100)
+    def turn(self) -> float:
+        """For how many seconds a message may hold up those behind it on the core's line."""
+        left = self.batch.pace.run_by - time.monotonic()
+        return max(left / (4 * len(self.batch.tasks) or 1), SHORTEST_TURN)

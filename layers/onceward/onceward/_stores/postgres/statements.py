@@ -8,11 +8,11 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping, Sequence
-from functools import lru_cache
+from decimal import Decimal
+from functools import lru_cache, partial
 from typing import Any
 
-from psycopg import sql
-from psycopg.adapt import Transformer
+from psycopg import abc, adapt, sql
 
 from onceward.errors import UsageError
 
@@ -46,15 +46,23 @@ def rendered(query: Query, params: Params | None, rows: int | None) -> str:
         raise UsageError("rows= is for one statement: stage each by itself")
     if params is None:
         return _sendable(text)
-    names, quote = _placeholders(text), Transformer().as_literal
+    names, quote = _placeholders(text), partial(_literal, adapt.Transformer())
     if isinstance(params, Mapping) and all(name in params for name in names):
-        return _sendable(text % {name: quote(params[name]).decode() for name in names})
+        return _sendable(text % {name: quote(params[name]) for name in names})
     is_list = isinstance(params, Sequence) and not isinstance(params, str | bytes)
     if is_list and len(params) == len(names) and not any(names):
-        return _sendable(text % tuple(quote(value).decode() for value in params))
+        return _sendable(text % tuple(map(quote, params)))
     raise UsageError(
         "tx.stage takes a list with a value for each %s, or a dict with one for each %(name)s"
     )
+
+
+def _literal(transformer: abc.Transformer, value: Any) -> str:
+    """A bare number has a type by its spelling, and `15 / 100` is 0 even if 15 was a Decimal."""
+    text = transformer.as_literal(value).decode()
+    if isinstance(value, Decimal | float):
+        return f"(({text})::{'float8' if isinstance(value, float) else 'numeric'})"
+    return f"({text})" if isinstance(value, int) and value < 0 else text
 
 
 def _sendable(text: str) -> str:

@@ -22,6 +22,9 @@ T = TypeVar("T")
 
 Command = tuple[bytes, Sequence[bytes] | None]  # SQL, and its parameters
 
+# The end of a transaction keeps the advisory locks that belong to the connection. They must last
+# until then, or the next holder could read what is about to be overwritten.
+UNLOCK = b"SELECT pg_advisory_unlock_all()"
 INTERVAL = 0.05  # seconds between looks at the clock, while the server says nothing
 _PLACE = b"OW005"  # the notice with which `run`, in schema.sql, says where it has failed
 _READ, _READ_OR_WRITE = waiting.WAIT_R, waiting.WAIT_RW
@@ -32,7 +35,7 @@ class Request:
     """Commands that stop at the first error, and then the `ending`, which is sent regardless."""
 
     commands: Sequence[Command]
-    ending: bytes | None = None  # a COMMIT, which rolls back if a command has failed
+    ending: Sequence[bytes] = ()  # first a COMMIT, which rolls back if a command has failed
     done: bool = False
     error: psycopg.Error | None = None
     place: str | None = None  # where the error comes from: "open", "close" or a statement's number
@@ -52,6 +55,7 @@ class Line:
         weakref.finalize(self, self._socket.close)
         self._requests: deque[Request] = deque()
         self._closed = False
+        self.needs_unlock = False  # a COMMIT has failed, so the UNLOCK after it was skipped
         self._notices = pgconn.notice_handler = _Notices(self._requests)
 
     @property
@@ -87,6 +91,10 @@ class Line:
         self._queue(request)
         yield from self._until(by)
 
+    def run(self, request: Request, by: float) -> Request:
+        self.drive(self.exchange(request, by))
+        return request
+
     def wait(self, by: float) -> None:
         """Afterwards every request is done. If no reply came in time, it has an error."""
         if self._requests:
@@ -100,7 +108,8 @@ class Line:
         try:
             waiting.wait(exchange, self._socket.fileno(), interval=INTERVAL)
         except BaseException as error:
-            self.lose(error)
+            if self._requests:
+                self.lose(error)
             if not isinstance(error, psycopg.OperationalError):
                 raise
 
@@ -124,7 +133,8 @@ class Line:
             request.syncs = 2 if request.ending else 1
             pgconn.pipeline_sync()
             if request.ending:
-                pgconn.send_query_params(request.ending, None)
+                for sql in request.ending:
+                    pgconn.send_query_params(sql, None)
                 pgconn.pipeline_sync()
         except psycopg.Error as error:
             self.lose(error)
@@ -161,6 +171,7 @@ class Line:
         elif status == ExecStatus.FATAL_ERROR and request.error is None:
             encoding = psycopg.ConnectionInfo(self.pgconn).encoding
             request.error = errors.error_from_result(result, encoding)
+            self.needs_unlock |= bool(request.ending) and request.syncs == 1
         elif status == ExecStatus.PIPELINE_SYNC:
             request.syncs -= 1
             if not request.syncs:

@@ -41,6 +41,7 @@ class Work(Task):
     after: Work | None = None  # the unfinished task before it in its group
     run: int = 0  # the id of its latest run
     commit: Request | None = None  # while it is COMMITTING
+    is_hurried: bool = False  # its latest run is given only a turn, as others are behind it
     not_before: float = 0
     # The errors of staged statements, by their place in the run. The next run gets them at once,
     # and its transaction checks that they still happen.
@@ -48,7 +49,7 @@ class Work(Task):
     reruns: int = 0
     conflicts: int = 0
     outages: int = 0
-    waits_until: float = 0  # for locks, once it has met one
+    is_slow: bool = False  # a turn was too short for it
 
     def after_failure_of(self, request: Request) -> Again | Failed:
         """One of our own requests has failed, so the run cannot commit."""
@@ -56,18 +57,16 @@ class Work(Task):
         assert error is not None
         if ending := self.after_trouble(error, counts=request.was_first):
             return ending
-        if (kind := faults.kind_of(error)) is Kind.LOCK_WAIT:
-            return self._after_lock_wait(error)
-        if kind is Kind.CANCELLED:
-            self.message.overran = True  # next time it runs last, and may take longer
-        elif place.isdecimal():
+        if faults.kind_of(error) is Kind.TIMEOUT:
+            return self._after_timeout(error)
+        if place.isdecimal():
             return self._after_refusal(int(place), error)
-        elif place == "close":  # as by a deferred constraint
+        if place == "close":  # as by a deferred constraint
             return Failed(error)
-        elif error.sqlstate == faults.STALE:
+        if error.sqlstate == faults.STALE:
             self.is_read = False
             return self._after_conflict(error)
-        elif misuse := _MISUSES.get(error.sqlstate or ""):
+        if misuse := _MISUSES.get(error.sqlstate or ""):
             return Failed(UsageError(misuse))
         return Failed(faults.store_error(error))
 
@@ -92,13 +91,14 @@ class Work(Task):
         self.conflicts += 1
         return Again()
 
-    def _after_lock_wait(self, error: psycopg.Error) -> Again | Failed:
-        """Each wait is short, so that others can go on. Together they get half of the time left."""
-        now = time.monotonic()
-        self.waits_until = self.waits_until or (now + self.shared.batch.pace.run_by) / 2
-        self.setback = StoreError("it waited too long for a lock that another transaction holds")
+    def _after_timeout(self, error: psycopg.Error) -> Again | Failed:
+        self.setback = StoreError("a statement ran too long, or waited too long for a lock")
         self.setback.__cause__ = error
-        return Again() if now < self.waits_until else Failed(self.setback)
+        if self.is_hurried:
+            self.is_slow = True
+            return Again()
+        self.message.overran = True  # on its next receive it runs last, and may take longer
+        return Failed(self.setback)
 
     def _after_refusal(self, place: int, error: psycopg.Error) -> Again | Failed:
         self.refusals = {before: found for before, found in self.refusals.items() if before < place}

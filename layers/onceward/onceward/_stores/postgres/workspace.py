@@ -47,12 +47,12 @@ class Workspace:
             return
         sql, place = statements.rendered(query, params, rows), next(self._places)
         step = {"place": place, "sql": sql, "rows": rows}
-        if self._waits and not self.is_async and self._channel.is_free:
+        if self._waits and not self.is_async and not self._channel.is_busy:
             error = self._try_now(step)
         else:
-            self._channel.script.unsent.append(step)
+            self._channel.script.add(step)
             if (error := self._refusals.get(place)) is not None:
-                step["refusal"] = f"{error.sqlstate}{error.diag.message_primary}"
+                step["refusal"] = f"{error.sqlstate}{error.diag.constraint_name or ''}"
         if error is None:
             self.scopes.note_effect(block)
             return
@@ -73,9 +73,9 @@ class Workspace:
             return bool(found)
 
         savepoint = script.savepoint()
-        script.unsent.append(step)
+        script.add(step)
         self.drive(self._channel.catch_up(on_refusal=on_refusal))
-        (script.roll_back if found else script.release)(savepoint)
+        script.end(savepoint, keep=not found)
         return found[0] if found else None
 
     @cached_property
@@ -86,29 +86,31 @@ class Workspace:
 
     def drive(self, exchange: PQGen[None]) -> None:
         """Run an exchange of ours, between two of the handler's. Never call this on the loop."""
-        line = self._channel.line()
-        if self.is_async:
-            self._gate.wait_for(self._drive_async(exchange, line.pgconn.socket))
-            return
-        with self._gate.staging:
-            waiting.wait(exchange, line.pgconn.socket, interval=INTERVAL)
+        with self._channel.using():
+            socket = self._channel.line().pgconn.socket
+            if self.is_async:
+                self._gate.wait_for(self._drive_async(exchange, socket))
+                return
+            with self._gate.staging:
+                waiting.wait(exchange, socket, interval=INTERVAL)
 
     async def _drive_async(self, exchange: PQGen[None], socket: int) -> None:
         async with self._async_lock:
             await waiting.wait_async(exchange, socket, interval=INTERVAL)
 
-    def connection(self, tx: object) -> Any:
+    def connection(self, tx: Any) -> Any:
         if self._connection is None:
             kind = LentAsyncConnection if self.is_async else LentConnection
-            made = self._channel.line().wrapped(kind)
+            with self._channel.using():
+                made: Any = self._channel.line().wrapped(kind)
             made.prepare_threshold = None  # behind a pooler, the next transaction runs elsewhere
             made.lock = self._async_lock if self.is_async else self._gate.staging
+            made.channel, made.scopes, made.savepoint = self._channel, self.scopes, tx.savepoint
             made.guard, made.refuse = self._guard, self._refuse
-            made.script, made.tx = self._channel.script, tx
             self._connection = made
         return self._connection
 
-    def open_session(self, tx: object) -> Any:
+    def open_session(self, tx: Any) -> Any:
         if self.session is None:
             try:
                 from onceward._stores.postgres import orm

@@ -24,7 +24,8 @@ from onceward.local.postgres import programs, routing
 from onceward.local.postgres.workspace import Workspace
 
 HOST = "127.0.0.1"
-USER = "onceward"
+# A role called "onceward" would make its tables in our schema, since that has the same name.
+USER = "postgres"
 START_SECONDS = 120
 
 # Without fsync a commit still survives the death of the server, though not that of the machine.

@@ -10,7 +10,7 @@ WITH_RUNTIME := PATH="$(CURDIR)/.tools/runtime/bin:$$PATH"
 unexport PYTHONDONTWRITEBYTECODE
 PARALLEL := --numprocesses auto --maxprocesses 4 --dist worksteal
 
-.PHONY: help install demo test test-slow test-lowest lint format build build-here test-built test-ministack test-wheel bench simulate soak soak-postgres mutants e2e pins
+.PHONY: help install demo test test-slow test-lowest lint format build build-here test-built test-faults test-ministack test-wheel bench simulate soak soak-postgres mutants e2e pins
 
 help:  ## List the targets
 	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / { printf "make %-14s %s\n", $$1, $$2 }' Makefile
@@ -54,6 +54,9 @@ build-here: .tools/sam/installed .tools/runtime/installed
 
 test-built: build-here  ## Test builds under Lambda's runtime (Linux)
 	$(BIN)/pytest tests/built $(ARGS)
+
+test-faults: install  ## Try every fault on each style of PostgreSQL handler, which takes a minute
+	EVERY_FAULT=1 $(BIN)/pytest tests/testing/test_sql_check.py $(ARGS)
 
 test-ministack: .tools/ministack/installed  ## Test tables on a second emulator, with racing processes (Linux)
 	$(BIN)/pytest tests/ministack $(ARGS)

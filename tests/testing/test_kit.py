@@ -125,16 +125,24 @@ def test_the_plugin_imports_no_aws_library():
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "set()\n"
 
 
-def manual():
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/testing.md").read_text(), re.S)
-    return "\n".join(blocks)
+EXAMPLE, SQL_EXAMPLE = re.findall(
+    r"```python\n(.*?)```", (ROOT / "docs/testing.md").read_text(), re.S
+)
 
 
-@pytest.mark.parametrize("name", re.findall(r"def (test_\w+)", manual()))
+@pytest.mark.parametrize("name", re.findall(r"def (test_\w+)", EXAMPLE))
 def test_the_manuals_example(onceward, name):
     module = {"__file__": __file__, "__name__": "manual"}
-    exec(manual(), module)
+    exec(EXAMPLE, module)
     module[name](onceward)
+
+
+@pytest.mark.postgres
+def test_the_manuals_example_on_postgres(onceward):
+    project = ROOT / "layers/onceward/onceward/cli/starter_postgres"
+    module = {"__file__": str(project / "tests/test_manual.py"), "load": load}
+    exec(SQL_EXAMPLE, module)
+    module["test_a_cut_connection_repeats_nothing"](onceward)
 
 
 def test_a_decorated_consumer_gets_its_buckets(onceward):

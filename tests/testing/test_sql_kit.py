@@ -202,6 +202,12 @@ def test_a_connection_at_import_is_refused(project):
         load(project / "ledger/app.py")
 
 
+def test_a_module_with_no_such_consumer_may_connect_where_its_test_says(tmp_path, database_url):
+    code = "import os, psycopg\nwith psycopg.connect(os.environ['DB']) as c: name = c.info.dbname"
+    (tmp_path / "plain.py").write_text(code)
+    assert database_url.endswith("/" + load(tmp_path / "plain.py", DB=database_url).name)
+
+
 def test_a_template_that_does_not_declare_its_store_is_told_to(onceward, project):
     (project / "template.yaml").write_text(TEMPLATE.replace("ONCEWARD_STORE: postgres,", ""))
     stack = onceward(project / "template.yaml", {"DatabaseUrl": ELSEWHERE})

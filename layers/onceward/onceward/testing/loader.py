@@ -23,7 +23,8 @@ sandboxes: WeakKeyDictionary[ModuleType, Sandbox] = WeakKeyDictionary()
 
 _TOO_EARLY = (
     "{} connects to a database while it is imported, and a test has none until it opens a stack. "
-    "Connect on first use, or open the template instead"
+    "Connect on first use, or open the template instead. If its consumer is on DynamoDB, you can "
+    "also give the address: load(path, DATABASE_URL=...)"
 )
 
 
@@ -50,7 +51,9 @@ def load(path: str | os.PathLike[str], **env: str) -> ModuleType:
         if _uses_postgres(module) or not (hidden or attempts):
             return module
     except Exception:
-        if not (attempts and addresses.replaced(env, addresses.NOWHERE)):
+        # A consumer on DynamoDB may connect at once to a database that its test names.
+        hosts = {params.get("host") for params in attempts}
+        if not (attempts and (hidden.keys() & env.keys() or hosts & {*env.values()})):
             raise
     if _uses_postgres(module := _import(file, env, routing.to_loopback)):
         raise StackError(_TOO_EARLY.format(file))
@@ -76,7 +79,7 @@ def _import(file: Path, env: dict[str, str], route: routing.Route) -> ModuleType
 def _uses_postgres(module: ModuleType) -> bool:
     modules = [module, *sandboxes[module].modules.values()]
     values = (value for each in modules for value in vars(each).values())
-    return any(isinstance(value, Consumer) and value.store for value in values)
+    return any(issubclass(type(value), Consumer) and value.store for value in values)
 
 
 def _missing_variable(error: KeyError) -> str | None:

@@ -81,6 +81,10 @@ class Sweep:
         if unstable := self._run(Trial(delay=timedelta(seconds=3671))).differences(expected):
             advice = "If these are times or random values, name them in ignore=."
             raise self._failure("Two runs without any fault end differently:", unstable, advice)
+        if self.stack.has_database:
+            # SQLAlchemy asks the server about itself once in a process, so only in the first run.
+            report.requests = [request for request in self.stack.requests if request.function]
+            trials = list(self._trials(report.requests))
         self._compare_with_one_at_a_time(expected, batches)
         for trial in trials:
             found = self._run_aimed(trial)

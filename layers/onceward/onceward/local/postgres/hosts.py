@@ -8,6 +8,7 @@ import secrets
 from collections.abc import Hashable
 from contextlib import suppress
 from functools import cache
+from time import sleep
 
 import psycopg
 from psycopg.conninfo import conninfo_to_dict
@@ -16,7 +17,7 @@ from onceward._stores.postgres.pool import migrate
 from onceward.errors import OncewardError
 from onceward.local.names import StackError
 from onceward.local.postgres import addresses, loading, routing, server
-from onceward.local.postgres.link import Link, reason_of
+from onceward.local.postgres.link import Link, Row, reason_of
 from onceward.local.postgres.schemas import Recipe
 
 PREFIX = "onceward_local_"
@@ -59,10 +60,7 @@ class Host:
                 raise StackError(f"cannot add Onceward's tables to the schema: {error}") from None
             # It cannot be copied while anything is connected, as a schema function's pool may be.
             self._run(f"ALTER DATABASE {name} ALLOW_CONNECTIONS false")
-            self._run(
-                "SELECT pg_terminate_backend(pid) FROM pg_stat_activity "
-                f"WHERE datname = '{name}' AND usename = current_user"
-            )
+            self._disconnect(name)
         except BaseException:
             self.drop(name)
             raise
@@ -72,11 +70,22 @@ class Host:
         self._run(f"CREATE DATABASE {name} TEMPLATE {mould}")
 
     def drop(self, name: str) -> None:
+        self._disconnect(name)
         self._run(f"DROP DATABASE IF EXISTS {name} WITH (FORCE)")
 
-    def _run(self, statement: str) -> None:
+    def _disconnect(self, name: str) -> None:
+        """The server would wait for its sessions to end too, but it looks only every 100 ms."""
+        for _ in range(100):
+            if not self._run(
+                "SELECT pg_terminate_backend(pid) FROM pg_stat_activity "
+                f"WHERE datname = '{name}' AND usename = current_user"
+            ):
+                return
+            sleep(0.001)
+
+    def _run(self, statement: str) -> list[Row]:
         try:
-            self._link.rows(statement)
+            return self._link.rows(statement)
         except psycopg.Error as error:
             raise StackError(f"the server refused {statement}: {reason_of(error)}") from None
 

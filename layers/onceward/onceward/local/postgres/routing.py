@@ -13,7 +13,9 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from importlib.machinery import ModuleSpec
 from importlib.util import find_spec
+from types import ModuleType
 from typing import Any
+from weakref import WeakSet
 
 from onceward.local.isolation import require_loopback
 from onceward.local.postgres import addresses
@@ -71,9 +73,8 @@ def to(url: str, but: Collection[str] = ()) -> Route:
 @contextmanager
 def routed(route: Route) -> Iterator[None]:
     """Until the block ends, `route` sees every new connection in the process."""
-    for name in list(_FINDER.waiting):
-        if module := sys.modules.get(name):
-            _FINDER.hook(name, module)
+    for name in _HOOKS:
+        _hook(sys.modules.get(name))
     if _FINDER not in sys.meta_path:
         sys.meta_path.insert(0, _FINDER)
     _routes.append(route)
@@ -120,19 +121,27 @@ def _hook_psycopg2(psycopg2: Any) -> None:
     psycopg2._connect = routed_connect
 
 
+_HOOKS = {"psycopg": _hook_psycopg, "psycopg2": _hook_psycopg2}
+_hooked: WeakSet[ModuleType] = WeakSet()  # a function may bring its own copy of a driver
+
+
+def _hook(module: object) -> None:
+    """A test may have put a mock in a driver's place, which connects to nothing."""
+    if not isinstance(module, ModuleType) or module.__spec__ is None:
+        return
+    if module.__name__ in _HOOKS and module not in _hooked:
+        _HOOKS[module.__name__](module)
+        _hooked.add(module)
+
+
 class _Finder:
     """Lets Python import a driver as usual, and hooks it before its importer goes on."""
 
     def __init__(self) -> None:
-        self.waiting = {"psycopg": _hook_psycopg, "psycopg2": _hook_psycopg2}
         self._asking: set[str] = set()
 
-    def hook(self, name: str, module: Any) -> None:
-        self.waiting[name](module)
-        del self.waiting[name]
-
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        if name not in self.waiting or name in self._asking:
+        if name not in _HOOKS or name in self._asking:
             return None
         self._asking.add(name)
         try:
@@ -145,8 +154,7 @@ class _Finder:
 
         def execute_and_hook(module: Any) -> None:
             execute(module)
-            if module.__name__ in self.waiting:
-                self.hook(module.__name__, module)
+            _hook(module)
 
         spec.loader.exec_module = execute_and_hook
         return spec  # type: ignore[no-any-return]

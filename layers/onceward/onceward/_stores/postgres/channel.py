@@ -51,8 +51,8 @@ class Channel:
             self._after = {"after": task.after.identity[0], "after_run": task.after.run}
         self._run = task.run = secrets.randbits(63)
         # Nothing waits behind a run on a thread of its own, or behind the only task.
-        is_slow = task.is_slow or task.message.overruns
-        self._is_pipelined = watch.inline and not is_slow and len(shared.batch.tasks) > 1
+        batch, is_slow = shared.batch, task.is_slow or task.message.overruns
+        self._is_pipelined = batch.workers.inline and not is_slow and len(batch.tasks) > 1
         self.script = Script()
         # Until the handler starts, it is one that is never committed.
         self.receipt: Callable[[], Record] = dict

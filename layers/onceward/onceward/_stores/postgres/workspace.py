@@ -15,6 +15,7 @@ from psycopg import waiting
 from psycopg.abc import PQGen
 
 from onceward._core.boundary.gate import Gate
+from onceward._core.boundary.scopes import Block
 from onceward._core.calls.life import Unwanted
 from onceward._stores.postgres import faults, statements
 from onceward._stores.postgres.channel import Channel
@@ -56,12 +57,16 @@ class Workspace:
         if error is None:
             self.scopes.note_effect(block)
             return
+        # It is in no variable here, or its traceback would keep it and `tx` in a reference cycle.
+        raise self._decline(block, place, error)
+
+    def _decline(self, block: Block, place: int, error: psycopg.Error) -> Exception:
         declined: Exception = copy.copy(error)
         if error.sqlstate == faults.WRONG_ROWS:
             declined = ConditionFailed(str(error.diag.message_primary))
         self.declined.add(place)
         self.scopes.note_decline(block, declined)
-        raise declined
+        return declined
 
     def _try_now(self, step: dict[str, Any]) -> psycopg.Error | None:
         script, found = self._channel.script, list[psycopg.Error]()

@@ -1,0 +1,105 @@
+"""PgBouncer in transaction mode, with fewer connections to the server than there are handlers."""
+
+import pytest
+
+from onceward import ConditionFailed
+from tests.postgres.harness import (
+    ASYNC_SESSION,
+    CONNECTION,
+    DEBIT,
+    NOTE,
+    STAGE,
+    TOUCH,
+    background,
+    both_flushes,
+    consumer_of,
+    deliver,
+    done,
+    ways,
+)
+from tests.postgres.routes import pgbouncer
+
+pytestmark = pytest.mark.pgbouncer
+
+IDS = [f"{n:02}" for n in range(12)]
+
+
+@pytest.fixture(scope="module")
+def url(shared_db):
+    with pgbouncer(shared_db.url, pool_size=2) as address:
+        yield address
+
+
+@ways()
+@both_flushes
+def test_more_handlers_than_connections(db, url, way, flush):
+    async def handler(message, tx):
+        await way.note(tx, message["id"])
+        await way.run(tx, TOUCH)
+        if message["id"] == "05":
+            raise ValueError
+
+    consumer = consumer_of(url, handler, way, flush=flush, concurrency=6)
+    others = [id for id in IDS if id != "05"]
+    assert deliver(consumer, IDS).acknowledged == others
+    assert deliver(consumer, others).outcomes == ["duplicate"] * 11
+    assert db.holds(others)
+    assert db.cents == 111
+
+
+@both_flushes
+def test_pipelines_of_several_invocations_share_the_pool(db, url, flush):
+    def handler(message: dict, tx):
+        try:
+            tx.stage(DEBIT, {"cents": 3}, rows=1)
+        except ConditionFailed:
+            tx.stage("UPDATE accounts SET cents = cents + 1 WHERE id = 'y'")
+        tx.stage(NOTE, message)
+
+    groups = [[f"{group} {id}" for id in IDS] for group in "abcd"]
+    invocations = [
+        background(deliver, consumer_of(url, handler, flush=flush), ids, fifo=True)
+        for ids in groups
+    ]
+    for ids, results in zip(groups, invocations, strict=True):
+        assert results().acknowledged == ids
+        assert [note for note in db.notes if note in ids] == ids
+    assert db("SELECT cents FROM accounts ORDER BY id") == [1, 100 + 48 - 33]
+
+
+@ways(STAGE, CONNECTION)
+def test_a_setting_reaches_no_other_client(db, url, way):
+    async def handler(message, tx):
+        await way.run(tx, "SET app.tenant = 'a'")
+
+    async def looking(message, tx):
+        seen.append(await way.value(tx, "SELECT current_setting('app.tenant', true)"))
+
+    seen = []
+    assert deliver(consumer_of(url, handler, way), "ab").acknowledged == ["a", "b"]
+    assert deliver(consumer_of(url, looking, way), "cd").acknowledged == ["c", "d"]
+    assert not any(seen)
+
+
+calls = []
+
+
+def charge(id, idempotency_key):
+    calls.append(id)
+
+
+@pytest.mark.slow
+@ways(STAGE, CONNECTION, ASYNC_SESSION)
+def test_handlers_do_not_starve_their_own_claims(db, url, way, monkeypatch):
+    for module in ("attempt", "session"):
+        monkeypatch.setattr(f"onceward._stores.postgres.{module}.PATIENCE", 0.2)
+    calls.clear()
+
+    async def handler(message, tx):
+        await way.note(tx, message["id"])
+        await way.value(tx, "SELECT pg_sleep(0.01)")
+        await done(tx.call("charge", charge, message["id"]))
+
+    assert deliver(consumer_of(url, handler, way, concurrency=4), IDS[:6]).acknowledged == IDS[:6]
+    assert sorted(calls) == IDS[:6]
+    assert db.holds(IDS[:6])

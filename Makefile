@@ -10,7 +10,7 @@ WITH_RUNTIME := PATH="$(CURDIR)/.tools/runtime/bin:$$PATH"
 unexport PYTHONDONTWRITEBYTECODE
 PARALLEL := --numprocesses auto --maxprocesses 4 --dist worksteal
 
-.PHONY: help install demo test test-slow test-lowest lint format build build-here test-built test-faults test-ministack test-wheel bench simulate soak soak-postgres mutants e2e pins
+.PHONY: help install demo test test-scenarios test-slow test-lowest lint format build build-here test-built test-faults test-ministack test-wheel bench simulate soak soak-postgres mutants e2e pins
 
 help:  ## List the targets
 	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / { printf "make %-14s %s\n", $$1, $$2 }' Makefile
@@ -23,14 +23,18 @@ demo: install  ## Run the ledger on a local stack and audit its balances
 test: install  ## Run the tests, offline. ARGS go to pytest
 	$(BIN)/pytest $(PARALLEL) -m 'not slow' $(ARGS)
 
+test-scenarios: install  ## Run every case of every scenario on both stores, with both flushes
+	EVERY_CASE=1 $(BIN)/pytest $(PARALLEL) tests/scenarios $(ARGS)
+
 test-slow: install  ## Run the few tests that take many seconds each
 	$(BIN)/pytest $(PARALLEL) -m slow $(ARGS)
 
 # Older versions depend on other packages than our layer pins, so that comparison is left out.
 NOT_LOWEST = $(shell grep '^test_' .ci/not-lowest.txt | xargs | sed 's/ / or /g')
+ONLY_THOROUGH = and (thorough or not (scenarios and postgres))
 test-lowest: .tools/lowest/installed  ## Run the tests on the lowest versions that we allow
 	.tools/lowest/bin/pytest $(PARALLEL) -m 'not slow' \
-		-k 'not test_its_layer_pins_the_same and (postgres or not ($(NOT_LOWEST)))' $(ARGS)
+		-k 'not test_its_layer_pins_the_same and (postgres or not ($(NOT_LOWEST))) $(ONLY_THOROUGH)' $(ARGS)
 
 lint: install  ## Check style, types, imports and the template
 	$(BIN)/ruff check
@@ -79,8 +83,8 @@ soak-postgres: install  ## The same on PostgreSQL, with killed servers and a pro
 	$(BIN)/python -m benchmarks.sql_soak $(ARGS)
 
 mutants: install  ## Break the commit and acknowledgement code, and list what no test notices
-	$(BIN)/python -m pytest -p tests.mutation -q tests/core tests/calls tests/dynamodb tests/decoding tests/outbox tests/formats \
-		tests/simulation/test_merging_laws.py -k "not really" $(ARGS)
+	$(BIN)/python -m pytest -p tests.mutation -q tests/scenarios tests/core tests/calls tests/dynamodb tests/decoding tests/outbox tests/formats \
+		tests/simulation/test_merging_laws.py -k "not really and not postgres" $(ARGS)
 
 e2e: install  ## Test a deployed stack: make e2e STACK=name
 	$(BIN)/pytest tests/e2e --stack $(or $(STACK),$(error name the stack: make e2e STACK=name)) $(ARGS)

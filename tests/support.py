@@ -4,6 +4,7 @@ Where no public name does what a test needs, the private one is used here or in 
 that moving it changes one line.
 """
 
+import asyncio
 import signal
 import threading
 import time
@@ -11,13 +12,12 @@ from contextlib import contextmanager
 from functools import partial
 from unittest.mock import patch
 
-from onceward import ConditionFailed, Table
+from onceward import ConditionFailed
 from onceward._aws import connections, sdk
 from onceward._concurrency import jobs, pauses
 from onceward._stores.dynamodb.algebra import items as declared
 from onceward.local.services.tables import named_items
-
-items = Table("items", key="pk")
+from tests.scenarios.stores import items, store
 
 # A process reads these records, and may write them, before it handles its first message.
 DEPLOY_RECORDS = ("onceward:consumer#", "onceward:queue#", "onceward:table#")
@@ -26,7 +26,7 @@ TRIES = pauses.TRIES  # of one request, before it is given up
 
 
 def count(message: dict, tx):
-    tx.add(items[message.get("to", "total")], "n", message.get("n", 1), create=True)
+    store.add(tx, message.get("to", "total"), message.get("n", 1))
 
 
 def debit(message: dict, tx):
@@ -38,8 +38,7 @@ def debit(message: dict, tx):
 
 def append(message: dict, tx):
     """Leaves the order of commits in the item `log`."""
-    log = tx.get(items["log"]) or {"ids": []}
-    tx.put(items["log"], {"ids": [*log["ids"], message["id"]]})
+    store.append(tx, message["id"])
 
 
 def ids(*names):
@@ -47,7 +46,7 @@ def ids(*names):
 
 
 def value(stack, pk="total", name="n"):
-    return (stack.item(items, pk) or {}).get(name)
+    return (store.item(stack, pk) or {}).get(name)
 
 
 def is_of_a_cold_start(request):
@@ -79,8 +78,8 @@ def inject(stack, fault, operation=None, *, when=lambda _: True, **options):
 
 
 def stored(stack):
-    """The items in the idempotency table, without the deploy records."""
-    found = stack.items("idempotency")
+    """Onceward's own records, without those of deploys."""
+    found = store.records(stack)
     return [item for item in found if not item["id"].startswith(DEPLOY_RECORDS)]
 
 
@@ -94,7 +93,7 @@ def transactions(stack):
 
 
 def receipts(stack):
-    return [item for item in stack.items("idempotency") if item["id"].startswith("test#")]
+    return store.receipts(stack)
 
 
 def delays(invocation):
@@ -131,7 +130,7 @@ def remember(stack, name, attempt, prefix=FAILURE, **facts):
     now, outcome = int(time.time()), "poison" if facts.get("verdict") else "failed"
     about = {"id": prefix + name, "message_id": name, "consumer": "test", "outcome": outcome}
     times = {"attempt": attempt, "time": now, "expiration": now + 30 * 86400}
-    stack.seed("idempotency", about | times | {k: v for k, v in facts.items() if v})
+    store.seed_record(stack, about | times | {k: v for k, v in facts.items() if v})
 
 
 def commit_of(stack, text):
@@ -167,6 +166,10 @@ def skip_to_the_alarm():
 def leave_for_the_network():
     """In a hook, do what a real connection does once a request has left: let the sender go on."""
     connections.on_waiting.get()()
+
+
+def wait_until_free(loop):
+    asyncio.run_coroutine_threadsafe(asyncio.sleep(0), loop).result(5)
 
 
 def forget_clients():

@@ -105,6 +105,33 @@ def test_concurrency(onceward, example):
     assert stack.item(app.users, "u")["welcome_mail"] == "m"
 
 
+def ledger_tables(url):
+    import psycopg
+
+    with psycopg.connect(url) as connection:
+        connection.execute(
+            "CREATE TABLE accounts (id text PRIMARY KEY, cents bigint NOT NULL);"
+            "CREATE TABLE declines (transfer_id text)"
+        )
+
+
+@pytest.mark.postgres
+def test_postgres(onceward, example, monkeypatch):
+    def transfer(stack):
+        stack.seed("accounts", {"id": "a", "cents": 100}, {"id": "b", "cents": 0})
+        stack.send({"transfer_id": "paid", "source": "a", "target": "b", "cents": 80})
+
+    monkeypatch.setenv("DATABASE_URL", "postgresql://127.0.0.1/replaced-by-the-kit")
+    stack = onceward(example("docs/postgres.md"), schema=ledger_tables)
+    stack.check_exactly_once(transfer)
+    transfer(stack)
+    stack.send({"transfer_id": "lost", "source": "a", "target": "nobody", "cents": 5})
+    stack.send({"transfer_id": "too much", "source": "a", "target": "b", "cents": 80})
+    stack.drain()
+    assert [each["cents"] for each in stack.items("accounts")] == [20, 80]
+    assert {each["transfer_id"] for each in stack.items("declines")} == {"lost", "too much"}
+
+
 def test_migrating(example):
     assert example("docs/migrating.md").receipt_id.startswith("orders#")
 
@@ -122,12 +149,24 @@ def test_links(page):
         assert not anchor or anchor in anchors(target), anchor
 
 
-def test_every_public_name_is_in_the_manual():
+def not_in_the_manual(modules, classes):
     manual = "\n".join(page.read_text() for page in (ROOT / "docs").glob("*.md"))
-    names = {*package.__all__, *testing.__all__, *decoders.__all__}
-    for owner in (package.Consumer, package.Transaction):
-        names |= {name for name in dir(owner) if not name.startswith("_")}
-    assert names - set(re.findall(r"\w+", manual)) == set()
+    names = {name for module in modules for name in module.__all__}
+    names |= {name for owner in classes for name in dir(owner) if not name.startswith("_")}
+    return names - set(re.findall(r"\w+", manual))
+
+
+def test_every_public_name_is_in_the_manual():
+    classes = package.Consumer, package.Transaction
+    assert not_in_the_manual([package, testing, decoders], classes) == set()
+
+
+@pytest.mark.postgres
+def test_so_is_every_name_for_postgresql():
+    from onceward import postgres
+
+    classes = [getattr(postgres, name) for name in postgres.__all__]
+    assert not_in_the_manual([postgres], classes) == set()
 
 
 def test_the_readme_leads_to_every_page():

@@ -1,45 +1,12 @@
 """`process` has no redrive and no dead letter, so it undoes its calls or has an operator told."""
 
-import json
-
 import pytest
 
-from onceward import ConditionFailed, Consumer, Poison, Retry
-from tests.calls.provider import Provider
-from tests.support import items
+from onceward import ConditionFailed
+from tests.scenarios import test_calls_without_a_queue as scenarios
+from tests.scenarios.test_calls_without_a_queue import sell_out
 
-
-@pytest.fixture
-def api(onceward, capsys):
-    def start(then=None, *, undo=True, repeatable=False):
-        consumer, provider = Consumer("test"), Provider()
-        if undo:
-            consumer.undo("charge", call=provider.charge if repeatable else None)(provider.refund)
-
-        @consumer.handler(key="id")
-        def place(order: dict, tx):
-            tx.add(items["stock"], "n", -1, floor=0)
-            tx.call("charge", provider.charge, 50)
-            if then:
-                raise then.pop()
-
-        stack = onceward(consumer, items)
-        stack.seed(items, {"pk": "stock", "n": 1})
-
-        def post(error):
-            """Returns how many calls the operator was told of."""
-            with pytest.raises(error):
-                consumer.process({"id": "a"})
-            lines = map(json.loads, capsys.readouterr().out.splitlines())
-            return sum(sum(line.get("UnsettledCalls", [])) for line in lines)
-
-        return consumer, stack, provider, post
-
-    return start
-
-
-def sell_out(stack):
-    stack.seed(items, {"pk": "stock", "n": 0})
+api = scenarios.api
 
 
 @pytest.mark.parametrize(("undo", "kept", "told"), [(True, [], 0), (False, [50], 1)])
@@ -52,42 +19,3 @@ def test_the_loser_of_a_race_for_the_last_unit(api, undo, kept, told):
 
     stack.inject(rival, "TransactWriteItems", outside=True)
     assert (post(ConditionFailed), provider.kept) == (told, kept)
-
-
-@pytest.mark.parametrize("error", [Poison("no"), LookupError()])
-def test_any_refusal_undoes_and_a_later_request_starts_afresh(api, error):
-    consumer, _, provider, post = api([error])
-    assert (post(type(error)), provider.kept) == (0, [])
-    assert (consumer.process({"id": "a"}), provider.kept) == ("committed", [50])
-
-
-def test_a_retry_keeps_the_call_for_the_next_request(api):
-    consumer, _, provider, post = api([Retry()])
-    assert (post(Retry), provider.kept) == (1, [50])
-    assert (consumer.process({"id": "a"}), provider.requests) == ("committed", 1)
-
-
-def test_a_refusal_undoes_what_an_earlier_request_left(api):
-    _, stack, provider, post = api([Retry()])
-    post(Retry)
-    sell_out(stack)
-    assert (post(ConditionFailed), provider.kept) == (0, [])
-
-
-@pytest.mark.parametrize(("repeatable", "kept", "told"), [(True, [], 0), (False, [50], 1)])
-def test_a_call_in_doubt(api, repeatable, kept, told):
-    _, _, provider, post = api(repeatable=repeatable)
-    provider.errors = [ConnectionResetError()]
-    assert (post(ConnectionResetError), provider.kept) == (told, kept)
-
-
-def test_an_undo_that_fails_does_not_hide_the_refusal(api):
-    _, _, provider, post = api([Poison("no")])
-    provider.refunds = None
-    assert post(Poison) == 1
-
-
-def test_an_unknown_outcome_undoes_nothing(api):
-    _, stack, provider, post = api()
-    stack.inject("server error", "TransactWriteItems", times=None, outside=True)
-    assert (post(Retry), provider.kept) == (1, [50])

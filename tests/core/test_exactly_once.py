@@ -15,16 +15,15 @@ from aws_lambda_powertools.utilities.idempotency import (
 )
 from aws_lambda_powertools.utilities.idempotency.exceptions import IdempotencyValidationError
 
-from onceward import Consumer, Discard, Poison
+from onceward import Consumer
 from onceward.local import faults
+from tests.scenarios import test_duplicates as scenarios
 from tests.support import (
     count,
     ids,
-    items,
     operations,
     receipts,
     record,
-    transactions,
     value,
 )
 
@@ -40,32 +39,9 @@ def test_a_healthy_message_costs_one_request(consume):
     assert (value(stack), len(receipts(stack))) == (2, 2)
 
 
-@pytest.mark.parametrize("fault", faults.FAULTS)
-def test_one_effect_whatever_becomes_of_the_write(consume, fault):
-    stack = consume(count)
-    injection = stack.inject(fault, "TransactWriteItems")
-    stack.send(*ids("a"))
-    stack.drain()
-    assert (injection.fired, value(stack)) == (1, 1)
-
-
-def test_a_lost_reply_still_counts_as_committed(consume):
-    stack = consume(count)
-    stack.inject("reply lost", "TransactWriteItems")
-    stack.send(*ids("a"))
-    assert [each.outcomes for each in stack.drain()] == [["committed"]]
-
-
-def test_an_unknown_outcome_is_not_acknowledged(consume):
-    stack = consume(count)
-    outage = stack.inject("server error", "TransactWriteItems", times=None)
-    stack.send(*ids("a"))
-    first = stack.deliver()
-    assert (first.outcomes, first.deleted) == (["unknown"], [])
-    assert len(transactions(stack)) == 4
-    outage.cancel()
-    stack.drain()
-    assert value(stack) == 1
+@pytest.mark.parametrize("fault", sorted(faults.FAULTS.keys() - scenarios.FAULTS))
+def test_one_effect_with_the_faults_that_only_aws_has(consume, fault):
+    scenarios.test_one_effect_whatever_becomes_of_the_write(consume, fault)
 
 
 def test_a_timed_out_invocation_finishes_after_its_successor(consume):
@@ -85,71 +61,6 @@ def test_a_timed_out_invocation_finishes_after_its_successor(consume):
     assert value(stack) == 1
 
 
-def test_a_handler_that_stages_and_then_raises_has_no_effect(consume):
-    def handler(message: dict, tx):
-        count(message, tx)
-        raise RuntimeError
-
-    stack = consume(handler)
-    stack.send(*ids("a"))
-    stack.drain(dead_letters=1)
-    left = [(item["status"], item["calls"]) for item in receipts(stack)]  # it only keeps `tx.time`
-    assert (value(stack), left) == (None, [("INPROGRESS", {})])
-
-
-@pytest.mark.parametrize(("days", "total"), [(1, 1), (59, 1), (61, 2)])
-def test_a_receipt_lasts_sixty_days(consume, days, total):
-    stack = consume(count)
-    for _ in range(2):
-        stack.send(*ids("a"))
-        stack.drain()
-        stack.clock.advance(timedelta(days))
-    assert value(stack) == total
-
-
-def test_twins_in_one_batch(consume):
-    stack = consume(count)
-    stack.send(*ids("a", "a", "b", "a"))
-    (invocation,) = stack.drain()
-    assert invocation.outcomes == ["committed", "duplicate", "committed", "duplicate"]
-    assert value(stack) == 2
-
-
-def test_a_twin_is_not_acknowledged_on_a_receipt_that_was_only_staged(consume):
-    stack = consume(count)
-    stack.inject("server error", "TransactWriteItems", times=None)
-    stack.send(*ids("a", "a"))
-    assert stack.deliver().deleted == []
-
-
-@pytest.mark.parametrize("error", [RuntimeError(), Poison("seen"), Discard("seen")])
-def test_a_duplicate_is_one_even_if_its_handler_now_objects(consume, error):
-    def handler(message: dict, tx):
-        if tx.get(items["total"]):
-            raise error
-        count(message, tx)
-
-    stack = consume(handler)
-    outcomes = []
-    for _ in range(2):
-        stack.send(*ids("a"))
-        outcomes += stack.deliver().outcomes
-    assert outcomes == ["committed", "duplicate"]
-
-
-def test_a_redelivery_with_a_receipt_does_not_run(consume):
-    runs = []
-
-    def handler(message: dict, tx):
-        runs.append(message["id"])
-
-    stack = consume(handler)
-    stack.crash_before_ack()
-    stack.send(*ids("a"))
-    assert "TransactWriteItems" not in operations(stack.drain()[-1])
-    assert runs == ["a"]
-
-
 def test_after_a_duplicate_receipts_are_read_ahead_for_a_while(consume):
     stack = consume(count)
     seen = []
@@ -157,26 +68,6 @@ def test_after_a_duplicate_receipts_are_read_ahead_for_a_while(consume):
         stack.send(*ids(name))
         seen.append("BatchGetItem" in operations(stack.deliver()))
     assert seen == [False, False, True, True, True, False, False]
-
-
-def test_powertools_switch_does_not_drop_the_receipt(consume):
-    stack = consume(count, env={"POWERTOOLS_IDEMPOTENCY_DISABLED": "1"})
-    for _ in range(2):
-        stack.send(*ids("a"))
-        stack.drain()
-    assert value(stack) == 1
-
-
-def test_powertools_switch_set_midway_costs_no_message(consume, monkeypatch):
-    def handler(message: dict, tx):
-        os.environ["POWERTOOLS_IDEMPOTENCY_DISABLED"] = "1"
-        count(message, tx)
-
-    monkeypatch.setenv("POWERTOOLS_IDEMPOTENCY_DISABLED", "0")
-    stack = consume(handler)
-    stack.send(*ids("a", "b", "a"))
-    stack.drain()
-    assert (value(stack), len(receipts(stack))) == (2, 2)
 
 
 @pytest.mark.parametrize(
@@ -269,25 +160,6 @@ def test_a_receipt_from_a_twin_is_not_mistaken_for_our_lost_commit(consume):
     assert stack.deliver().outcomes == ["duplicate"]
 
 
-def test_a_twin_does_not_run(consume):
-    runs = []
-
-    def handler(message: dict, tx):
-        runs.append(message["id"])
-
-    stack = consume(handler)
-    stack.send(*ids("a", "a"))
-    stack.drain()
-    assert runs == ["a"]
-
-
-def test_a_duplicate_does_not_disturb_messages_that_are_parsed_after_it(consume):
-    stack = consume(count)
-    stack.invoke("test", {"Records": [record(stack, "a", 1)]})
-    event = {"Records": [record(stack, "a", 5), record(stack, "b", 1)]}
-    assert stack.invoke("test", event).outcomes == ["duplicate", "committed"]
-
-
 def test_a_claim_with_no_time_limit_holds_until_it_expires(consume):
     stack = consume(count)
     claim = {"id": RECEIPT_OF_A, "status": "INPROGRESS"}
@@ -309,17 +181,6 @@ def test_a_record_that_lapses_while_it_is_judged_is_no_receipt(consume, monkeypa
     stack.seed("idempotency", receipt)
     redelivery = {"Records": [record(stack, "a", 2)]}  # its receipt is judged before it runs
     assert (stack.invoke("test", redelivery).outcomes, value(stack)) == (["committed"], 1)
-
-
-@pytest.mark.filterwarnings("ignore:Disabling idempotency")
-def test_a_run_that_powertools_gave_no_receipt_commits_nothing(consume, monkeypatch):
-    def decode(body):
-        monkeypatch.setenv("POWERTOOLS_IDEMPOTENCY_DISABLED", "1")
-        return body
-
-    stack = consume(count, options={"decode": decode})
-    stack.send(*ids("a"))
-    assert (stack.deliver().outcomes, value(stack)) == (["failed"], None)
 
 
 def test_powertools_switch_is_put_back(consume, monkeypatch):

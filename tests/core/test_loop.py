@@ -7,7 +7,7 @@ from itertools import pairwise
 
 import pytest
 
-from onceward import ConditionFailed, Poison
+from onceward import Poison
 from onceward.local import Response, faults
 from tests.support import (
     append,
@@ -193,20 +193,3 @@ def test_garbage_that_outlives_a_batch_is_freed_within_a_few_more(consume):
     stack.send(*ids("a"))
     stack.deliver()
     assert seen == [(3, None)]
-
-
-def test_a_decline_is_freed_as_soon_as_it_is_handled(consume):
-    declines = []
-
-    def handler(message: dict, tx):
-        try:
-            tx.add(items["missing"], "n", -1, floor=0)
-        except ConditionFailed as error:
-            watched = weakref.ref(error)
-        else:
-            return
-        declines.append(watched())
-
-    stack = consume(handler)
-    stack.send(*ids("a"))
-    assert (stack.deliver().outcomes, declines) == (["committed"], [None])

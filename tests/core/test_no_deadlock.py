@@ -14,8 +14,7 @@ import pytest
 from onceward import NotMade
 from onceward._concurrency import event_loop
 from onceward._stores.dynamodb.batching.committer import Committer
-from tests.core.test_async_handlers import wait_until_free
-from tests.support import count, ids, items, value
+from tests.support import count, ids, items, value, wait_until_free
 
 
 async def api(*, idempotency_key):

@@ -1,46 +1,23 @@
 """`consumer.process`: one message, with no queue."""
 
-import asyncio
 import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
-from uuid import UUID, uuid4
 
 import pytest
-from pydantic import BaseModel, Field
 
-from onceward import ConditionFailed, Consumer, Discard, Pause, Retry, SetupError
-from onceward.errors import HandlerTimeout, InvalidMessage, KeyReused, OutcomeUnknown
-from tests.support import count, items, stored, value
+from onceward import ConditionFailed, Discard, Retry
+from onceward.errors import HandlerTimeout, InvalidMessage
+from tests.scenarios import test_without_a_queue as scenarios
+from tests.scenarios.test_without_a_queue import made
+from tests.support import count, items, value
 
-
-def made(handler=count, key="id", **options):
-    consumer = Consumer("test", **options)
-    consumer.handler(key=key)(handler)
-    return consumer
-
-
-@pytest.fixture
-def stack(onceward):
-    return onceward(made(), items)
+stack = scenarios.stack
 
 
 def lasting(seconds):
     return SimpleNamespace(get_remaining_time_in_millis=lambda: int(seconds * 1000))
-
-
-def test_a_retry_is_a_duplicate_in_any_form(stack):
-    class Order(BaseModel):
-        id: str
-        trace: UUID = Field(default_factory=uuid4)
-
-    api = made()
-    assert api.process(Order(id="a")) == "committed"
-    assert {api.process(m) for m in (Order(id="a"), {"id": "a"}, b'{"id":"a"}')} == {"duplicate"}
-    with pytest.raises(KeyReused, match="key reused"):
-        api.process({"id": "a", "n": 2})
-    assert value(stack) == 1
 
 
 def test_a_warm_call_makes_one_request(stack):
@@ -49,38 +26,6 @@ def test_a_warm_call_makes_one_request(stack):
     stack.requests.clear()
     api.process({"id": "b"})
     assert [each.operation for each in stack.requests] == ["TransactWriteItems"]
-
-
-@pytest.mark.parametrize("queue_first", [True, False])
-def test_it_shares_receipts_with_the_queue_of_another_function(stack, queue_first):
-    def another(message: dict, tx):
-        count(message, tx)
-
-    def by_queue():
-        stack.send({"id": "a"})
-        return stack.deliver().outcomes[0]
-
-    steps = [by_queue, lambda: made(another).process({"id": "a"})]
-    assert [step() for step in steps[:: 1 if queue_first else -1]] == ["committed", "duplicate"]
-    with pytest.raises(SetupError, match=r"key .* changed"):
-        made(another, key="[id]").process({"id": "a"})
-
-
-@pytest.mark.parametrize("error", [ValueError("x"), Retry(), Pause(after=1), SystemExit()])
-def test_it_raises_what_the_handler_raised_and_stores_nothing(stack, error):
-    runs = []
-    stack.requests.clear()
-
-    def handler(message: dict, tx):
-        runs.append(tx.message.last_attempt)
-        count(message, tx)
-        raise error
-
-    with pytest.raises(type(error)) as raised:
-        made(handler).process({"id": "a"})
-    assert (raised.value, runs, value(stack)) == (error, [False], None)
-    assert stored(stack) == []
-    assert {each.service for each in stack.requests} == {"dynamodb"}
 
 
 def test_a_decline_that_is_not_caught_is_raised_and_a_discard_is_returned(stack):
@@ -96,14 +41,6 @@ def test_a_decline_that_is_not_caught_is_raised_and_a_discard_is_returned(stack)
     assert made(handler).process({"id": "test"}) == "discarded"
 
 
-def test_an_unknown_outcome_says_so(stack):
-    stack.inject("server error", "TransactWriteItems", times=4, outside=True)
-    with stack.clock.skipping_pauses(), pytest.raises(OutcomeUnknown):
-        made().process({"id": "a"})
-    stack.inject("reply lost", "TransactWriteItems", outside=True)
-    assert (made().process({"id": "a"}), value(stack)) == ("committed", 1)
-
-
 def test_an_id_that_a_retry_would_not_keep_is_no_key(stack):
     with pytest.raises(InvalidMessage, match="lacks its key"):
         made(key="message_id()").process({})
@@ -115,13 +52,6 @@ def test_a_client_cannot_forge_attributes_with_an_envelope(stack):
     with pytest.raises(InvalidMessage):
         api.process(forged | {"MessageAttributes": {"key": {"Type": "String", "Value": "k"}}})
     assert api.process({}, attributes={"key": "k"}) == "committed"
-
-
-def test_twins_on_many_threads_commit_once(stack):
-    api = made()
-    with ThreadPoolExecutor(8) as pool:
-        outcomes = list(pool.map(api.process, [{"id": n % 4} for n in range(16)]))
-    assert (outcomes.count("committed"), outcomes.count("duplicate"), value(stack)) == (4, 12, 4)
 
 
 def test_a_twin_in_the_middle_of_a_call_is_a_retry(stack):
@@ -162,24 +92,6 @@ def test_a_hang_ends_at_the_deadline_on_any_thread(stack, on_main):
         pool.submit(api.process, {"id": "h"}, lasting(0.3)).result()
     released.set()
     assert value(stack) == 1
-
-
-async def count_async(message: dict, tx):
-    await asyncio.sleep(0)
-    count(message, tx)
-
-
-@pytest.mark.parametrize("handler", [count, count_async])
-def test_from_a_running_event_loop(stack, handler):
-    api = made(handler)
-
-    async def serve():
-        both = await asyncio.gather(*(api.process_async({"id": "a"}) for _ in range(2)))
-        with pytest.raises(InvalidMessage):
-            await api.process_async({})
-        return [*sorted(both), api.process({"id": "b"})]
-
-    assert asyncio.run(serve()) == ["committed", "duplicate", "committed"]
 
 
 def test_powertools_switch_stays_hidden_until_the_last_caller_is_done(stack, monkeypatch):

@@ -1,20 +1,17 @@
 """Receives are a budget: no road uses up a healthy message's before the promised time."""
 
 import functools
-import json
 import random
 import time
-from collections import Counter
 from decimal import Decimal
 
 import pytest
-from pydantic import BaseModel, field_validator
 
-from onceward import Pause, Retry
+from onceward import Retry
 from onceward._sources.sqs import budget
 from onceward.local import faults
+from tests.scenarios.test_promised_time import PROMISES, deployed_at
 from tests.support import (
-    append,
     count,
     delays,
     ids,
@@ -26,24 +23,6 @@ from tests.support import (
     time_left,
     value,
 )
-
-PROMISES = {5: 20 * 60, 10: 95 * 60}
-
-
-@pytest.mark.parametrize("fifo", [False, True])
-@pytest.mark.parametrize("receives", PROMISES)
-@pytest.mark.parametrize("error", [Retry(after=1), Retry(after=0), Pause(after=30), KeyError()])
-def test_an_outage_shorter_than_the_promise_kills_nothing(consume, error, receives, fifo):
-    def handler(message: dict, tx):
-        if time.time() < end:
-            raise error
-        append(message, tx)
-
-    stack = consume(handler, fifo=fifo, max_receives=receives)
-    end = time.time() + PROMISES[receives]
-    stack.send(*ids(*"abc"))
-    stack.drain()
-    assert (list if fifo else sorted)(value(stack, "log", "ids")) == list("abc")
 
 
 @pytest.mark.parametrize("after", [5, Decimal(5), "5", 4.5])
@@ -147,75 +126,12 @@ def test_a_claim_with_no_end_is_waited_for_no_longer_than_an_invocation_can_last
     assert (value(stack), time.time() - start > 900) == (1, True)
 
 
-def deployed_at(instant):
-    class Event(BaseModel):
-        id: str
-
-        @field_validator("id")
-        @classmethod
-        def _known(cls, name):
-            if name.startswith("new") and time.time() < instant:
-                raise ValueError("unknown")
-            return name
-
-    def handler(event: Event, tx):
-        append({"id": event.id}, tx)
-
-    return handler
-
-
-@pytest.mark.parametrize("receives", PROMISES)
-def test_a_fifo_head_that_is_ahead_of_a_deploy_keeps_its_place(consume, receives):
-    stack = consume(deployed_at(time.time() + 14 * 60), fifo=True, max_receives=receives)
-    stack.send(*ids("paid", "new", "shipped"))
-    stack.drain()
-    assert value(stack, "log", "ids") == ["paid", "new", "shipped"]
-
-
 def test_followers_pass_rejected_heads_after_one_wait_of_15_minutes(consume):
     stack, start = consume(deployed_at(float("inf")), fifo=True, max_receives=10), time.time()
     stack.send(*ids("new 1", "a", "new 2", "b"))
     stack.drain(dead_letters=2)
     assert value(stack, "log", "ids") == ["a", "b"]
     assert 15 * 60 <= time.time() - start < 18 * 60
-
-
-@pytest.mark.parametrize("trouble", ["retry", "slow", "kill", "second head"])
-def test_followers_of_a_failing_head_have_receives_of_their_own(consume, trouble):
-    runs = Counter()
-
-    def handler(message: dict, tx):
-        runs[message["id"]] += 1
-        if message["id"] == 0 or (trouble, message["id"]) == ("second head", 1):
-            raise KeyError
-        if (trouble, message["id"], runs[1]) == ("retry", 1, 1):
-            raise Retry(after=5)
-        pass_time(4 * (trouble == "slow"))
-        append(message, tx)
-
-    stack = consume(handler, fifo=True, max_receives=10)
-    if trouble in ("kill", "second head"):
-        stack.inject("killed before", "TransactWriteItems")
-    stack.send(*ids(*range(10)))
-    stack.drain(dead_letters=None)
-    dead = [json.loads(letter.body)["id"] for letter in stack.dead_letters()]
-    assert dead == ([0, 1] if trouble == "second head" else [0])
-    assert value(stack, "log", "ids") == list(range(len(dead), 10))
-
-
-def test_a_head_is_told_of_its_last_attempt_even_though_receives_remain(consume):
-    told = []
-
-    def handler(message: dict, tx):
-        if message["id"] == "head":
-            told.append(tx.message.last_attempt)
-            raise KeyError
-
-    stack = consume(handler, fifo=True, max_receives=10)
-    stack.send(*ids("head", "follower"))
-    stack.drain(dead_letters=1)
-    assert told == [False] * 6 + [True]
-    assert stack.dead_letters()[0].record["error_type"] == "KeyError"
 
 
 def throttle_hot(stack):
@@ -270,21 +186,6 @@ def test_a_follower_that_was_once_rejected_still_gets_the_promised_time(consume)
     stack.send(*ids("head", "new", "last"))
     stack.drain(dead_letters=1)
     assert failures[-1] - failures[0] >= PROMISES[10]
-
-
-def test_a_message_that_paused_its_batch_lets_the_others_go_first_next_time(consume):
-    class RateLimited(Pause): ...
-
-    def handler(message: dict, tx):
-        if message["id"] == "limited":
-            raise RateLimited(after=600)
-        count(message, tx)
-
-    stack = consume(handler)
-    stack.send(*ids("limited", "a", "b"))
-    assert stack.deliver().outcomes == ["failed", "deferred", "deferred"]
-    stack.clock.advance(3600)
-    assert stack.deliver().outcomes == ["failed", "committed", "committed"]
 
 
 def test_a_message_that_is_a_day_old_still_gets_its_wait(consume):

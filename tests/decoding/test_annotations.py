@@ -108,9 +108,3 @@ def test_a_fingerprint_that_finds_nothing_is_reported_once_and_the_body_counts(c
     assert "fingerprint='amuont' found nothing" in invocation.results[2].reason
     (warning,) = (each for each in caplog.records if "found nothing" in each.message)
     assert warning.expression == "fingerprint='amuont'"
-
-
-def test_events_from_two_sources_are_not_duplicates(consume):
-    stack = consume(count)
-    stack.send(*({"id": "e", "source": s, "detail-type": "T", "detail": {"id": 1}} for s in "aab"))
-    assert stack.deliver().outcomes == ["committed", "duplicate", "poison"]

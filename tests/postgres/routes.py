@@ -50,6 +50,11 @@ class Tap:
         assert self.proxy.errors == []
 
 
+def swaps(trip):
+    """Whether it is a conditional write of ours, such as a claim or a fence."""
+    return trip.is_records and ".swap(" in trip.sql
+
+
 def hang_up():
     raise ConnectionResetError
 

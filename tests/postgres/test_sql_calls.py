@@ -22,7 +22,7 @@ from tests.postgres.harness import (
     savepoint,
     ways,
 )
-from tests.postgres.routes import hang_up
+from tests.postgres.routes import hang_up, swaps
 
 
 class Provider:
@@ -122,10 +122,9 @@ def test_no_call_is_made_for_a_transaction_that_was_lost_before_the_claim(db, ta
         db.cut("backend_xid IS NOT NULL")
         assert deliver(db.consumer(STAGE.noting, STAGE), "a").outcomes == ["committed"]
 
-    claims = lambda trip: trip.is_records and ".swap(" in trip.sql  # noqa: E731
     consumer = consumer_of(tap.url, charging(CONNECTION), CONNECTION)
     deliver(consumer, ["warm"])
-    met = tap.once(let_a_twin_commit, after=False, when=claims)
+    met = tap.once(let_a_twin_commit, after=False, when=swaps)
     assert deliver(consumer, "a").outcomes == ["duplicate"]
     assert met
     assert provider.charges == ["warm"]
@@ -140,8 +139,7 @@ def test_a_call_waits_until_its_transaction_is_known_to_have_outlived_the_claim(
     consumer = consumer_of(tap.url, handler)
     deliver(consumer, ["warm"])
     provider.meanwhile = lambda: open_transactions.append(db.backends("backend_xid IS NOT NULL"))
-    claims = lambda trip: trip.is_records and ".swap(" in trip.sql  # noqa: E731
-    met = tap.once(lambda: db.cut(f"pid = {holder(db)}"), after=True, when=claims)
+    met = tap.once(lambda: db.cut(f"pid = {holder(db)}"), after=True, when=swaps)
     assert deliver(consumer, "a").outcomes == ["committed"]
     assert met
     assert [len(each) for each in open_transactions] == [1]

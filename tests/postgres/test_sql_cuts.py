@@ -143,3 +143,19 @@ def test_a_warm_function_keeps_one_connection_and_prepares_and_sets_nothing(db, 
     assert keywords == {"BEGIN", "SELECT", "INSERT", "COMMIT"}
     assert not any(b"_pg3_" in trip.body for trip in trips)
     assert (len(backends), db.backends()) == (1, backends)
+
+
+def test_a_transaction_that_a_pooler_has_parted_from_its_begin_runs_again(db, tap):
+    def handler(message: dict, tx):
+        tx.stage("INSERT INTO notes (id) VALUES (current_setting('transaction_isolation'))")
+
+    def hook(trip, send):
+        if begin in trip.body and not parted:
+            parted.append(trip)
+            trip.body = trip.body.replace(begin, b"SELECT".ljust(len(begin)))
+        return send()
+
+    begin, parted, tap.hook = b"BEGIN ISOLATION LEVEL SERIALIZABLE", [], hook
+    assert deliver(consumer_of(tap.url, handler, None, "serializable"), "a").acknowledged == ["a"]
+    assert parted
+    assert db.notes == ["serializable"]

@@ -122,6 +122,18 @@ def test_ending_the_transaction_in_sql(db, way, sql):
     require_that_both_fail(db, ending_its_transaction(way, lambda tx: way.run(tx, sql)), way)
 
 
+@ways()
+@pytest.mark.parametrize("sql", ["COMMIT", "ROLLBACK"])
+def test_a_transaction_of_its_own_after_that_commits_nothing(db, way, sql):
+    async def end_and_commit_anew(tx):
+        with suppress(Exception):
+            await way.run(tx, sql)
+        await way.note(tx, "in a transaction of its own")
+        await way.run(tx, "COMMIT")
+
+    require_that_both_fail(db, ending_its_transaction(way, end_and_commit_anew), way)
+
+
 @ways(CONNECTION, ASYNC_SESSION)
 @pytest.mark.parametrize(
     "sql",

@@ -22,11 +22,13 @@ from tests.postgres.harness import (
     awaited_ways,
     background,
     both_flushes,
+    consumer_of,
     deliver,
     done,
     savepoint,
     ways,
 )
+from tests.postgres.routes import swaps
 
 BALANCE = "SELECT cents FROM accounts WHERE id = 'x'"
 SET_BALANCE = "UPDATE accounts SET cents = %(cents)s WHERE id = 'x'"
@@ -257,6 +259,17 @@ def test_a_head_is_not_given_up_while_a_twin_may_yet_commit_it(db):
     hold.release()
     assert first().outcomes == ["committed"]
     assert db.holds("a")
+
+
+def test_a_head_that_a_twin_commits_just_before_its_fence_is_a_duplicate(db, tap):
+    def let_a_twin_commit():
+        assert deliver(db.consumer(STAGE.noting, STAGE), "a", fifo=True).acknowledged == ["a"]
+
+    consumer = consumer_of(tap.url, poisoning_a)
+    deliver(consumer, ["warm"], fifo=True)
+    tap.once(let_a_twin_commit, after=False, when=swaps)
+    assert deliver(consumer, "ab", fifo=True).outcomes == ["duplicate", "committed"]
+    assert db.notes == ["warm", "a", "b"]
 
 
 def behind_the_snapshot(db, consumer, **delivery):

@@ -3,7 +3,6 @@
 import logging
 import subprocess
 import sys
-import threading
 import traceback
 from contextlib import closing
 
@@ -135,23 +134,26 @@ def test_the_local_database_replaces_the_source(db, monkeypatch):
 
 @pytest.mark.slow
 def test_forty_cold_starts_on_an_empty_database_make_the_schema_once(database_url):
-    together, ids = threading.Barrier(40, timeout=60), [str(n) for n in range(40)]
-
-    def start(id):
-        consumer = consumer_of(database_url, STAGE.noting, STAGE, "serializable")
-        together.wait()
-        return deliver(consumer, [id]).outcomes
-
+    """Making it waits for a lock until many have come. A sequence counts even what is undone."""
+    ids = [str(n) for n in range(40)]
     with closing(Database(database_url)) as db:
         db.reset()
         db("""
-            CREATE TABLE makers (transaction bigint);
-            CREATE FUNCTION note_maker() RETURNS event_trigger LANGUAGE plpgsql
-            AS $$ BEGIN INSERT INTO public.makers VALUES (txid_current()); END $$;
-            CREATE EVENT TRIGGER making ON ddl_command_start EXECUTE FUNCTION note_maker()
+            CREATE SEQUENCE makers;
+            CREATE FUNCTION count_maker() RETURNS event_trigger LANGUAGE plpgsql
+            AS $$ BEGIN PERFORM nextval('makers'), pg_advisory_xact_lock_shared(7); END $$;
+            CREATE EVENT TRIGGER making ON ddl_command_start WHEN TAG IN ('CREATE SCHEMA')
+            EXECUTE FUNCTION count_maker();
+            SELECT pg_advisory_lock(7)
         """)
-        assert [each() for each in [background(start, id) for id in ids]] == [["committed"]] * 40
-        assert db("SELECT count(DISTINCT transaction) FROM makers") == [1]
+        starts = [
+            background(deliver, db.consumer(STAGE.noting, STAGE, "serializable"), [id])
+            for id in ids
+        ]
+        db.await_lock_wait(20)
+        db("SELECT pg_advisory_unlock(7)")
+        assert [results().outcomes for results in starts] == [["committed"]] * 40
+        assert db("SELECT nextval('makers') - 1") == [1]
         assert db.holds(ids)
 
 

@@ -212,8 +212,13 @@ def test_a_refusal_in_the_middle_of_a_pipeline_fails_alone(db, way, flush):
 @staged_ways
 @both_flushes
 def test_no_follower_commits_before_a_head_that_is_refused(db, way, flush):
-    """The head's statement waits for a lock, so its followers are sent before it is refused."""
+    """The head's statement waits for a lock, so its followers are sent before it is refused.
+
+    The head has an expired receipt, which must not pass for that of this run.
+    """
     handler, runs = refusing_b(way), []
+    deliver(db.consumer(STAGE.noting, STAGE), "b", fifo=True)
+    db("UPDATE onceward.receipts SET expiration = 0; DELETE FROM notes")
 
     async def unlocking(message, tx):
         runs.append(message["id"])
@@ -227,7 +232,7 @@ def test_no_follower_commits_before_a_head_that_is_refused(db, way, flush):
         results = deliver(db.consumer(unlocking, way, flush=flush), "abcd", fifo=True)
     assert results.outcomes == ["committed", "failed", "held", "held"]
     assert way.is_async or "d" in runs
-    assert db.holds("a")
+    assert (db.notes, db.receipts) == (["a"], ["a", "b"])
 
 
 async def debiting(message, tx):

@@ -114,10 +114,14 @@ def test_the_server_frees_the_locks_of_a_frozen_process(db):
     assert db.holds([str(way) for way in chosen])
 
 
+@pytest.mark.slow
 def test_a_staged_message_is_written_whole_before_the_next_handler_starts(db):
     """No timeout fires in a pipeline before its sync, so a freeze must not find half of one."""
 
     def handler(message: dict, tx):
+        if message["id"] == "slow":  # so that the server is not reading while `a` is written
+            tx.stage("SELECT pg_sleep(0.3)")
+            return
         if message["id"] == "b":
             until(lambda: db.notes == ["a"])
             seen.append(is_locked(db))
@@ -127,7 +131,7 @@ def test_a_staged_message_is_written_whole_before_the_next_handler_starts(db):
             tx.stage(f"SELECT 1 -- {'padding' * 1_000_000}")
 
     seen = []
-    assert deliver(db.consumer(handler), "ab").outcomes == ["committed"] * 2
+    assert deliver(db.consumer(handler), ["slow", "a", "b"]).outcomes == ["committed"] * 3
     assert seen == [False]
 
 

@@ -36,12 +36,11 @@ $$;
 -- Settings are changed in functions, because a SET from the client makes RDS Proxy pin its
 -- connection. A limit that the application has set lower stays as it is.
 CREATE OR REPLACE FUNCTION "onceward".at_most(setting text, milliseconds integer)
-RETURNS text LANGUAGE plpgsql AS $$ BEGIN
-    IF current_setting(setting)::interval BETWEEN '1ms' AND milliseconds * interval '1ms' THEN
-        RETURN NULL;
-    END IF;
-    RETURN set_config(setting, milliseconds::text, true);
-END $$;
+RETURNS text LANGUAGE sql AS $$
+    SELECT CASE WHEN current_setting(setting) = '0'
+        OR current_setting(setting)::interval > milliseconds * interval '1ms'
+    THEN set_config(setting, milliseconds::text, true) END
+$$;
 
 -- The server then frees a transaction's locks by itself, even if the consumer is frozen.
 CREATE OR REPLACE FUNCTION "onceward".limit_time(statement_ms integer, idle_ms integer)
@@ -64,6 +63,7 @@ CREATE OR REPLACE FUNCTION "onceward".open(given jsonb) RETURNS boolean LANGUAGE
 DECLARE
     receipt_id text := given->>'id';
     lock_id bigint := hashtextextended(receipt_id, 0);
+    receipt_key uuid := "onceward".key_of(receipt_id);
     stored text;
 BEGIN
     -- While this lock is held, no twin runs and no fence is put up.
@@ -73,18 +73,19 @@ BEGIN
         RAISE 'another transaction had this message' USING ERRCODE = 'OW001';
     END IF;
 
-    INSERT INTO "onceward".receipts AS existing VALUES (
-        "onceward".key_of(receipt_id), (given->>'fingerprint')::uuid, (given->'run')::bigint,
-        (given->'expiration')::bigint, (given->'now')::bigint, (given->'discarded')::boolean,
-        given->>'message_id', given->>'event_type')
-    ON CONFLICT (key) DO UPDATE
-    SET (fingerprint, run, expiration, committed_at, discarded, message_id, event_type) = (
-        excluded.fingerprint, excluded.run, excluded.expiration, excluded.committed_at,
-        excluded.discarded, excluded.message_id, excluded.event_type)
-    WHERE existing.expiration < excluded.committed_at;
-    IF NOT FOUND THEN
-        RAISE 'the message has a receipt' USING ERRCODE = 'OW001';
-    END IF;
+    LOOP  -- once more, if an expired receipt was in the way
+        INSERT INTO "onceward".receipts VALUES (
+            receipt_key, (given->>'fingerprint')::uuid, (given->'run')::bigint,
+            (given->'expiration')::bigint, (given->'now')::bigint, (given->'discarded')::boolean,
+            given->>'message_id', given->>'event_type')
+        ON CONFLICT DO NOTHING;
+        EXIT WHEN FOUND;
+        DELETE FROM "onceward".receipts
+        WHERE key = receipt_key AND expiration < (given->'now')::bigint;
+        IF NOT FOUND THEN
+            RAISE 'the message has a receipt' USING ERRCODE = 'OW001';
+        END IF;
+    END LOOP;
 
     IF given->>'isolation' = 'read committed' THEN
         SELECT version INTO stored FROM "onceward".records WHERE id = receipt_id;
@@ -235,9 +236,9 @@ INSERT INTO "onceward".version VALUES (1) ON CONFLICT DO NOTHING;
 
 -- Rows that a consumer stored.
 INSERT INTO onceward.receipts (key, fingerprint, run, expiration, committed_at, discarded, message_id, event_type)
-VALUES ('5c583e231daf7dfe0563486b11f64bb0'::uuid, '2adfc87d40c8a3c8dbd00807459b797e'::uuid, 9219717190586303635, 1803945600, 1798761600, true, 'discards', NULL);
+VALUES ('5c583e231daf7dfe0563486b11f64bb0'::uuid, '2adfc87d40c8a3c8dbd00807459b797e'::uuid, 1806458710846849037, 1803945600, 1798761600, true, 'discards', NULL);
 INSERT INTO onceward.receipts (key, fingerprint, run, expiration, committed_at, discarded, message_id, event_type)
-VALUES ('679e6c6c6a6296ec8fc382b722cbd24f'::uuid, 'dbeff79da6ff6f10d066e09c6acb2581'::uuid, 9025396848735503220, 1803945600, 1798761600, false, 'plain', NULL);
+VALUES ('679e6c6c6a6296ec8fc382b722cbd24f'::uuid, 'dbeff79da6ff6f10d066e09c6acb2581'::uuid, 7303768532754658531, 1803945600, 1798761600, false, 'plain', NULL);
 INSERT INTO onceward.records (id, version, record, expiration)
 VALUES ('onceward:consumer#pinned', '[null,null,null,1]', E'{"id":"onceward:consumer#pinned","version":3,"revision":1,"entries":"[{\\"queues\\": [\\"arn:aws:sqs:us-east-1:123456789012:local-queue\\"], \\"schemes\\": {\\"job\\": [{\\"prefix\\": \\"pinned#job\\", \\"key\\": \\"id\\", \\"key_types\\": \\"as sent\\"}]}, \\"prefixes\\": [\\"pinned#job\\"], \\"type_fields\\": [\\"type\\"], \\"watched\\": \\"type\\", \\"functions\\": [\\"local-pinnedFunction\\"]}]"}', NULL);
 INSERT INTO onceward.records (id, version, record, expiration)
@@ -245,6 +246,6 @@ VALUES ('onceward:failure#calls', '[null,1801353600,null,null]', '{"message_id":
 INSERT INTO onceward.records (id, version, record, expiration)
 VALUES ('onceward:queue#arn:aws:sqs:us-east-1:123456789012:local-queue', '[null,null,null,1]', E'{"id":"onceward:queue#arn:aws:sqs:us-east-1:123456789012:local-queue","version":3,"revision":1,"entries":"[\\"pinned\\"]"}', NULL);
 INSERT INTO onceward.records (id, version, record, expiration)
-VALUES ('pinned#job#a2e11cf4be26c2fb13ff29a25d4323c2', '["INPROGRESS",1803945600,1,"fc6eb95c9de73b4d"]', '{"status":"INPROGRESS","in_progress_expiration":1,"calls":{"803071bca9b62042a89e0eb6843bae3b":"made"},"time":1798761600000,"expiration":1803945600,"id":"pinned#job#a2e11cf4be26c2fb13ff29a25d4323c2","revision":"fc6eb95c9de73b4d"}', 1803945600);
+VALUES ('pinned#job#a2e11cf4be26c2fb13ff29a25d4323c2', '["INPROGRESS",1803945600,1,"5ca7edb4f411bb96"]', '{"status":"INPROGRESS","in_progress_expiration":1,"calls":{"803071bca9b62042a89e0eb6843bae3b":"made"},"time":1798761600000,"expiration":1803945600,"id":"pinned#job#a2e11cf4be26c2fb13ff29a25d4323c2","revision":"5ca7edb4f411bb96"}', 1803945600);
 INSERT INTO onceward.records (id, version, record, expiration)
 VALUES ('pinned#job#a2e11cf4be26c2fb13ff29a25d4323c2#call#803071bca9b62042a89e0eb6843bae3b', '["COMPLETED",1803945600,null,null]', E'{"name":"charge","label":"''charge''","seen":{"declined":"[]"},"key":"853d1df01ccc71cb05c1752a0b60d523","status":"COMPLETED","expiration":1803945600,"validation":"57f2438f177e30ffa1bad412a35e510b","claimed_at":1798761600000000,"since":1798761600,"id":"pinned#job#a2e11cf4be26c2fb13ff29a25d4323c2#call#803071bca9b62042a89e0eb6843bae3b","data":"{\\"value\\": {\\"dict\\": [[\\"at\\", {\\"datetime\\": \\"2027-01-01T00:00:00+00:00\\"}], [\\"cents\\", {\\"Decimal\\": \\"1.50\\"}], [\\"text\\", \\"\\\\u00e9\\\\u0000\\"]]}}"}', 1803945600);

@@ -24,10 +24,6 @@ STORES = [
 ]
 
 
-def pytest_configure(config):
-    config.addinivalue_line("markers", "thorough: runs in full on PostgreSQL, with both flushes")
-
-
 def is_thorough(test):
     return EVERY_CASE or test.get_closest_marker("thorough")
 

@@ -36,12 +36,11 @@ $$;
 -- Settings are changed in functions, because a SET from the client makes RDS Proxy pin its
 -- connection. A limit that the application has set lower stays as it is.
 CREATE OR REPLACE FUNCTION "onceward".at_most(setting text, milliseconds integer)
-RETURNS text LANGUAGE plpgsql AS $$ BEGIN
-    IF current_setting(setting)::interval BETWEEN '1ms' AND milliseconds * interval '1ms' THEN
-        RETURN NULL;
-    END IF;
-    RETURN set_config(setting, milliseconds::text, true);
-END $$;
+RETURNS text LANGUAGE sql AS $$
+    SELECT CASE WHEN current_setting(setting) = '0'
+        OR current_setting(setting)::interval > milliseconds * interval '1ms'
+    THEN set_config(setting, milliseconds::text, true) END
+$$;
 
 -- The server then frees a transaction's locks by itself, even if the consumer is frozen.
 CREATE OR REPLACE FUNCTION "onceward".limit_time(statement_ms integer, idle_ms integer)
@@ -64,6 +63,7 @@ CREATE OR REPLACE FUNCTION "onceward".open(given jsonb) RETURNS boolean LANGUAGE
 DECLARE
     receipt_id text := given->>'id';
     lock_id bigint := hashtextextended(receipt_id, 0);
+    receipt_key uuid := "onceward".key_of(receipt_id);
     stored text;
 BEGIN
     -- While this lock is held, no twin runs and no fence is put up.
@@ -73,18 +73,19 @@ BEGIN
         RAISE 'another transaction had this message' USING ERRCODE = 'OW001';
     END IF;
 
-    INSERT INTO "onceward".receipts AS existing VALUES (
-        "onceward".key_of(receipt_id), (given->>'fingerprint')::uuid, (given->'run')::bigint,
-        (given->'expiration')::bigint, (given->'now')::bigint, (given->'discarded')::boolean,
-        given->>'message_id', given->>'event_type')
-    ON CONFLICT (key) DO UPDATE
-    SET (fingerprint, run, expiration, committed_at, discarded, message_id, event_type) = (
-        excluded.fingerprint, excluded.run, excluded.expiration, excluded.committed_at,
-        excluded.discarded, excluded.message_id, excluded.event_type)
-    WHERE existing.expiration < excluded.committed_at;
-    IF NOT FOUND THEN
-        RAISE 'the message has a receipt' USING ERRCODE = 'OW001';
-    END IF;
+    LOOP  -- once more, if an expired receipt was in the way
+        INSERT INTO "onceward".receipts VALUES (
+            receipt_key, (given->>'fingerprint')::uuid, (given->'run')::bigint,
+            (given->'expiration')::bigint, (given->'now')::bigint, (given->'discarded')::boolean,
+            given->>'message_id', given->>'event_type')
+        ON CONFLICT DO NOTHING;
+        EXIT WHEN FOUND;
+        DELETE FROM "onceward".receipts
+        WHERE key = receipt_key AND expiration < (given->'now')::bigint;
+        IF NOT FOUND THEN
+            RAISE 'the message has a receipt' USING ERRCODE = 'OW001';
+        END IF;
+    END LOOP;
 
     IF given->>'isolation' = 'read committed' THEN
         SELECT version INTO stored FROM "onceward".records WHERE id = receipt_id;

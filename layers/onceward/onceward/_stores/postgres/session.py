@@ -31,6 +31,7 @@ from onceward._core.tasks import (
 )
 from onceward._stores.postgres import faults
 from onceward._stores.postgres.attempt import PATIENCE, SqlAttempt
+from onceward._stores.postgres.bursts import Bursts
 from onceward._stores.postgres.faults import Kind
 from onceward._stores.postgres.shared import Shared
 from onceward._stores.postgres.work import Work
@@ -49,12 +50,14 @@ class _InLine:
 
 
 class SqlSession:
-    def __init__(self, shared: Shared) -> None:
+    def __init__(self, shared: Shared, bursts: Bursts) -> None:
+        self._bursts = bursts
         self._shared, self._batch = shared, shared.batch
         self._tasks = cast(list[Work], shared.batch.tasks)
         self._settler, self._workers = shared.batch.settler, shared.batch.workers
         self._receipts: dict[str, Record] = {}  # of this window, for other tasks with their keys
-        self._has_run = False  # since the last `advance`
+        self._runs = 0  # since the last `advance`
+        self._conflicts = 0  # until then
         self._flush_at: float | None = None
 
     def task(self, message: Delivery) -> Work:
@@ -80,9 +83,14 @@ class SqlSession:
                 shared.line.poll()  # if the task before it was refused, running it is a waste
             if after is not None and (shared.has_calls or after not in _InLine()):
                 continue
-            if task.not_before <= time.monotonic() and len(self._workers.running) < shared.room:
+            if task.not_before <= time.monotonic() and self._has_room():
                 task.after = after
                 yield task
+
+    def _has_room(self) -> bool:
+        if not self._workers.inline:
+            return len(self._workers.running) < self._shared.room
+        return self._runs < self._bursts.size and self._bursts.not_before <= time.monotonic()
 
     def _is_settled(self, task: Work) -> bool:
         """As a duplicate, or as held behind a message that has failed."""
@@ -93,19 +101,22 @@ class SqlSession:
         return self._settler.hold(task)
 
     def begin(self, watch: Watch) -> SqlAttempt:
-        self._has_run = True
+        self._runs += 1
         return SqlAttempt(self._shared, watch)
 
     def advance(self, *, started: bool) -> bool:
-        progress, self._has_run = self._has_run, False
+        progress = self._runs > 0
         self._shared.await_line()
         for task in self._tasks:
             if task.commit is not None:
                 progress |= self._take_reply(task)
-        now = time.monotonic()
+        if self._runs and self._workers.inline:
+            self._bursts.note(runs=self._runs, conflicts=self._shared.conflicts - self._conflicts)
+        now, self._runs, self._conflicts = time.monotonic(), 0, self._shared.conflicts
         is_quiet = not (progress or self._workers.running)
         progress |= self._read(flush=is_quiet or now >= (self._flush_at or now))
-        due = (self._flush_at or 0, *(t.not_before for t in self._tasks if t.state is WAITING))
+        pauses = (task.not_before for task in self._tasks if task.state is WAITING)
+        due = (self._flush_at or 0, self._bursts.not_before, *pauses)
         wake_at = min((instant for instant in due if instant > now), default=0)
         idle = not (progress or started)
         return self._workers.wait(idle=idle, wake_at=wake_at, in_background=False) or progress

@@ -7,6 +7,7 @@ from typing import Literal, get_args
 
 from onceward._core.store import Batch
 from onceward._stores.postgres import connecting, faults
+from onceward._stores.postgres.bursts import Bursts
 from onceward._stores.postgres.pool import Pool
 from onceward._stores.postgres.records import SqlRecords
 from onceward._stores.postgres.session import SqlSession
@@ -47,12 +48,12 @@ class Postgres:
             raise SetupError(f"flush= takes 'message' or 'batch', not {flush!r}")
         self.flush, self.schema = flush, schema
         self._pool = Pool(source, schema)
+        self._bursts = Bursts()
         self.records = self.deploys = SqlRecords(self._pool)
 
     def session(self, batch: Batch) -> SqlSession:
-        return SqlSession(
-            Shared(batch, self._pool, self.records, self.isolation, self.flush, room=batch.size)
-        )
+        shared = Shared(batch, self._pool, self.records, self.isolation, self.flush, batch.size)
+        return SqlSession(shared, self._bursts)
 
     def describe(self, error: BaseException) -> str | None:
         return faults.described(error)

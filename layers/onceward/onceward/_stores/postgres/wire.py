@@ -143,7 +143,8 @@ class Line:
         unsent = self._poll(reading=False)
         while self._requests and (answered or unsent):
             if time.monotonic() >= by:
-                return self.lose()
+                self.poll()  # replies may have arrived while nobody was looking
+                return self.lose() if self._requests else None
             yield _READ_OR_WRITE if unsent else _READ
             unsent = self._poll(reading=True)
         return None

@@ -4,11 +4,10 @@ import os
 from collections.abc import Callable
 from typing import Literal
 
-from onceward.postgres import Postgres, SqlTransaction
-
 from benchmarks.contenders.business import Transfer
 from benchmarks.contenders.sql import ledger, orm
 from onceward import ConditionFailed, Consumer
+from onceward.postgres import Postgres, SqlTransaction
 
 
 def staged(transfer: Transfer, tx: SqlTransaction) -> None:

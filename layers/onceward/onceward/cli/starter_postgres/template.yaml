@@ -23,6 +23,8 @@ Resources:
       LoggingConfig: {LogGroup: !Ref LedgerLogs}
       Environment:
         Variables:
+          AWS_ENDPOINT_URL: !Ref AWS::NoValue  # `sam local invoke` sets only what is declared
+          ONCEWARD_LOCAL_DATABASE: !Ref AWS::NoValue  # likewise
           DATABASE_SECRET: !Sub ${AWS::StackName}/database  # a secret that you make: see README.md
           ONCEWARD_PARTIAL_RESPONSES: "true"  # declares that every mapping has FunctionResponseTypes
           ONCEWARD_STORE: postgres  # tells local runs and the commands where the receipts are

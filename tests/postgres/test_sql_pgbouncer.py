@@ -103,3 +103,14 @@ def test_handlers_do_not_starve_their_own_claims(db, url, way, monkeypatch):
     assert deliver(consumer_of(url, handler, way, concurrency=4), IDS[:6]).acknowledged == IDS[:6]
     assert sorted(calls) == IDS[:6]
     assert db.holds(IDS[:6])
+
+
+@ways(STAGE, CONNECTION)
+def test_what_the_pooler_has_set_lasts_beyond_the_first_message(db, url, way, monkeypatch):
+    monkeypatch.setenv("PGTZ", "Asia/Tokyo")  # PgBouncer passes it on with SET
+
+    async def handler(message, tx):
+        await way.run(tx, "INSERT INTO notes (id) VALUES (current_setting('TimeZone'))")
+
+    assert deliver(consumer_of(url, handler, way), "abc").outcomes == ["committed"] * 3
+    assert db.notes == ["Asia/Tokyo"] * 3

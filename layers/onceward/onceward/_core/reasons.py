@@ -30,6 +30,7 @@ MAX_FRAMES = 30  # for each error
 MAX_CAUSES = 5
 MAX_PROBLEMS = 1000  # Pydantic can only list them all, at about a kilobyte each
 _PLUMBING = ("onceward._", "aws_lambda_powertools.utilities.idempotency.")
+_WITHHELD = "its text is withheld (log_content=True would show it)"
 _STANDARD_ERRORS = set(get_args(ErrorType))
 # What these hold comes from the model. Other parts of Pydantic's texts can come from the input.
 _FROM_MODEL = {"gt", "ge", "lt", "le", "min_length", "max_length", "pattern", "expected"}
@@ -87,7 +88,9 @@ def of_error(
     try:
         if with_content:
             text = str(error.__cause__ if isinstance(error.__cause__, ValidationError) else error)
-        elif isinstance(error, OncewardError) or not (text := describe(error) or ""):
+        elif not isinstance(error, OncewardError) and (facts := describe(error)):
+            text = f"{facts}; {_WITHHELD}"
+        else:
             text = _without_content(error, lambda name: name in words or spells(handler, name))
         return text[:MAX_LENGTH].encode(errors="replace").decode()
     except BaseException:
@@ -107,7 +110,7 @@ def _without_content(error: BaseException, is_spelt: Callable[[str], bool]) -> s
     # The environment does not count here, since a key that was looked up may be a secret of it.
     if isinstance(error, KeyError) and type(first) is str and is_spelt(first):
         return f"the key {first!r} is missing"
-    return "its text is withheld (log_content=True would show it)"
+    return _WITHHELD
 
 
 def frames(error: BaseException | None) -> list[str]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -38,6 +39,10 @@ def migrate(
 
     if stray:
         raise CliError("migrate takes no argument: give --database URL, or set DATABASE_URL")
+    if schema != "onceward" and any(Path(schema).glob("*.sql")):
+        raise CliError(
+            f"{schema} is a folder of SQL, and here --schema names Onceward's own schema"
+        )
     try:
         if sql:
             print(script(schema).strip())

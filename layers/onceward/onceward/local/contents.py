@@ -83,6 +83,11 @@ class Contents:
     def seed(self, table: object, *items: object) -> None:
         """Put items, each a mapping, a model or a dataclass."""
         if in_sql := self._sql_table(table):
+            if any(hasattr(item, "__table__") for item in items):
+                raise StackError(
+                    "seed takes rows as dicts, by column. Add SQLAlchemy's objects through a "
+                    "session of your own on stack.database_url"
+                )
             self.database.put(in_sql, map(tables.attributes_of, items))
             return
         resource = self.blueprint.find(table, TABLE)

@@ -43,7 +43,7 @@ def update(records: Records, ids: Sequence[str], change: Callable[..., T]) -> T:
                 return result
         raise StoreError("other processes keep changing it")
     except StoreError as error:
-        raise StoreError(f"a record in the idempotency table is needed first: {error}") from error
+        raise StoreError(f"the record of what is deployed is needed first: {error}") from error
 
 
 def _replace(records: Records, id: str, stored: Record | None, entries: list[Any]) -> bool:

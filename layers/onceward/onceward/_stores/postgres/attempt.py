@@ -32,6 +32,7 @@ from onceward.errors import Interrupt, OncewardError, StoreError
 
 # How many seconds, or up to twice as many, a run waits for the second connection that a call needs.
 PATIENCE = 1.0
+_NO_SECOND = "a call needs a second connection, and a pooler or the server may have none to spare"
 
 _pacing = threading.Lock()
 
@@ -58,6 +59,8 @@ class SqlAttempt:
         if not discarding:
             self._workspace.flush_session()
         self._workspace.take_back()
+        if discarding and self._channel.is_open:  # its calls' undos need a transaction that works
+            self._workspace.drive(self._channel.start_afresh())
 
     def stage(self, receipt: Record) -> Record:
         return receipt
@@ -133,7 +136,7 @@ class SqlAttempt:
                 with jobs.deadline(min(patience, shared.replies_by)):
                     shared.pool.reserve(self)
             except OncewardError as error:
-                channel.step_back(error)
+                channel.step_back(StoreError(f"{_NO_SECOND}: {error}"))
             found, failure = shared.records.get(ids)
         if failure is not None:
             self._gate.stop(self._task.after_outage(failure))

@@ -178,11 +178,11 @@ class Channel:
         if self.is_open and not (always or is_due or self.script.unsent):
             return
         if self.is_open:
-            request = Request(self._commands(self._watch.limit if is_due else None, None, always))
+            request = Request(self._commands(self._limit if is_due else None, None, always))
             yield from line.exchange(request, self._shared.replies_by)
         else:
             with self.waiting():  # for earlier messages on this line, a pooler, or a twin
-                request = Request(self._commands(self._watch.limit, None))
+                request = Request(self._commands(self._limit, None))
                 yield from line.exchange(request, self._shared.replies_by)
         # If it has run out of time in `open`, it was waiting for a twin, and for a turn at most.
         self._task.is_hurried = self._is_pipelined and request.place == "open"
@@ -208,7 +208,7 @@ class Channel:
             # The server counts from each statement's start, so the limit is renewed now and then.
             now = time.monotonic()
             self._renew_at = now + max((limit - now) / 10, _GRACE)
-            limits = milliseconds(max(limit, now) + _GRACE), milliseconds(shared.batch.commit_by)
+            limits = milliseconds(limit), milliseconds(shared.batch.commit_by)
             # After an error, nothing works until the rollback to a savepoint that may come first.
             at = next((n for n, part in enumerate(parts) if not isinstance(part, str)), len(parts))
             commands.insert(at, (shared.limit_time, [b"%d" % each for each in limits]))
@@ -230,15 +230,21 @@ class Channel:
             "lock_ms": milliseconds(self._own_limit()),
         }
 
+    @property
+    def _limit(self) -> float:
+        return max(self._watch.limit, time.monotonic()) + _GRACE
+
     def _own_limit(self) -> float:
         """For a wait that the handler has not asked for. Others may be waiting behind it."""
         turn = time.monotonic() + self._shared.turn if self._is_pipelined else math.inf
-        return min(self._watch.limit, turn)
+        return min(self._limit, turn)
 
     def send_commit(self) -> None:
         """If the run is pipelined, this does not wait, and the next handler runs meanwhile."""
         line, shared = self.line(), self._shared
-        closing = {"close": shared.flush, "idle_ms": milliseconds(shared.batch.commit_by)}
+        closing: Job = {"close": shared.flush, "idle_ms": milliseconds(shared.batch.commit_by)}
+        if line.settings:
+            closing["restore"] = line.settings
         request = Request(self._commands(self._own_limit(), closing), (b"COMMIT", UNLOCK))
         with self._handing_over:
             if self._gate.ending is not None:
@@ -258,6 +264,15 @@ class Channel:
             return None
         line.close()
         return self._task.after_outage(faults.store_error(error), counts=not self._gate.ending)
+
+    def start_afresh(self) -> PQGen[None]:
+        """If an error has aborted the transaction, and no savepoint will mend it, roll it back."""
+        line, unsent = self.line(), self.script.unsent
+        is_aborted = line.pgconn.transaction_status == TransactionStatus.INERROR
+        if is_aborted and not (unsent and str(unsent[0]).startswith("ROLLBACK")):
+            self.is_open = False
+            unsent.clear()
+            yield from line.exchange(Request(_ROLLBACK), self._shared.replies_by)
 
     def let_go(self) -> None:
         """Called by the run's thread, at its end."""

@@ -41,8 +41,9 @@ def parsed(address: object) -> dict[str, Any]:
         if not any("@" in str(found.get(part)) for part in ("host", "port", "dbname")):
             return found
     raise SetupError(
-        "the connection string is malformed. In a URL, a password's @ / ? # and % must be "
-        "percent-encoded, as urllib.parse.quote(password, safe='') does"
+        "the connection string is malformed. It looks like postgresql://user:password@host/db, "
+        "with none but libpq's parameters. A password's @ / ? # and % must be percent-encoded, "
+        "as urllib.parse.quote(password, safe='') does"
     )
 
 
@@ -54,15 +55,20 @@ def connect(address: object) -> Connection:
         raise StoreError(f"cannot connect to PostgreSQL: {' '.join(str(error).split())}") from None
 
 
+def poolers_settings(connection: Connection) -> dict[str, str]:
+    """A pooler gives a connection its settings with SET, so resetting them would lose those too."""
+    query = """
+        SELECT name, setting FROM pg_settings WHERE source = 'session' AND name !~ '^transaction_'
+        UNION SELECT 'role', current_setting('role') WHERE current_setting('role') <> 'none'
+    """
+    return dict(connection.execute(query).fetchall())
+
+
 def require_apart(connection: Connection, name: str) -> None:
     """A handler's `DELETE FROM receipts` must reach the application's table, and never ours."""
     query = """SELECT current_schema() = %(name)s
         OR (current_user = %(name)s AND current_setting('search_path') LIKE '"$user"%%')"""
-    try:
-        comes_first = connection.execute(query, {"name": name}).fetchall()[0][0]
-    except psycopg.Error as error:
-        raise faults.store_error(error) from error
-    if comes_first:
+    if connection.execute(query, {"name": name}).fetchall()[0][0]:
         raise SetupError(
             f"the schema {name!r} is first on this role's search_path, as one with the role's name "
             "is by default. Onceward's tables would hide any of yours that have their names. "

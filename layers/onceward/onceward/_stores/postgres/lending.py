@@ -8,11 +8,14 @@ from __future__ import annotations
 
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager
+from functools import wraps
 from typing import Any, NoReturn, TypeVar
 
 import psycopg
 from psycopg.abc import PQGen
+from psycopg.pq.abc import PGconn
 
+from onceward._core.boundary.gate import Gate
 from onceward._stores.postgres.channel import Channel
 from onceward._stores.postgres.savepoints import SqlScopes
 from onceward._stores.postgres.work import ENDED
@@ -23,6 +26,7 @@ T = TypeVar("T")
 class Lent:
     """psycopg does all of its I/O in `wait`, which is where a run's rules are applied."""
 
+    gate: Gate
     channel: Channel
     scopes: SqlScopes
     guard: Callable[[PQGen[Any]], PQGen[Any]]
@@ -44,8 +48,11 @@ class LentConnection(Lent, psycopg.Connection[Any]):
     def _begin(self) -> None:
         """psycopg looks at the line before it comes to `wait`, and may find earlier commits."""
         if not self.channel.is_open:
-            with self.lock:
-                self.wait(_nothing())
+            self.catch_up()
+
+    def catch_up(self) -> None:
+        with self.lock:
+            self.wait(_nothing())
 
     def cursor(self, *args: Any, **kwargs: Any) -> Any:
         self._begin()
@@ -72,7 +79,40 @@ class LentConnection(Lent, psycopg.Connection[Any]):
     rollback = close = commit
 
 
+def must_be_awaited(what: str, lent_of: Callable[[Any], Lent], *names: str) -> Callable[[T], T]:
+    """For a class. A statement that is not awaited would be missing from a run that commits."""
+
+    def noted(method: Callable[..., Any]) -> Callable[..., Any]:
+        @wraps(method)
+        def call(self: Any, *args: Any, **kwargs: Any) -> Any:
+            coroutine = method(self, *args, **kwargs)
+            return lent_of(self).gate.to_await(f"{what}.{method.__name__}", coroutine)
+
+        return call
+
+    def decorate(kind: T) -> T:
+        for name in names:
+            setattr(kind, name, noted(getattr(kind, name)))
+        return kind
+
+    return decorate
+
+
+@must_be_awaited("cursor", lambda cursor: cursor.connection, "execute", "executemany")
+class LentAsyncCursor(psycopg.AsyncCursor[Any]):
+    pass
+
+
+@must_be_awaited("tx.connection", lambda connection: connection, "execute")
 class LentAsyncConnection(Lent, psycopg.AsyncConnection[Any]):
+    def __init__(self, pgconn: PGconn) -> None:
+        super().__init__(pgconn)
+        self.cursor_factory = LentAsyncCursor
+
+    async def catch_up(self) -> None:
+        async with self.lock:
+            await self.wait(_nothing())
+
     async def wait(self, gen: PQGen[T], *args: Any, **kwargs: Any) -> T:
         guarded = self.guard(gen)
         with self.channel.using():

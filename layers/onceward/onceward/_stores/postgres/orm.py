@@ -6,6 +6,7 @@ script, so they cost no round trip, and stay in step with those of `tx.savepoint
 
 from __future__ import annotations
 
+import inspect
 import weakref
 from contextlib import suppress
 from contextvars import ContextVar
@@ -15,9 +16,9 @@ from typing import Any
 from sqlalchemy import Connection, Engine, NullPool, create_engine, event
 from sqlalchemy.dialects import registry
 from sqlalchemy.dialects.postgresql.psycopg import PGDialect_psycopg, PGDialectAsync_psycopg
-from sqlalchemy.orm import Session, SessionTransaction
+from sqlalchemy.orm import Session, SessionTransaction, SessionTransactionOrigin
 
-from onceward._stores.postgres.lending import Lent
+from onceward._stores.postgres.lending import Lent, must_be_awaited
 from onceward.errors import Interrupt, UsageError
 
 _INTERRUPTED = "a statement of tx.session was cancelled, so the session has lost its transaction"
@@ -98,12 +99,22 @@ registry.register("postgresql.onceward", __name__, "Dialect")
 registry.register("postgresql.onceward_async", __name__, "AsyncDialect")
 
 
+# An engine's first connection asks the server about itself, under a lock that other runs wait for.
+# Staged statements are sent before that, as they could be waiting for one of those runs' rows.
+
+
 def _connection() -> Any:
-    return _asking.get()()
+    lent: Any = _asking.get()()
+    if _engine(is_async=False).dialect.default_schema_name is None:
+        lent.catch_up()
+    return lent
 
 
 async def _async_connection() -> Any:
-    return _connection()
+    lent: Any = _asking.get()()
+    if _engine(is_async=True).dialect.default_schema_name is None:
+        await lent.catch_up()
+    return lent
 
 
 @cache
@@ -120,10 +131,11 @@ def _engine(*, is_async: bool) -> Engine:
 
 class LentSession(Session):
     def __init__(self, *, lent: Lent, is_async: bool, **options: Any) -> None:
-        options |= {"bind": _engine(is_async=is_async), "expire_on_commit": False}
+        options["bind"] = _engine(is_async=is_async)
         super().__init__(**options)
         self.lent = lent
         self.savepoints: dict[SessionTransaction, str] = {}
+        self.next_savepoint = lent.channel.script.savepoint()
 
     def get_bind(self, *args: Any, **kwargs: Any) -> Any:
         _asking.set(weakref.ref(self.lent))
@@ -135,6 +147,11 @@ class LentSession(Session):
 
     def rollback(self) -> None:
         self._require_outermost()
+        if not self.in_transaction():  # there may have been statements that did not go through it
+            script = self.lent.channel.script
+            script.end(self.next_savepoint, keep=False)
+            self.next_savepoint = script.savepoint()
+            self.expire_all()
         super().rollback()
 
     def _require_outermost(self) -> None:
@@ -148,13 +165,22 @@ class LentSession(Session):
 
 
 # SQLAlchemy tells the dialect of a transaction only at its first query. What the handler stages or
-# executes before that belongs to it too, so each also gets a savepoint as soon as it is made.
+# executes before that belongs to it too, so each also gets a savepoint as soon as it is made. The
+# outermost gets its savepoint as soon as the one before it has ended.
 
 
 @event.listens_for(LentSession, "after_transaction_create")
 def _created(session: LentSession, transaction: SessionTransaction) -> None:
     if transaction.nested or transaction.parent is None:
-        session.savepoints[transaction] = session.lent.channel.script.savepoint()
+        script, made, session.next_savepoint = (
+            session.lent.channel.script,
+            session.next_savepoint,
+            "",
+        )
+        if made and transaction.origin is SessionTransactionOrigin.BEGIN:
+            script.end(made, keep=True)  # `with session.begin():` covers only its own block
+            made = ""
+        session.savepoints[transaction] = made or script.savepoint()
 
 
 @event.listens_for(LentSession, "after_commit")
@@ -166,6 +192,14 @@ def _committed(session: LentSession) -> None:
 def _ended(session: LentSession, transaction: SessionTransaction) -> None:
     if savepoint := session.savepoints.pop(transaction, None):
         session.lent.channel.script.end(savepoint, keep=False)
+    if transaction.parent is None:
+        session.next_savepoint = session.lent.channel.script.savepoint()
+
+
+@event.listens_for(LentSession, "before_attach")
+def _adding(session: LentSession, _: object) -> None:
+    if not session.lent.gate.returned:
+        session.lent.scopes.for_statement()  # this refuses a task beside another's savepoint
 
 
 @event.listens_for(LentSession, "after_begin")
@@ -173,16 +207,29 @@ def _connected(_: LentSession, __: SessionTransaction, connection: Connection) -
     _of_sessions.add(connection.connection)
 
 
+@cache
+def _async_session() -> Any:
+    from sqlalchemy.ext.asyncio import AsyncSession  # which needs greenlet
+
+    methods = inspect.getmembers(AsyncSession, inspect.iscoroutinefunction)
+    names = (name for name, method in methods if inspect.isfunction(method) and name[0] != "_")
+
+    @must_be_awaited("tx.session", lambda session: session.sync_session.lent, *names)
+    class LentAsyncSession(AsyncSession):
+        sync_session_class = LentSession
+
+    return LentAsyncSession
+
+
 def session_on(lent: Lent, *, is_async: bool) -> tuple[Any, Session]:
     """The handler's session, and the plain one behind it."""
     if not is_async:
         return (session := LentSession(lent=lent, is_async=False)), session
-    from sqlalchemy.ext.asyncio import AsyncSession
-
-    outer = AsyncSession(sync_session_class=LentSession, lent=lent, is_async=True)
+    outer = _async_session()(lent=lent, is_async=True)
     return outer, outer.sync_session
 
 
-def dispose(session: Session) -> None:
+def dispose(session: Any) -> None:
     """It does no I/O, so it needs no event loop."""
     Session.close(session)
+    session.lent.channel.script.end(session.next_savepoint, keep=True)

@@ -7,9 +7,12 @@ import random
 import threading
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from functools import partial
 
+import psycopg
 from psycopg.pq import TransactionStatus
 from psycopg.pq.abc import PGresult
 
@@ -29,7 +32,7 @@ _BEGIN: Command = (b"BEGIN ISOLATION LEVEL READ COMMITTED", None)
 @dataclass
 class _Kept:
     idle: list[Line] = field(default_factory=list)
-    has_schema: bool = False
+    settings: dict[str, str] | None = None  # None until a connection has checked the database
 
 
 class Pool:
@@ -52,29 +55,35 @@ class Pool:
 
     def take(self) -> Line:
         """Raises StoreError or SetupError."""
+        kept = self._kept
         with suppress(IndexError):
             while True:
-                (line := self._kept.idle.pop()).poll()
+                (line := kept.idle.pop()).poll()
                 if line.is_alive:
                     return line
-        try:
-            return jobs.run(self._connect)  # on a thread, as the user's function may hang
-        except jobs.OutOfTime:
-            raise StoreError("cannot connect to PostgreSQL: no reply came in time") from None
-        except OncewardError:
-            raise
-        except Exception as error:
-            problem = f"the function that gives the connection string raised {type(error).__name__}"
-            raise StoreError(problem) from error
+        job = jobs.start(partial(self._connect, kept))  # on a thread, as `source` may hang
+        jobs.await_all([job])
+        if isinstance(end := jobs.end_of(job), jobs.OutOfTime):
+            job.add_done_callback(partial(_keep_late_line, kept))
+            raise StoreError("cannot connect to PostgreSQL: no reply came in time")
+        if isinstance(end, OncewardError):
+            raise end
+        if isinstance(end, Exception):
+            problem = f"the function that gives the connection string raised {type(end).__name__}"
+            raise StoreError(problem) from end
+        return end
 
-    def _connect(self) -> Line:
-        source, kept = os.environ.get(LOCAL) or self._source, self._kept
+    def _connect(self, kept: _Kept) -> Line:
+        source = os.environ.get(LOCAL) or self._source
         connection = connecting.connect(source() if callable(source) else source)
-        if not kept.has_schema:
-            connecting.require_apart(connection, self._schema_name)
-            connecting.require_schema(connection, self._schema_name)
-            kept.has_schema = True
-        return Line(connection.pgconn)
+        if (settings := kept.settings) is None:
+            try:
+                connecting.require_apart(connection, self._schema_name)
+                connecting.require_schema(connection, self._schema_name)
+                settings = kept.settings = connecting.poolers_settings(connection)
+            except psycopg.Error as error:
+                raise faults.store_error(error) from error
+        return Line(connection.pgconn, settings)
 
     def give_back(self, line: Line) -> None:
         if line.needs_unlock and line.is_alive and not line.is_busy:
@@ -88,7 +97,7 @@ class Pool:
     def forget(self) -> None:
         """One connection has failed. The others probably lead to the same server."""
         kept = self._kept
-        kept.idle, kept.has_schema = [], False
+        kept.idle, kept.settings = [], None
 
     def transact(self, command: Command) -> PGresult:
         """Run a command that is safe to repeat, and commit it durably. Raises as `take` does."""
@@ -161,6 +170,12 @@ class Pool:
             yield
         finally:
             self._reserved_lock.release()
+
+
+def _keep_late_line(kept: _Kept, job: Future[Line]) -> None:
+    """If connecting is always slow, the next try would be too late as well."""
+    if not job.cancelled() and job.exception() is None:
+        kept.idle.append(job.result())
 
 
 def _deadline() -> float:

@@ -91,6 +91,21 @@ class SqlScopes(Scopes):
                     self._blocks.remove(each)
                     # If a savepoint around it was rolled back, its statements have gone already.
                     self._script.end(name, keep=keep or each.block.dropped)
+                if not keep:
+                    self._require_no_task_left(each.block)
+
+    def _require_no_task_left(self, block: Block) -> None:
+        """Nothing tells us when such a task changes an object, which the session would flush."""
+        gate = self._gate
+        calls = set(gate.calls_under_way.copy().values())
+        left = (
+            scope for task, scope in gate.tasks.copy().items() if not (task.done() or task in calls)
+        )
+        if self.session and any(isinstance(s, Block) and s.is_within(block) for s in left):
+            gate.misuse(
+                "a savepoint was rolled back while a task that it had begun could still use "
+                "tx.session. A session is for one task at a time: await them one by one"
+            )
 
     def require_sound_session(self) -> None:
         """After a flush has failed, SQLAlchemy has rolled back earlier statements too."""

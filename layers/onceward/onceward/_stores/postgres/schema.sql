@@ -183,6 +183,9 @@ BEGIN
         RESET SESSION AUTHORIZATION;
         RESET ROLE;
         DISCARD TEMP;
+        IF job ? 'restore' THEN  -- what a pooler had set on the connection
+            PERFORM set_config(key, value, false) FROM jsonb_each_text(job->'restore');
+        END IF;
         ignored := concat(
             "onceward".at_most('idle_in_transaction_session_timeout', (job->'idle_ms')::integer),
             "onceward".set_commit(job->>'close' = 'message'));

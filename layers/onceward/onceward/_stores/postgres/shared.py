@@ -10,7 +10,7 @@ from onceward._stores.postgres.pool import Pool
 from onceward._stores.postgres.records import SqlRecords
 from onceward._stores.postgres.wire import Line
 
-SHORTEST_TURN = 0.5
+SHORTEST_TURN = 0.025
 
 
 @dataclass
@@ -49,6 +49,10 @@ class Shared:
 
     @property
     def turn(self) -> float:
-        """For how many seconds a message may hold up those behind it on the core's line."""
-        left = self.batch.pace.run_by - time.monotonic()
-        return max(left / (4 * len(self.batch.tasks) or 1), SHORTEST_TURN)
+        """For how many seconds a message may hold up those behind it on the core's line.
+
+        If every message used up its turn, three quarters of the time would still be left.
+        """
+        batch = self.batch
+        left, count = batch.pace.run_by - time.monotonic(), len(batch.tasks) + batch.unopened
+        return max(left / (4 * count or 1), SHORTEST_TURN)

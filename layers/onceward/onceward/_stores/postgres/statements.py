@@ -14,11 +14,16 @@ from typing import Any
 
 from psycopg import abc, adapt, sql
 
+from onceward._naming import naming
 from onceward.errors import UsageError
 
 Query = str | bytes | sql.Composable
 Params = Sequence[Any] | Mapping[str, Any]
 
+_FORMS = (
+    "tx.stage takes a list with a value for each %s, or a dict with one for each %(name)s. "
+    "?, $1 and :name are not placeholders"
+)
 _PLACEHOLDER = re.compile(r"%(?:(%)|(?:\(([^()]+)\))?s|(.?))", re.DOTALL)
 # Where a quoted value would not be a value. A block comment is taken to reach the last `*/`, as
 # comments can be nested.
@@ -34,7 +39,10 @@ def _text_of(query: Query) -> str:
     if isinstance(query, sql.Composable):
         return query.as_string()
     if not isinstance(query, str | bytes):
-        raise UsageError("tx.stage takes SQL as text, or as made with psycopg.sql")
+        raise UsageError(
+            "tx.stage takes SQL as a string, or as made with psycopg.sql. "
+            "Give SQLAlchemy's statements to tx.session.execute"
+        )
     return query if isinstance(query, str) else query.decode()
 
 
@@ -46,20 +54,29 @@ def rendered(query: Query, params: Params | None, rows: int | None) -> str:
         raise UsageError("rows= is for one statement: stage each by itself")
     if params is None:
         return _sendable(text)
-    names, quote = _placeholders(text), partial(_literal, adapt.Transformer())
-    if isinstance(params, Mapping) and all(name in params for name in names):
-        return _sendable(text % {name: quote(params[name]) for name in names})
+    (names, after_in), quote = _placeholders(text), partial(_literal, adapt.Transformer())
+    if isinstance(params, Mapping) and all(names):
+        if missing := [name for name in names if name not in params]:
+            raise UsageError(naming("tx.stage was given no value for %({})s", missing[0]))
+        if not names and any(f":{name}" in text for name in params):
+            raise UsageError(_FORMS)
+        values = (params[name] for name in names)
+        return _sendable(text % dict(zip(names, map(quote, values, after_in), strict=True)))
     is_list = isinstance(params, Sequence) and not isinstance(params, str | bytes)
     if is_list and len(params) == len(names) and not any(names):
-        return _sendable(text % tuple(map(quote, params)))
-    raise UsageError(
-        "tx.stage takes a list with a value for each %s, or a dict with one for each %(name)s"
-    )
+        return _sendable(text % tuple(map(quote, params, after_in)))
+    raise UsageError(_FORMS)
 
 
-def _literal(transformer: abc.Transformer, value: Any) -> str:
-    """A bare number has a type by its spelling, and `15 / 100` is 0 even if 15 was a Decimal."""
+def _literal(transformer: abc.Transformer, value: Any, is_after_in: bool) -> str:
+    # psycopg would write either of these as one string, which a column of text takes silently.
+    if type(value) is tuple or (is_after_in and isinstance(value, list)):
+        raise UsageError(
+            "tx.stage runs one statement, with one value for each placeholder. "
+            "In place of IN, write `= ANY(%s)` or `<> ALL(%s)`, and give a list"
+        )
     text = transformer.as_literal(value).decode()
+    # A bare number has a type by its spelling, and `15 / 100` is 0 even if 15 was a Decimal.
     if isinstance(value, Decimal | float):
         return f"(({text})::{'float8' if isinstance(value, float) else 'numeric'})"
     return f"({text})" if isinstance(value, int) and value < 0 else text
@@ -73,8 +90,8 @@ def _sendable(text: str) -> str:
 
 
 @lru_cache(maxsize=256)
-def _placeholders(text: str) -> tuple[str, ...]:
-    """Their names, where that of `%s` is empty."""
+def _placeholders(text: str) -> tuple[list[str], list[bool]]:
+    """Their names, where that of `%s` is empty, and whether each comes straight after IN."""
     found = [match for match in _PLACEHOLDER.finditer(text) if not match[1]]
     if any(match[3] is not None for match in found):
         raise UsageError("a placeholder is %s or %(name)s, and a percent sign is written %%")
@@ -82,4 +99,5 @@ def _placeholders(text: str) -> tuple[str, ...]:
         raise UsageError(
             "a placeholder stands inside quotes or a comment: write %s with no quotes around it"
         )
-    return tuple(match[2] or "" for match in found)
+    after_in = {match.end() for match in re.finditer(r"(?i)\bIN[\s(]*", text)}
+    return [match[2] or "" for match in found], [match.start() in after_in for match in found]

@@ -94,11 +94,9 @@ class Work(Task):
     def _after_timeout(self, error: psycopg.Error) -> Again | Failed:
         self.setback = StoreError("a statement ran too long, or waited too long for a lock")
         self.setback.__cause__ = error
-        if self.is_hurried:
-            self.is_slow = True
-            return Again()
-        self.message.overran = True  # on its next receive it runs last, and may take longer
-        return Failed(self.setback)
+        # If it has another receive, it runs last then, and may take longer.
+        self.is_slow = self.message.overran = True
+        return Again() if self.is_hurried else Failed(self.setback)
 
     def _after_refusal(self, place: int, error: psycopg.Error) -> Again | Failed:
         self.refusals = {before: found for before, found in self.refusals.items() if before < place}

@@ -111,11 +111,13 @@ class Workspace:
             made.prepare_threshold = None  # behind a pooler, the next transaction runs elsewhere
             made.lock = self._async_lock if self.is_async else self._gate.staging
             made.channel, made.scopes, made.savepoint = self._channel, self.scopes, tx.savepoint
-            made.guard, made.refuse = self._guard, self._refuse
+            made.guard, made.refuse, made.gate = self._guard, self._refuse, self._gate
             self._connection = made
         return self._connection
 
     def open_session(self, tx: Any) -> Any:
+        if (block := self.scopes.for_statement()) is None:
+            self._unwind()
         if self.session is None:
             try:
                 from onceward._stores.postgres import orm
@@ -124,8 +126,7 @@ class Workspace:
             except ImportError as error:
                 raise SetupError("tx.session needs sqlalchemy[asyncio], version 2") from error
             self.scopes.add_session(plain)
-        if block := self.scopes.for_statement():
-            self.scopes.note_effect(block)
+        self.scopes.note_effect(block)
         return self.session
 
     def _guard(self, exchange: PQGen[T]) -> PQGen[T]:
@@ -151,9 +152,10 @@ class Workspace:
         self._gate.misuse(problem)
 
     def flush_session(self) -> None:
-        if self.session is None:
+        if self.scopes.session is None:
             return
         self.scopes.require_sound_session()
+        self.scopes.session.expire_on_commit = False  # nothing will read them again
         token = _flushing.set(self)
         try:
             flushing: Coroutine[Any, Any, None] = self.session.commit()

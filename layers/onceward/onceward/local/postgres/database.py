@@ -83,6 +83,8 @@ class Database:
 
     def table(self, wanted: object) -> SqlTable | None:
         """By its name, or by SQLAlchemy's table or model."""
+        if hasattr(wanted, "__table__") and not isinstance(wanted, type):
+            raise StackError("name the table first, as in seed(Account, {...})")
         name = getattr(getattr(wanted, "__table__", wanted), "fullname", wanted)
         return self.tables().get(name.removeprefix("public.")) if isinstance(name, str) else None
 

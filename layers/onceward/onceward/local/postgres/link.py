@@ -30,6 +30,7 @@ def connect(url: str) -> Connection:
                 prepare_threshold=None,
                 connect_timeout=10,
                 client_encoding="UTF8",
+                options="-c DateStyle=ISO,YMD",  # a seed's 04/03/2026 is refused, not guessed
                 # Functions come through our proxy, which has no TLS. A server that insists on it
                 # should say so now.
                 sslmode="disable",

@@ -267,11 +267,11 @@ class Channel:
 
     def start_afresh(self) -> PQGen[None]:
         """If an error has aborted the transaction, and no savepoint will mend it, roll it back."""
-        line, unsent = self.line(), self.script.unsent
+        line = self.line()
         is_aborted = line.pgconn.transaction_status == TransactionStatus.INERROR
-        if is_aborted and not (unsent and str(unsent[0]).startswith("ROLLBACK")):
+        if is_aborted and not self.script.begins_with_a_rollback:
             self.is_open = False
-            unsent.clear()
+            self.script.unsent.clear()
             yield from line.exchange(Request(_ROLLBACK), self._shared.replies_by)
 
     def let_go(self) -> None:

@@ -172,11 +172,8 @@ class LentSession(Session):
 @event.listens_for(LentSession, "after_transaction_create")
 def _created(session: LentSession, transaction: SessionTransaction) -> None:
     if transaction.nested or transaction.parent is None:
-        script, made, session.next_savepoint = (
-            session.lent.channel.script,
-            session.next_savepoint,
-            "",
-        )
+        script = session.lent.channel.script
+        made, session.next_savepoint = session.next_savepoint, ""
         if made and transaction.origin is SessionTransactionOrigin.BEGIN:
             script.end(made, keep=True)  # `with session.begin():` covers only its own block
             made = ""

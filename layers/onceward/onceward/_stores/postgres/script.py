@@ -26,6 +26,10 @@ class Script:
         """Whether this task or thread has added anything, so that its next statement must wait."""
         return bool(self.unsent) and _added_to.get() is self.unsent
 
+    @property
+    def begins_with_a_rollback(self) -> bool:
+        return bool(self.unsent) and _is(self.unsent[0], "ROLLBACK")
+
     def savepoint(self) -> str:
         name = f"onceward_{next(self._numbers)}"
         self._make(name)
@@ -73,6 +77,9 @@ class Script:
                 parts.append({})
             return parts[-1]  # type: ignore[return-value]
 
+        # A commit releases every savepoint.
+        while closing and self.unsent and _is(self.unsent[-1], "RELEASE"):
+            self.unsent.pop()
         for entry in self.unsent:
             if isinstance(entry, str):
                 parts.append(entry)
@@ -82,3 +89,7 @@ class Script:
             job().update(closing)
         self.unsent = []
         return parts
+
+
+def _is(entry: object, keyword: str) -> bool:
+    return isinstance(entry, str) and entry.startswith(keyword)

@@ -43,10 +43,18 @@ RETURNS text LANGUAGE sql AS $$
 $$;
 
 -- The server then frees a transaction's locks by itself, even if the consumer is frozen.
-CREATE OR REPLACE FUNCTION "onceward".limit_time(statement_ms integer, idle_ms integer)
+CREATE OR REPLACE FUNCTION "onceward".limit_time(
+    statement_ms integer, idle_ms integer, lock_ms integer DEFAULT 0)
 RETURNS text LANGUAGE plpgsql AS $$ BEGIN
     RETURN concat("onceward".at_most('statement_timeout', statement_ms),
-                  "onceward".at_most('idle_in_transaction_session_timeout', idle_ms));
+                  "onceward".at_most('idle_in_transaction_session_timeout', idle_ms),
+                  CASE WHEN lock_ms > 0 THEN "onceward".at_most('lock_timeout', lock_ms) END);
+END $$;
+
+-- A pooler gives a connection its settings with SET. These are put back as they were found.
+CREATE OR REPLACE FUNCTION "onceward".keep(names json) RETURNS void LANGUAGE plpgsql AS $$ BEGIN
+    PERFORM set_config('onceward.kept', json_object_agg(name, current_setting(name))::text, true)
+    FROM json_array_elements_text(names) AS name;
 END $$;
 
 -- A commit whose wait for a standby is cancelled succeeds, and only a warning says so.
@@ -152,6 +160,7 @@ DECLARE
     place text := 'open';
     steps jsonb := job->'steps';
     step jsonb;
+    kept text;
     ignored text;  -- an assignment is several times quicker than PERFORM
 BEGIN
     IF job ? 'open' THEN
@@ -179,12 +188,14 @@ BEGIN
         -- behind a pooler this is the last moment at which the connection is ours.
         SET CONSTRAINTS ALL IMMEDIATE;
         EXECUTE 'CLOSE ALL';
+        kept := current_setting('onceward.kept', true);
         RESET ALL;
         RESET SESSION AUTHORIZATION;
         RESET ROLE;
         DISCARD TEMP;
-        IF job ? 'restore' THEN  -- what a pooler had set on the connection
-            PERFORM set_config(key, value, false) FROM jsonb_each_text(job->'restore');
+        IF kept <> '' THEN  -- the role comes last, as it may have no right to set the others
+            PERFORM set_config(key, value, false)
+            FROM (SELECT * FROM json_each_text(kept::json) ORDER BY key = 'role' OFFSET 0) AS one;
         END IF;
         ignored := concat(
             "onceward".at_most('idle_in_transaction_session_timeout', (job->'idle_ms')::integer),
@@ -231,17 +242,17 @@ END $$;
 -- their caller's rights, so this opens neither receipts nor records to anyone.
 GRANT USAGE ON SCHEMA "onceward" TO PUBLIC;
 GRANT EXECUTE ON FUNCTION "onceward".key_of, "onceward".at_most, "onceward".limit_time,
-    "onceward".set_commit, "onceward".open, "onceward".execute, "onceward".confirm_refusal,
-    "onceward".refuse_commit, "onceward".run, "onceward".swap TO PUBLIC;
+    "onceward".keep, "onceward".set_commit, "onceward".open, "onceward".execute,
+    "onceward".confirm_refusal, "onceward".refuse_commit, "onceward".run, "onceward".swap TO PUBLIC;
 GRANT SELECT ON "onceward".version TO PUBLIC;
 
 INSERT INTO "onceward".version VALUES (1) ON CONFLICT DO NOTHING;
 
 -- Rows that a consumer stored.
 INSERT INTO onceward.receipts (key, fingerprint, run, expiration, committed_at, discarded, message_id, event_type)
-VALUES ('5c583e231daf7dfe0563486b11f64bb0'::uuid, '2adfc87d40c8a3c8dbd00807459b797e'::uuid, 3296197097088182672, 1803945600, 1798761600, true, 'discards', NULL);
+VALUES ('5c583e231daf7dfe0563486b11f64bb0'::uuid, '2adfc87d40c8a3c8dbd00807459b797e'::uuid, 5023867222670721310, 1803945600, 1798761600, true, 'discards', NULL);
 INSERT INTO onceward.receipts (key, fingerprint, run, expiration, committed_at, discarded, message_id, event_type)
-VALUES ('679e6c6c6a6296ec8fc382b722cbd24f'::uuid, 'dbeff79da6ff6f10d066e09c6acb2581'::uuid, 4879151190394267412, 1803945600, 1798761600, false, 'plain', NULL);
+VALUES ('679e6c6c6a6296ec8fc382b722cbd24f'::uuid, 'dbeff79da6ff6f10d066e09c6acb2581'::uuid, 3174731114602610953, 1803945600, 1798761600, false, 'plain', NULL);
 INSERT INTO onceward.records (id, version, record, expiration)
 VALUES ('onceward:consumer#pinned', '[null,null,null,1]', E'{"id":"onceward:consumer#pinned","version":3,"revision":1,"entries":"[{\\"queues\\": [\\"arn:aws:sqs:us-east-1:123456789012:local-queue\\"], \\"schemes\\": {\\"job\\": [{\\"prefix\\": \\"pinned#job\\", \\"key\\": \\"id\\", \\"key_types\\": \\"as sent\\"}]}, \\"prefixes\\": [\\"pinned#job\\"], \\"type_fields\\": [\\"type\\"], \\"watched\\": \\"type\\", \\"functions\\": [\\"local-pinnedFunction\\"]}]"}', NULL);
 INSERT INTO onceward.records (id, version, record, expiration)
@@ -249,6 +260,6 @@ VALUES ('onceward:failure#calls', '[null,1801353600,null,null]', '{"message_id":
 INSERT INTO onceward.records (id, version, record, expiration)
 VALUES ('onceward:queue#arn:aws:sqs:us-east-1:123456789012:local-queue', '[null,null,null,1]', E'{"id":"onceward:queue#arn:aws:sqs:us-east-1:123456789012:local-queue","version":3,"revision":1,"entries":"[\\"pinned\\"]"}', NULL);
 INSERT INTO onceward.records (id, version, record, expiration)
-VALUES ('pinned#job#a2e11cf4be26c2fb13ff29a25d4323c2', '["INPROGRESS",1803945600,1,"2f3f5277e19a329d"]', '{"status":"INPROGRESS","in_progress_expiration":1,"calls":{"803071bca9b62042a89e0eb6843bae3b":"made"},"time":1798761600000,"expiration":1803945600,"id":"pinned#job#a2e11cf4be26c2fb13ff29a25d4323c2","revision":"2f3f5277e19a329d"}', 1803945600);
+VALUES ('pinned#job#a2e11cf4be26c2fb13ff29a25d4323c2', '["INPROGRESS",1803945600,1,"36b0f98ea893b62b"]', '{"status":"INPROGRESS","in_progress_expiration":1,"calls":{"803071bca9b62042a89e0eb6843bae3b":"made"},"time":1798761600000,"expiration":1803945600,"id":"pinned#job#a2e11cf4be26c2fb13ff29a25d4323c2","revision":"36b0f98ea893b62b"}', 1803945600);
 INSERT INTO onceward.records (id, version, record, expiration)
 VALUES ('pinned#job#a2e11cf4be26c2fb13ff29a25d4323c2#call#803071bca9b62042a89e0eb6843bae3b', '["COMPLETED",1803945600,null,null]', E'{"name":"charge","label":"''charge''","seen":{"declined":"[]"},"key":"853d1df01ccc71cb05c1752a0b60d523","status":"COMPLETED","expiration":1803945600,"validation":"57f2438f177e30ffa1bad412a35e510b","claimed_at":1798761600000000,"since":1798761600,"id":"pinned#job#a2e11cf4be26c2fb13ff29a25d4323c2#call#803071bca9b62042a89e0eb6843bae3b","data":"{\\"value\\": {\\"dict\\": [[\\"at\\", {\\"datetime\\": \\"2027-01-01T00:00:00+00:00\\"}], [\\"cents\\", {\\"Decimal\\": \\"1.50\\"}], [\\"text\\", \\"\\\\u00e9\\\\u0000\\"]]}}"}', 1803945600);

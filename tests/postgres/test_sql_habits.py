@@ -69,6 +69,18 @@ def test_a_sessions_rollback_reaches_back_to_its_last_commit(db, way):
     assert (db.notes, db.cents) == (["a"], 100)
 
 
+def test_a_savepoint_does_not_move_the_start_of_what_a_session_rolls_back(db):
+    def handler(message: dict, tx):
+        session = tx.session
+        tx.stage(TOUCH)
+        with tx.savepoint():
+            tx.stage(NOTE, message)
+        session.rollback()
+
+    assert deliver(db.consumer(handler), "a").outcomes == ["committed"]
+    assert (db.notes, db.cents) == ([], 100)
+
+
 def test_a_sessions_begin_covers_only_its_block(db):
     def handler(message: dict, tx):
         session = tx.session
@@ -99,7 +111,7 @@ def test_a_task_that_outlives_its_savepoint_cannot_change_an_object(db):
         await asyncio.sleep(0)
 
     (result,) = deliver(db.consumer(handler), "a")
-    assert "one task at a time" in result.reason
+    assert "use a TaskGroup" in result.reason
     assert db.cents == 100
 
 

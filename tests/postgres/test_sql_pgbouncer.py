@@ -1,5 +1,6 @@
 """PgBouncer in transaction mode, with fewer connections to the server than there are handlers."""
 
+import psycopg
 import pytest
 
 from onceward import ConditionFailed
@@ -114,3 +115,19 @@ def test_what_the_pooler_has_set_lasts_beyond_the_first_message(db, url, way, mo
 
     assert deliver(consumer_of(url, handler, way), "abc").outcomes == ["committed"] * 3
     assert db.notes == ["Asia/Tokyo"] * 3
+
+
+def test_what_another_client_had_set_for_a_while_does_not_come_back(db, shared_db):
+    def handler(message: dict, tx):
+        tx.stage("INSERT INTO notes (id) VALUES (current_setting('work_mem'))")
+
+    with (
+        pgbouncer(shared_db.url, pool_size=1) as url,
+        psycopg.connect(url, autocommit=True) as other,
+    ):
+        consumer = consumer_of(url, handler)
+        other.execute("SET work_mem = '7MB'")
+        deliver(consumer, "a")
+        other.execute("RESET work_mem")
+        deliver(consumer, "bc")
+    assert db.notes == ["7MB", "4MB", "4MB"]

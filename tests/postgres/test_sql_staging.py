@@ -154,6 +154,7 @@ def test_statements_that_are_taken(db, query, params, note):
         (("SELECT :a", {"a": 1}), ":name are not placeholders"),
         (("SELECT ?", [1]), ":name are not placeholders"),
         (("SELECT 'a' NOT IN (%s)", [["a"]]), "= ANY(%s)"),
+        (("SELECT 'a' NOT IN ('b', %s)", [["a"]]), "= ANY(%s)"),
         (("SELECT 'a' in %(ids)s", {"ids": ["a"]}), "= ANY(%s)"),
         (("VALUES (%s, %s)", [("a", 1), ("b", 2)]), "one value for each placeholder"),
         (("SELECT '\0'",), "NUL"),

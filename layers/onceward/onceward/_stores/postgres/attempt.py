@@ -59,8 +59,9 @@ class SqlAttempt:
         if not discarding:
             self._workspace.flush_session()
         self._workspace.take_back()
-        if discarding and self._channel.is_open:  # its calls' undos need a transaction that works
-            self._workspace.drive(self._channel.start_afresh())
+        channel = self._channel
+        if discarding and channel.is_open and not channel.is_busy:
+            self._workspace.drive(channel.start_afresh())  # undos need a transaction that works
 
     def stage(self, receipt: Record) -> Record:
         return receipt

@@ -37,6 +37,8 @@ _ROLLBACK: list[Command] = [(b"ROLLBACK", None), (UNLOCK, None)]
 # The server ends a statement this long after the run's time is up. Our own timer is then first,
 # and it can tell which line of the handler was waiting.
 _GRACE = 0.1
+# A statement that is cancelled has to do all of its work again, while a wait for a lock does none.
+SHORTEST_TURN, SHORTEST_LOCK_WAIT = 0.5, 0.025
 _UNFINISHED = "the handler returned while a statement, a stream or a COPY was unfinished"
 
 
@@ -208,10 +210,13 @@ class Channel:
             # The server counts from each statement's start, so the limit is renewed now and then.
             now = time.monotonic()
             self._renew_at = now + max((limit - now) / 10, _GRACE)
-            limits = milliseconds(limit), milliseconds(shared.batch.commit_by)
+            lock_ms = self._lock_ms if closing else 0  # a handler's own statements wait as usual
+            limits = milliseconds(limit), milliseconds(shared.batch.commit_by), lock_ms
             # After an error, nothing works until the rollback to a savepoint that may come first.
             at = next((n for n, part in enumerate(parts) if not isinstance(part, str)), len(parts))
             commands.insert(at, (shared.limit_time, [b"%d" % each for each in limits]))
+        if opening and (names := self.line().settings):  # before our own limits change them
+            commands.insert(0, (shared.keep, [encoded(names).encode()]))
         return [(shared.begin, None), *commands] if opening else commands
 
     def _opening(self) -> Job:
@@ -227,25 +232,28 @@ class Channel:
             "event_type": receipt.get("event_type"),
             "version": version_text(self._subject.calls.stored),
             "isolation": self._shared.isolation,
-            "lock_ms": milliseconds(self._own_limit()),
+            "lock_ms": self._lock_ms,
         }
 
     @property
     def _limit(self) -> float:
         return max(self._watch.limit, time.monotonic()) + _GRACE
 
-    def _own_limit(self) -> float:
+    @property
+    def _lock_ms(self) -> int:
         """For a wait that the handler has not asked for. Others may be waiting behind it."""
-        turn = time.monotonic() + self._shared.turn if self._is_pipelined else math.inf
-        return min(self._limit, turn)
+        return milliseconds(self._turn_ends(SHORTEST_LOCK_WAIT))
+
+    def _turn_ends(self, at_least: float) -> float:
+        seconds = max(self._shared.turn, at_least) if self._is_pipelined else math.inf
+        return min(self._limit, time.monotonic() + seconds)
 
     def send_commit(self) -> None:
         """If the run is pipelined, this does not wait, and the next handler runs meanwhile."""
         line, shared = self.line(), self._shared
         closing: Job = {"close": shared.flush, "idle_ms": milliseconds(shared.batch.commit_by)}
-        if line.settings:
-            closing["restore"] = line.settings
-        request = Request(self._commands(self._own_limit(), closing), (b"COMMIT", UNLOCK))
+        commands = self._commands(self._turn_ends(SHORTEST_TURN), closing)
+        request = Request(commands, (b"COMMIT", UNLOCK))
         with self._handing_over:
             if self._gate.ending is not None:
                 raise Interrupt

@@ -55,13 +55,13 @@ def connect(address: object) -> Connection:
         raise StoreError(f"cannot connect to PostgreSQL: {' '.join(str(error).split())}") from None
 
 
-def poolers_settings(connection: Connection) -> dict[str, str]:
-    """A pooler gives a connection its settings with SET, so resetting them would lose those too."""
+def poolers_settings(connection: Connection) -> list[str]:
+    """The names of those that a new connection has had SET. Another client may have left some."""
     query = """
-        SELECT name, setting FROM pg_settings WHERE source = 'session' AND name !~ '^transaction_'
-        UNION SELECT 'role', current_setting('role') WHERE current_setting('role') <> 'none'
+        SELECT name FROM pg_settings WHERE source = 'session' AND name !~ '^transaction_'
+        UNION SELECT 'role' WHERE current_setting('role') <> 'none'
     """
-    return dict(connection.execute(query).fetchall())
+    return [name for (name,) in connection.execute(query)]
 
 
 def require_apart(connection: Connection, name: str) -> None:

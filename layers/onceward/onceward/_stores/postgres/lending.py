@@ -30,6 +30,7 @@ class Lent:
     channel: Channel
     scopes: SqlScopes
     guard: Callable[[PQGen[Any]], PQGen[Any]]
+    admit: Callable[[], None]  # raises unless this task or thread may use the database now
     refuse: Callable[[str], NoReturn]
     # This is `tx.savepoint`. So whatever holds the connection holds `tx`, and the check for a task
     # that is left behind covers it.

@@ -16,7 +16,7 @@ from typing import Any
 from sqlalchemy import Connection, Engine, NullPool, create_engine, event
 from sqlalchemy.dialects import registry
 from sqlalchemy.dialects.postgresql.psycopg import PGDialect_psycopg, PGDialectAsync_psycopg
-from sqlalchemy.orm import Session, SessionTransaction, SessionTransactionOrigin
+from sqlalchemy.orm import Session, SessionTransaction
 
 from onceward._stores.postgres.lending import Lent, must_be_awaited
 from onceward.errors import Interrupt, UsageError
@@ -141,6 +141,12 @@ class LentSession(Session):
         _asking.set(weakref.ref(self.lent))
         return super().get_bind(*args, **kwargs)
 
+    def begin(self, nested: bool = False) -> SessionTransaction:
+        if self.next_savepoint and not nested:  # `with session.begin():` covers only its own block
+            self.lent.channel.script.end(self.next_savepoint, keep=True)
+            self.next_savepoint = ""
+        return super().begin(nested)
+
     def commit(self) -> None:
         self._require_outermost()
         super().commit()
@@ -172,12 +178,8 @@ class LentSession(Session):
 @event.listens_for(LentSession, "after_transaction_create")
 def _created(session: LentSession, transaction: SessionTransaction) -> None:
     if transaction.nested or transaction.parent is None:
-        script = session.lent.channel.script
         made, session.next_savepoint = session.next_savepoint, ""
-        if made and transaction.origin is SessionTransactionOrigin.BEGIN:
-            script.end(made, keep=True)  # `with session.begin():` covers only its own block
-            made = ""
-        session.savepoints[transaction] = made or script.savepoint()
+        session.savepoints[transaction] = made or session.lent.channel.script.savepoint()
 
 
 @event.listens_for(LentSession, "after_commit")
@@ -196,7 +198,7 @@ def _ended(session: LentSession, transaction: SessionTransaction) -> None:
 @event.listens_for(LentSession, "before_attach")
 def _adding(session: LentSession, _: object) -> None:
     if not session.lent.gate.returned:
-        session.lent.scopes.for_statement()  # this refuses a task beside another's savepoint
+        session.lent.admit()
 
 
 @event.listens_for(LentSession, "after_begin")

@@ -32,7 +32,7 @@ _BEGIN: Command = (b"BEGIN ISOLATION LEVEL READ COMMITTED", None)
 @dataclass
 class _Kept:
     idle: list[Line] = field(default_factory=list)
-    settings: dict[str, str] | None = None  # None until a connection has checked the database
+    settings: list[str] | None = None  # None until a connection has checked the database
 
 
 class Pool:

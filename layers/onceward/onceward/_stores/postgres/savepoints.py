@@ -98,14 +98,14 @@ class SqlScopes(Scopes):
         """Nothing tells us when such a task changes an object, which the session would flush."""
         gate = self._gate
         calls = set(gate.calls_under_way.copy().values())
-        left = (
-            scope for task, scope in gate.tasks.copy().items() if not (task.done() or task in calls)
-        )
-        if self.session and any(isinstance(s, Block) and s.is_within(block) for s in left):
-            gate.misuse(
-                "a savepoint was rolled back while a task that it had begun could still use "
-                "tx.session. A session is for one task at a time: await them one by one"
-            )
+        for task, scope in gate.tasks.copy().items() if self.session else ():
+            is_over = task.done() or task.cancelling() or task in calls
+            if not is_over and isinstance(scope, Block) and scope.is_within(block):
+                gate.misuse(
+                    "a savepoint was rolled back while a task that it had begun could still change "
+                    "the objects of tx.session. In place of gather, use a TaskGroup, which ends "
+                    "its other tasks when one fails"
+                )
 
     def require_sound_session(self) -> None:
         """After a flush has failed, SQLAlchemy has rolled back earlier statements too."""

@@ -43,10 +43,18 @@ RETURNS text LANGUAGE sql AS $$
 $$;
 
 -- The server then frees a transaction's locks by itself, even if the consumer is frozen.
-CREATE OR REPLACE FUNCTION "onceward".limit_time(statement_ms integer, idle_ms integer)
+CREATE OR REPLACE FUNCTION "onceward".limit_time(
+    statement_ms integer, idle_ms integer, lock_ms integer DEFAULT 0)
 RETURNS text LANGUAGE plpgsql AS $$ BEGIN
     RETURN concat("onceward".at_most('statement_timeout', statement_ms),
-                  "onceward".at_most('idle_in_transaction_session_timeout', idle_ms));
+                  "onceward".at_most('idle_in_transaction_session_timeout', idle_ms),
+                  CASE WHEN lock_ms > 0 THEN "onceward".at_most('lock_timeout', lock_ms) END);
+END $$;
+
+-- A pooler gives a connection its settings with SET. These are put back as they were found.
+CREATE OR REPLACE FUNCTION "onceward".keep(names json) RETURNS void LANGUAGE plpgsql AS $$ BEGIN
+    PERFORM set_config('onceward.kept', json_object_agg(name, current_setting(name))::text, true)
+    FROM json_array_elements_text(names) AS name;
 END $$;
 
 -- A commit whose wait for a standby is cancelled succeeds, and only a warning says so.
@@ -152,6 +160,7 @@ DECLARE
     place text := 'open';
     steps jsonb := job->'steps';
     step jsonb;
+    kept text;
     ignored text;  -- an assignment is several times quicker than PERFORM
 BEGIN
     IF job ? 'open' THEN
@@ -179,12 +188,14 @@ BEGIN
         -- behind a pooler this is the last moment at which the connection is ours.
         SET CONSTRAINTS ALL IMMEDIATE;
         EXECUTE 'CLOSE ALL';
+        kept := current_setting('onceward.kept', true);
         RESET ALL;
         RESET SESSION AUTHORIZATION;
         RESET ROLE;
         DISCARD TEMP;
-        IF job ? 'restore' THEN  -- what a pooler had set on the connection
-            PERFORM set_config(key, value, false) FROM jsonb_each_text(job->'restore');
+        IF kept <> '' THEN  -- the role comes last, as it may have no right to set the others
+            PERFORM set_config(key, value, false)
+            FROM (SELECT * FROM json_each_text(kept::json) ORDER BY key = 'role' OFFSET 0) AS one;
         END IF;
         ignored := concat(
             "onceward".at_most('idle_in_transaction_session_timeout', (job->'idle_ms')::integer),
@@ -231,8 +242,8 @@ END $$;
 -- their caller's rights, so this opens neither receipts nor records to anyone.
 GRANT USAGE ON SCHEMA "onceward" TO PUBLIC;
 GRANT EXECUTE ON FUNCTION "onceward".key_of, "onceward".at_most, "onceward".limit_time,
-    "onceward".set_commit, "onceward".open, "onceward".execute, "onceward".confirm_refusal,
-    "onceward".refuse_commit, "onceward".run, "onceward".swap TO PUBLIC;
+    "onceward".keep, "onceward".set_commit, "onceward".open, "onceward".execute,
+    "onceward".confirm_refusal, "onceward".refuse_commit, "onceward".run, "onceward".swap TO PUBLIC;
 GRANT SELECT ON "onceward".version TO PUBLIC;
 
 INSERT INTO "onceward".version VALUES (1) ON CONFLICT DO NOTHING;

@@ -28,7 +28,7 @@ class Script:
 
     @property
     def begins_with_a_rollback(self) -> bool:
-        return bool(self.unsent) and _is(self.unsent[0], "ROLLBACK")
+        return bool(self.unsent) and str(self.unsent[0]).startswith("ROLLBACK")
 
     def savepoint(self) -> str:
         name = f"onceward_{next(self._numbers)}"
@@ -77,9 +77,6 @@ class Script:
                 parts.append({})
             return parts[-1]  # type: ignore[return-value]
 
-        # A commit releases every savepoint.
-        while closing and self.unsent and _is(self.unsent[-1], "RELEASE"):
-            self.unsent.pop()
         for entry in self.unsent:
             if isinstance(entry, str):
                 parts.append(entry)
@@ -89,7 +86,3 @@ class Script:
             job().update(closing)
         self.unsent = []
         return parts
-
-
-def _is(entry: object, keyword: str) -> bool:
-    return isinstance(entry, str) and entry.startswith(keyword)

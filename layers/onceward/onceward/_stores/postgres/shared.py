@@ -10,8 +10,6 @@ from onceward._stores.postgres.pool import Pool
 from onceward._stores.postgres.records import SqlRecords
 from onceward._stores.postgres.wire import Line
 
-SHORTEST_TURN = 0.025
-
 
 @dataclass
 class Shared:
@@ -29,7 +27,8 @@ class Shared:
         # The rest of the time is for reading the receipts of whatever has had no reply.
         self.replies_by = (self.batch.pace.run_by + self.batch.commit_by) / 2
         self.begin = f"BEGIN ISOLATION LEVEL {self.isolation.upper()}".encode()
-        self.limit_time = f"SELECT {self.pool.schema}.limit_time($1, $2)".encode()
+        self.limit_time = f"SELECT {self.pool.schema}.limit_time($1, $2, $3)".encode()
+        self.keep = f"SELECT {self.pool.schema}.keep($1)".encode()
         self.run = f"SELECT {self.pool.schema}.run($1)".encode()
 
     def take_line(self, *, inline: bool) -> Line:
@@ -55,4 +54,4 @@ class Shared:
         """
         batch = self.batch
         left, count = batch.pace.run_by - time.monotonic(), len(batch.tasks) + batch.unopened
-        return max(left / (4 * count or 1), SHORTEST_TURN)
+        return left / (4 * count or 1)

@@ -25,6 +25,10 @@ _FORMS = (
     "?, $1 and :name are not placeholders"
 )
 _PLACEHOLDER = re.compile(r"%(?:(%)|(?:\(([^()]+)\))?s|(.?))", re.DOTALL)
+_IN_LIST = re.compile(
+    r"\bIN\s*(?:%(?:\([^()]+\))?s|\((?!\s*(?:SELECT|WITH|VALUES)\b)(?:%\([^()]+\)s|[^()\[])*)",
+    re.IGNORECASE,
+)
 # Where a quoted value would not be a value. A block comment is taken to reach the last `*/`, as
 # comments can be nested.
 _QUOTED = re.compile(
@@ -58,7 +62,7 @@ def rendered(query: Query, params: Params | None, rows: int | None) -> str:
     if isinstance(params, Mapping) and all(names):
         if missing := [name for name in names if name not in params]:
             raise UsageError(naming("tx.stage was given no value for %({})s", missing[0]))
-        if not names and any(f":{name}" in text for name in params):
+        if not names and params.keys() & re.findall(r"(?<!:):(\w+)", text):
             raise UsageError(_FORMS)
         values = (params[name] for name in names)
         return _sendable(text % dict(zip(names, map(quote, values, after_in), strict=True)))
@@ -73,7 +77,8 @@ def _literal(transformer: abc.Transformer, value: Any, is_after_in: bool) -> str
     if type(value) is tuple or (is_after_in and isinstance(value, list)):
         raise UsageError(
             "tx.stage runs one statement, with one value for each placeholder. "
-            "In place of IN, write `= ANY(%s)` or `<> ALL(%s)`, and give a list"
+            "In place of IN, write `= ANY(%s)` or `<> ALL(%s)`, and give a list. "
+            "For a composite type, give a named tuple"
         )
     text = transformer.as_literal(value).decode()
     # A bare number has a type by its spelling, and `15 / 100` is 0 even if 15 was a Decimal.
@@ -91,7 +96,7 @@ def _sendable(text: str) -> str:
 
 @lru_cache(maxsize=256)
 def _placeholders(text: str) -> tuple[list[str], list[bool]]:
-    """Their names, where that of `%s` is empty, and whether each comes straight after IN."""
+    """Their names, where that of `%s` is empty, and whether each is in the list of an IN."""
     found = [match for match in _PLACEHOLDER.finditer(text) if not match[1]]
     if any(match[3] is not None for match in found):
         raise UsageError("a placeholder is %s or %(name)s, and a percent sign is written %%")
@@ -99,5 +104,9 @@ def _placeholders(text: str) -> tuple[list[str], list[bool]]:
         raise UsageError(
             "a placeholder stands inside quotes or a comment: write %s with no quotes around it"
         )
-    after_in = {match.end() for match in re.finditer(r"(?i)\bIN[\s(]*", text)}
-    return [match[2] or "" for match in found], [match.start() in after_in for match in found]
+    in_lists = {
+        each.start()
+        for members in _IN_LIST.finditer(text)
+        for each in _PLACEHOLDER.finditer(text, *members.span())
+    }
+    return [match[2] or "" for match in found], [match.start() in in_lists for match in found]

@@ -7,7 +7,7 @@ import socket
 import time
 import weakref
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import TypeVar
@@ -48,9 +48,9 @@ class Request:
 class Line:
     """One thread at a time may use it, but any may `close` it."""
 
-    def __init__(self, pgconn: PGconn, settings: Mapping[str, str]) -> None:
+    def __init__(self, pgconn: PGconn, settings: Sequence[str]) -> None:
         self.pgconn = pgconn
-        self.settings = settings  # to restore after each message
+        self.settings = settings  # the pooler's, which must outlast each message
         # libpq closes its descriptor on an error, and the number may then be another file's.
         self._socket = socket.socket(fileno=os.dup(pgconn.socket))
         weakref.finalize(self, self._socket.close)

@@ -112,12 +112,11 @@ class Workspace:
             made.lock = self._async_lock if self.is_async else self._gate.staging
             made.channel, made.scopes, made.savepoint = self._channel, self.scopes, tx.savepoint
             made.guard, made.refuse, made.gate = self._guard, self._refuse, self._gate
-            self._connection = made
+            made.admit, self._connection = self._admit, made
         return self._connection
 
     def open_session(self, tx: Any) -> Any:
-        if (block := self.scopes.for_statement()) is None:
-            self._unwind()
+        self._admit()
         if self.session is None:
             try:
                 from onceward._stores.postgres import orm
@@ -126,16 +125,18 @@ class Workspace:
             except ImportError as error:
                 raise SetupError("tx.session needs sqlalchemy[asyncio], version 2") from error
             self.scopes.add_session(plain)
-        self.scopes.note_effect(block)
         return self.session
+
+    def _admit(self) -> None:
+        with self._gate.staging:
+            self._gate.check()
+            if (block := self.scopes.for_statement()) is None:
+                self._unwind()
+            self.scopes.note_effect(block)  # nothing shows whether a statement only reads
 
     def _guard(self, exchange: PQGen[T]) -> PQGen[T]:
         if _flushing.get() is not self:
-            with self._gate.staging:
-                self._gate.check()
-                if (block := self.scopes.for_statement()) is None:
-                    self._unwind()
-                self.scopes.note_effect(block)  # nothing shows whether a statement only reads
+            self._admit()
         self.has_read = True
         return self._channel.guarded(exchange)
 

@@ -132,6 +132,17 @@ def test_a_query_gives_way_to_a_row_that_another_invocation_adds():
     assert {"another invocation commits meanwhile", "guard fails at commit"} <= simulate(scenario)
 
 
+def test_a_claim_that_cannot_be_stored_is_not_the_calls_own_error():
+    """The handler would take it for a failed payment, and commit that."""
+    code = (
+        "if count(tx.get(A), 'n') > 0:\n"
+        "    try:\n        see(call('call1'))\n    except Exception:\n        see('no')"
+    )
+    upsets = [Upset("reply lost", "request", 6, 4)]
+    scenario = Scenario({"A": {"n": 2}}, [Message("k0", code)], 10, upsets, async_keys={"k0"})
+    assert "call: answered" in simulate(scenario)
+
+
 def simulate(scenario):
     """Returns the paths that the run reached."""
     world = World(scenario).play()

@@ -11,6 +11,9 @@ from onceward._concurrency import threads
 T = TypeVar("T")
 R = TypeVar("R")
 
+# A result comes in a tuple, since it may be an error that is returned and not raised.
+_Reply = threads.Mailbox[tuple[R] | BaseException]
+
 # The first thread waits for others until none has come for this many seconds, a few times at most.
 QUIET_SECONDS = 0.002
 MAX_WAITS = 5
@@ -22,10 +25,10 @@ class Shared(Generic[T, R]):
     def __init__(self, send: Callable[[list[T]], Sequence[R]]) -> None:
         self._send = send
         self._lock = threading.Lock()
-        self._waiting: list[tuple[T, threads.Mailbox[R | BaseException]]] = []
+        self._waiting: list[tuple[T, _Reply[R]]] = []
 
     def submit(self, entry: T) -> R:
-        reply: threads.Mailbox[R | BaseException] = threads.Mailbox()
+        reply: _Reply[R] = threads.Mailbox()
         with self._lock:
             self._waiting.append((entry, reply))
             first = len(self._waiting) == 1
@@ -34,9 +37,9 @@ class Shared(Generic[T, R]):
         result = reply.get()
         if isinstance(result, BaseException):
             raise result
-        return result
+        return result[0]
 
-    def _send_for_all(self, own: threads.Mailbox[R | BaseException]) -> None:
+    def _send_for_all(self, own: _Reply[R]) -> None:
         for _ in range(MAX_WAITS):
             count = len(self._waiting)
             own.poll(QUIET_SECONDS)
@@ -44,9 +47,9 @@ class Shared(Generic[T, R]):
                 break
         with self._lock:
             waiting, self._waiting = self._waiting, []
-        results: Sequence[R | BaseException]
+        results: Sequence[tuple[R] | BaseException]
         try:
-            results = self._send([entry for entry, _ in waiting])
+            results = [(each,) for each in self._send([entry for entry, _ in waiting])]
         except BaseException as error:
             results = [error] * len(waiting)
         for index, (_, reply) in enumerate(waiting):

@@ -6,9 +6,8 @@ from enum import Enum, auto
 
 import psycopg
 
+from onceward._core.reasons import MAX_CAUSES
 from onceward.errors import OncewardError, SetupError, StoreError
-
-MAX_CAUSES = 5
 
 # Our own, from schema.sql.
 STALE, WRONG_ROWS, NOT_REFUSED = "OW001", "OW002", "OW003"

@@ -41,7 +41,7 @@ class Pool:
     def __init__(self, source: str | Callable[[], str], schema_name: str) -> None:
         self._source, self._schema_name = source, schema_name
         self.schema = schema.quoted(schema_name)
-        self._settings = (
+        self._limits = (
             f"SELECT {self.schema}.limit_time($1, $1), {self.schema}.set_commit(true)".encode()
         )
         self._reserved: Line | None = None
@@ -102,7 +102,8 @@ class Pool:
     def transact(self, command: Command) -> PGresult:
         """Run a command that is safe to repeat, and commit it durably. Raises as `take` does."""
         for tries in range(pauses.TRIES):
-            jobs.pause(pauses.retry_pause(tries - 1, random.random()) if tries > 1 else 0)
+            if tries > 1:  # the first failure is often only a connection that died while idle
+                jobs.pause(pauses.retry_pause(tries - 1, random.random()))
             try:
                 request = self._transact(command)
             except StoreError as error:
@@ -122,7 +123,7 @@ class Pool:
 
     def _transact(self, command: Command) -> Request:
         by = _deadline()
-        commands = [(self._settings, [b"%d" % milliseconds(by)]), command]
+        commands = [(self._limits, [b"%d" % milliseconds(by)]), command]
         if self._reserved is not None:
             with self._using_reserved():
                 if (line := self._reserved) is not None:

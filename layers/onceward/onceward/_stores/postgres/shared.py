@@ -50,7 +50,7 @@ class Shared:
     def turn(self) -> float:
         """For how many seconds a message may hold up those behind it on the core's line.
 
-        If every message used up its turn, three quarters of the time would still be left.
+        It is an equal share of a quarter of the time left. A channel never gives less than a floor.
         """
         batch = self.batch
         left, count = batch.pace.run_by - time.monotonic(), len(batch.tasks) + batch.unopened

@@ -72,9 +72,9 @@ class Workspace:
         script, found = self._channel.script, list[psycopg.Error]()
 
         def on_refusal(request: Request) -> bool:
-            error = request.error
-            if error and request.place == str(step["place"]):
-                found.extend([error] * (faults.kind_of(error) is faults.Kind.OTHER))
+            error, is_this_step = request.error, request.place == str(step["place"])
+            if error and is_this_step and faults.kind_of(error) is faults.Kind.OTHER:
+                found.append(error)
             return bool(found)
 
         savepoint = script.savepoint()
@@ -110,9 +110,10 @@ class Workspace:
                 made: Any = self._channel.line().wrapped(kind)
             made.prepare_threshold = None  # behind a pooler, the next transaction runs elsewhere
             made.lock = self._async_lock if self.is_async else self._gate.staging
-            made.channel, made.scopes, made.savepoint = self._channel, self.scopes, tx.savepoint
-            made.guard, made.refuse, made.gate = self._guard, self._refuse, self._gate
-            made.admit, self._connection = self._admit, made
+            made.gate, made.channel, made.scopes = self._gate, self._channel, self.scopes
+            made.guard, made.admit, made.refuse = self._guard, self._admit, self._refuse
+            made.savepoint = tx.savepoint
+            self._connection = made
         return self._connection
 
     def open_session(self, tx: Any) -> Any:

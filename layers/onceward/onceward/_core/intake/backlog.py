@@ -16,6 +16,9 @@ from onceward._core.tasks import Task
 MAX_WAITING_MESSAGES = 32
 MAX_WAITING_RECORDS = 100_000
 LONGEST_SLICE = 1.0  # seconds of decoding and parsing, after which handlers get a turn
+# Tasks are parsed, identified and given to the store in lots. A processor is much quicker at
+# repeating one short step than at going through all three for each task.
+LOT = 32
 
 
 class Backlog:
@@ -37,6 +40,19 @@ class Backlog:
 
     def fill(self) -> Iterator[Task]:
         """Add to the window until it is full, or a slice of time is used up. Yields each task."""
+        lot: list[Task] = []
+        for new in self._parse():
+            lot += new
+            # A large message goes alone. Its size limits the window, and hashing it may be what
+            # ends the process, for which no later message must get the blame.
+            if len(lot) >= LOT or self._large:
+                self._intake.identify()
+                yield from lot
+                lot = []
+        self._intake.identify()
+        yield from lot
+
+    def _parse(self) -> Iterator[list[Task]]:
         batch = self._batch
         tasks, size, pace = batch.tasks, batch.size + min(batch.sent, batch.size), batch.pace
         self._release_finished()
@@ -70,7 +86,7 @@ class Backlog:
                 if not _left(message):
                     self._partial.remove(message)
             tasks += new
-            yield from new
+            yield new
             weight += _weight(new) if self._large else 0
             now = time.monotonic()
             # Opening a batch of slow messages could take the whole invocation, with nothing

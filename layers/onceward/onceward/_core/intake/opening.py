@@ -42,6 +42,7 @@ class Intake:
         self._history, self._timer, self._new_task = history, timer, new_task
         self._fetcher = Fetcher(settings, source, timer.deadlines.run_by)
         self._warned: set[Handler] = set()
+        self._parsed: list[tuple[Task, Parsed]] = []  # until `identify` is called
 
     def expect(self, messages: Iterable[Delivery]) -> None:
         """These will be opened next, so their payloads can be fetched together."""
@@ -129,11 +130,22 @@ class Intake:
         return tasks
 
     def _parse(self, task: Task, parse: Callable[[], Parsed], *, alone: bool = True) -> Task:
-        ending = self._timer.watch(task, alone=alone).call(partial(self._identify, task, parse))
-        return task if ending is None else _ended(task, ending)
+        parsed = self._timer.watch(task, alone=alone).call(parse)
+        if not isinstance(parsed, Parsed):
+            return _ended(task, parsed)
+        self._parsed.append((task, parsed))
+        return task
 
-    def _identify(self, task: Task, parse: Callable[[], Parsed]) -> None:
-        parsed = parse()
+    def identify(self) -> None:
+        """Give its subject to each task that has been parsed. None is of any use before then."""
+        for task, parsed in self._parsed:
+            try:
+                self._identify(task, parsed)
+            except Exception as error:
+                _ended(task, Failed(error))
+        self._parsed.clear()
+
+    def _identify(self, task: Task, parsed: Parsed) -> None:
         identity = self._idempotency.identify(parsed.handler.prefix, parsed.key, parsed.fingerprint)
         calls = Memory(
             identity.id, identity.fingerprint, Decimal(task.message.time), task.message.trace

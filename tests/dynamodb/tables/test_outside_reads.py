@@ -1,8 +1,10 @@
 """Reads that bypass tx, by plain boto3."""
 
 import asyncio
+import random
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import boto3
 import pytest
@@ -85,6 +87,59 @@ def test_handlers_that_share_a_read_through_run_in_executor_lose_no_update(consu
     stack.send(*ids("a", "b", "c"))
     assert stack.deliver().outcomes == ["committed"] * 3
     assert stack.item(items, "total")["n"] == 3
+
+
+def total_of(client, name):
+    found = client.get_item(TableName="items", Key={"pk": {"S": name}})
+    return int(found.get("Item", {}).get("n", {"N": 0})["N"])
+
+
+@pytest.mark.filterwarnings("ignore::onceward.testing.UnguardedRead")
+def test_handlers_that_read_through_run_in_executor_still_call_together(consume):
+    runs, first_runs, later_calls = [], asyncio.Barrier(4), asyncio.Barrier(3)
+
+    async def handler(message: dict, tx):
+        runs.append(name := message["id"])
+        is_first = runs.count(name) == 1
+
+        async def charge(idempotency_key):
+            if not is_first:  # of the first runs only one may call, as each has had every read
+                await asyncio.wait_for(later_calls.wait(), 5)
+
+        if is_first:
+            await first_runs.wait()
+        n = await asyncio.get_running_loop().run_in_executor(None, total_of, client, name)
+        if is_first:
+            await first_runs.wait()
+        await tx.call("charge", charge)
+        tx.put(items[name], {"n": n + 1})
+
+    stack, client = consume(handler), boto3.client("dynamodb")
+    stack.send(*ids(*"abcd"))
+    assert stack.deliver().outcomes == ["committed"] * 4
+
+
+@pytest.mark.filterwarnings("ignore::onceward.testing.UnguardedRead")
+@pytest.mark.parametrize("seed", range(3))
+def test_callers_that_read_through_run_in_executor_all_finish_and_lose_no_update(consume, seed):
+    rng, charged = random.Random(seed), []
+    accounts = [rng.choice("abcd") for _ in range(8)]
+
+    async def charge(account, n, idempotency_key):
+        await asyncio.sleep(rng.random() / 20)
+        charged.append((account, n))
+
+    async def handler(message: dict, tx):
+        account = accounts[message["id"]]
+        n = await asyncio.get_running_loop().run_in_executor(None, total_of, client, account)
+        await tx.call("charge", partial(charge, account, n))
+        tx.put(items[account], {"n": n + 1})
+
+    stack, client = consume(handler), boto3.client("dynamodb")
+    stack.send(*ids(*range(8)))
+    assert stack.deliver().outcomes == ["committed"] * 8
+    assert sorted(charged) == [(a, n) for a in "abcd" for n in range(accounts.count(a))]
+    assert [total_of(client, a) for a in "abcd"] == [accounts.count(a) for a in "abcd"]
 
 
 @pytest.mark.filterwarnings("ignore::onceward.testing.UnguardedRead")

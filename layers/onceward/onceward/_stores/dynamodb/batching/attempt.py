@@ -63,7 +63,8 @@ class PlanningAttempt:
         self._thread = threading.get_ident()
         self._wanted: Item | Query | None = None  # the read that it was stopped at
         self._suggested: dict[tuple[str, ...], str] = {}  # by each index that was asked
-        self._called, self._with_writes = False, True
+        self._called = self._crowded = task.is_calling = False
+        self._with_writes = True
         # With no reference cycle, a run is freed as soon as it ends.
         self._draft = Draft(self._forecast, watch.gate, weakref.proxy(self))
         self.scopes = Savepoints(self._draft, watch.gate)
@@ -106,6 +107,8 @@ class PlanningAttempt:
 
     def ended(self, ending: Ending) -> None:
         reads, parsed = self._around.reads, self._subject.parsed
+        if isinstance(ending, Again) and not self._task.crowded and self._lost_in_a_crowd():
+            self._task.crowded, self._task.contested = True, None
         if not isinstance(ending, Again):
             self._around.window.reservations.stop_waiting(self._task)
         elif self._wanted is not None:
@@ -114,6 +117,12 @@ class PlanningAttempt:
         if isinstance(ending, Staged):
             habits = reads.recent.habits[parsed.handler]
             habits.learn(parsed.payload.value, ending.effects, self.records)
+
+    def _lost_in_a_crowd(self) -> bool:
+        """Whether it had to give way because of a read that may have been another handler's."""
+        if not (self._crowded and (item := self._task.contested)):
+            return False
+        return any(read.token == item or read.covers(item) for read in self._draft.outside)
 
     def read(self, item: Item) -> Seen:
         self._gather(item)
@@ -162,6 +171,7 @@ class PlanningAttempt:
         if gate.ending or gate.returned:
             return
         self._gather_until = 0
+        self._crowded |= not wait
         dated = forecast.dated(reads)
         if wait and forecast.hides_from(reads):
             with suppress(Interrupt):  # the gate stays shut, and this may not be the run's thread
@@ -174,7 +184,8 @@ class PlanningAttempt:
             raise Interrupt
 
     def permit(self, ids: Sequence[str], *, paced: bool) -> Mapping[str, Record | None]:
-        self._called, self._gather_until = True, 0
+        self._called = self._task.is_calling = True
+        self._gather_until = 0
         plan, items = (
             self._draft.plan(with_writes=self._with_writes),
             [self.records[i] for i in ids],

@@ -29,6 +29,8 @@ class Work(Task):
     leads: bool = False  # one of its items is busy, so it goes first in its pack
     contested: Item | None = None  # an item that it lost to another task of this batch
     missed_a_write: bool = False  # with a read of its own, which did not go through `tx`
+    crowded: bool = False  # it lost its turn to call over such a read, which may not be its own
+    is_calling: bool = False  # its latest run has got as far as a call
 
     @property
     def plan(self) -> Plan:

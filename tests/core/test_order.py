@@ -57,7 +57,7 @@ def test_only_a_message_with_a_later_one_of_its_group_has_followers():
 def test_a_head_that_no_longer_parses_is_passed_only_once_its_receipts_are_fenced(fenced):
     head, follower = message("g", history=SimpleNamespace(receipts={"id": "hash"})), message("g")
     history = SimpleNamespace(
-        fence=lambda ids, given_up: {id: {} for id, _ in ids if fenced},
+        fence=lambda ids, given_up: {id: {} for its in ids.values() for id in its if fenced},
         bind=lambda results: [setattr(each, "verdict", True) for each in results],
     )
     groups = order.Groups([head, follower], LastChance(), history)

@@ -15,6 +15,7 @@ from tests.support import (
     inject,
     receipts,
     record,
+    remember,
     value,
 )
 
@@ -101,6 +102,50 @@ def test_an_invocation_that_was_overtaken_does_not_run_the_head_again(consume, c
     spec = stack.blueprint.functions["testFunction"]
     assert {"itemIdentifier": "head"} in deliver(1)
     assert (done(stack), made) == (["a"], [])
+
+
+def invoke(stack, *messages):
+    """Each is a message's id, its key, its group and its receive."""
+    records = [record(stack, name, receive) for name, _, _, receive in messages]
+    for each, (_, key, group, _) in zip(records, messages, strict=True):
+        each["body"], each["attributes"]["MessageGroupId"] = f'{{"id": "{key}"}}', group
+    spec = stack.blueprint.functions["testFunction"]
+    spec.handler({"Records": records}, Context(spec, time.monotonic() + 30))
+
+
+HEAD, FOLLOWER = ("head", "K", "g", 2), ("a", "a", "g", 2)
+OTHER_GROUP = ("twin", "K", "h", 2), ("b", "b", "h", 2)
+
+
+@pytest.mark.parametrize(
+    ("receive", "later"),
+    [
+        (1, [[HEAD, ("twin", "K", "g", 2), FOLLOWER]]),
+        (1, [[HEAD, FOLLOWER, *OTHER_GROUP]]),
+        (1, [[HEAD, FOLLOWER], OTHER_GROUP]),
+        (4, [[("head", "K", "g", 5), ("twin", "K", "h", 5)], [FOLLOWER]]),
+    ],
+    ids=["in its group", "in another", "in a later invocation", "on its last receive"],
+)
+def test_a_head_stays_given_up_when_a_message_with_its_key_is_fenced(consume, receive, later):
+    phase = ["first"]
+
+    def handler(message: dict, tx):
+        if message["id"] == "K" and phase[-1] == "overtaken":
+            raise Poison("no")
+        if phase[-1] == "first":  # this invocation stalls, and later ones give the head up
+            phase.append("overtaken")
+            with ThreadPoolExecutor(1) as pool:
+                list(pool.map(lambda batch: invoke(stack, *batch), later))
+            phase.append("resumed")
+        put(message, tx)
+
+    stack = consume(handler, fifo=True, max_receives=5)
+    if receive > 1:
+        remember(stack, "head", receive - 1)
+    invoke(stack, ("head", "K", "g", receive))
+    assert "a" in done(stack)
+    assert "K" not in done(stack)
 
 
 def test_the_fence_keeps_the_calls_that_were_made(consume):

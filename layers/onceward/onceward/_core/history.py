@@ -78,23 +78,22 @@ class History:
             message.verdict = item["id"] not in errors
 
     def fence(
-        self, ids: Mapping[tuple[str, str], Delivery], given_up: Mapping[Delivery, str]
+        self, ids: Mapping[Delivery, Mapping[str, str]], given_up: Mapping[Delivery, str]
     ) -> dict[str, Record]:
-        """Write under these receipt ids, each given with its fingerprint.
+        """Write under each message's receipt ids, which are given with their fingerprints.
 
         A message that is `given_up` is named there, so that it does not run again. Returns what
         each id then holds, except where that failed.
         """
-        wanted = {}
-        for (id, fingerprint), message in ids.items():
-            fence: Record = {
-                "time": Decimal(message.time),
-                "fingerprint": fingerprint,
-                "expiration": Decimal(int(message.at) + self._keep_seconds),
-            }
-            if message in given_up:
-                fence[fences.GIVEN_UP] = given_up[message]
-            wanted[id] = fence
+        wanted: dict[str, Record] = {}
+        for message, its_ids in ids.items():
+            names = [given_up[message]] if message in given_up else []
+            for id, fingerprint in its_ids.items():
+                wanted[id] = fences.naming(wanted.get(id), names) | {
+                    "time": Decimal(message.time),
+                    "fingerprint": fingerprint,
+                    "expiration": Decimal(int(message.at) + self._keep_seconds),
+                }
         return fences.put_up(self._records, wanted)
 
     def record_failures(self, failed: Sequence[Delivery]) -> Callable[[], dict[Delivery, str]]:

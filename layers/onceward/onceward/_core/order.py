@@ -121,7 +121,7 @@ def why_barred(message: Delivery, stored: Record | None = None) -> OncewardError
     if message.history is not None and message.history.verdict:
         kind = Poison if message.history.outcome == Outcome.POISON else GivenUp
         return kind(str(message.history.reason))
-    if stored and stored.get(fences.GIVEN_UP) == _name(message):
+    if stored and _name(message) in fences.names_in(stored):
         return GivenUp("another invocation has given it up, so that its followers could go on")
     if message.history_lost and message.group:
         return StoreError("its failure record, which may bar it from running, could not be read")
@@ -139,17 +139,6 @@ def _to_fence(task: Task) -> Mapping[str, str]:
     if task.identity:
         return dict([task.identity])
     return task.message.history.receipts if task.message.history else {}
-
-
-def _apart(tasks: Sequence[Task]) -> Iterator[list[Task]]:
-    """Lots in which no two share a receipt's id, since a fence is written for one message."""
-    while tasks:
-        lot, later, taken = list[Task](), list[Task](), set[str]()
-        for task in tasks:
-            (lot if taken.isdisjoint(_to_fence(task)) else later).append(task)
-            taken.update(_to_fence(task))
-        yield lot
-        tasks = later
 
 
 class _Head(Enum):
@@ -203,11 +192,11 @@ class Groups:
 
     def prepare_dead_letters(self, unfinished: Mapping[Delivery, Mapping[str, str]]) -> None:
         """Fence the messages that are about to leave. Each comes with the receipts it lacks."""
-        ids, given_up = dict[tuple[str, str], Delivery](), {}
+        ids, given_up = {}, {}
         for message, lacking in unfinished.items():
             # The last receive may end with no report, so this begins on the one before it.
             if self._budget.is_last(message, after=1):
-                ids |= dict.fromkeys((lacking or message.receipts).items(), message)
+                ids[message] = lacking or message.receipts
                 if message.group is not None and self._budget.is_last(message):
                     given_up[message] = _name(message)
         with jobs.deadline(time.monotonic() + jobs.time_left() / 3):  # the report needs time too
@@ -220,17 +209,15 @@ class Groups:
     def _try_to_give_up(self, failed: Mapping[Task, Result]) -> dict[Task, _Head]:
         """The only way to a verdict. The heads, each of its own group, share their requests."""
         heads = {task: _Head.GIVEN_UP if task.message.moved else _Head.STAYS for task in failed}
-        due = [task for task, result in failed.items() if self._is_due(task.message, result)]
-        for lot in _apart(due):
-            heads |= self._give_up({task: failed[task] for task in lot})
-        return heads
+        due = {task: its for task, its in failed.items() if self._is_due(task.message, its)}
+        return heads | self._give_up(due) if due else heads
 
     def _give_up(self, failed: Mapping[Task, Result]) -> dict[Task, _Head]:
         """Leaves out those that stay."""
         # A commit of this receive or an earlier one may still be on its way, and must not land
         # after those of the followers. A fence on the task's receipt stops it. That stops the
         # message's later records too, as they cannot commit without this one.
-        ids = {identity: task.message for task in failed for identity in _to_fence(task).items()}
+        ids = {task.message: _to_fence(task) for task in failed}
         found = self._history.fence(ids, {task.message: _name(task.message) for task in failed})
         heads, fenced = {}, {}
         for task, result in failed.items():

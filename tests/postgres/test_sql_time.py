@@ -2,6 +2,7 @@
 
 import os
 import signal
+import time
 from contextlib import suppress
 
 import psycopg
@@ -9,6 +10,7 @@ import pytest
 
 from tests.calls.provider import Provider
 from tests.postgres.harness import (
+    ASYNC_CONNECTION,
     ASYNC_SESSION,
     ASYNC_STAGE,
     CONNECTION,
@@ -82,7 +84,36 @@ def test_plpgsql_that_catches_every_error_does_not_commit_past_a_lock(db, way):
         assert deliver(db.consumer(handler, way), "ab", seconds=1).acknowledged == []
 
 
-def test_a_handler_on_a_thread_cannot_catch_our_timeout_and_commit(db):
+@ways(STAGE, ASYNC_CONNECTION)
+def test_plpgsql_that_catches_our_timeout_by_name_does_not_commit(db, way):
+    catching = f"DO $$ BEGIN {TOUCH}; EXCEPTION WHEN query_canceled THEN NULL; END $$"
+
+    async def handler(message, tx):
+        await way.run(tx, catching if message["id"] == "a" else "SELECT 1")
+
+    with db.connect() as other:
+        other.execute(TOUCH)
+        assert "a" not in deliver(db.consumer(handler, way), "ab", seconds=1.5).acknowledged
+
+
+def test_plpgsql_that_catches_the_end_of_its_turn_runs_again(db):
+    slow = f"PERFORM pg_sleep(3600) WHERE (SELECT count(*) FROM notes) < 29; {TOUCH}"
+
+    def handler(message: dict, tx):
+        if message["id"] == "0":
+            tx.stage(f"DO $$ BEGIN {slow}; EXCEPTION WHEN query_canceled THEN NULL; END $$")
+        tx.stage(NOTE, message)
+
+    ids = [str(n) for n in range(30)]
+    assert deliver(db.consumer(handler), ids).acknowledged == ids
+    assert db.cents == 101
+
+
+def test_a_handler_on_a_thread_cannot_catch_our_timeout_and_commit(db, monkeypatch):
+    real, start = time.monotonic, time.monotonic()
+    # Our clock is slower than the server's, so the timeout seems to come early.
+    monkeypatch.setattr(time, "monotonic", lambda: start + (real() - start) * 0.97)
+
     def handler(message: dict, tx):
         with suppress(psycopg.Error), tx.savepoint():
             tx.connection.execute(TOUCH)

@@ -53,3 +53,24 @@ def test_a_staged_statement_that_meets_its_own_lock_timeout_stays(onceward, post
         other.execute("SELECT FROM items FOR UPDATE")
         shard = Shard(stack).put("a1")
         assert [shard.deliver(after=901) for _ in range(3)] == ["failed"] * 3
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("table", ["receipts", "outbox"])
+def test_a_lock_on_one_of_our_own_tables_moves_no_record(onceward, postgres_server, table):
+    store = PostgreSQL(isolation="read committed")
+    consumer = Consumer("test", failure_queue=FAILURES, **store.options())
+
+    @consumer.handler(key="id")
+    def handler(message: dict, tx):
+        tx.publish(FAILURES, {})
+
+    stack = onceward(consumer, queue=FAILURES, timeout=3)
+    shard = Shard(stack).put("a1")
+    assert shard.deliver() == "committed"
+    (row,) = stack.sql("SELECT current_database() AS name")
+    with psycopg.connect(postgres_server.url(row["name"])) as other:
+        other.execute(f"LOCK onceward.{table} IN SHARE MODE")  # as CREATE INDEX does
+        shard.put("a2")
+        assert [shard.deliver(after=901) for _ in range(3)] == ["failed"] * 3
+    assert shard.deliver() == "committed"

@@ -38,6 +38,8 @@ _ROLLBACK: list[Command] = [(b"ROLLBACK", None), (UNLOCK, None)]
 # The server ends a statement this long after the run's time is up. Our own timer is then first,
 # and it can tell which line of the handler was waiting.
 _GRACE = 0.1
+# A statement that took this much of our timeout may have met it, as no two clocks agree exactly.
+_NEARLY = 0.95
 _UNFINISHED = "the handler returned while a statement, a stream or a COPY was unfinished"
 
 
@@ -52,8 +54,8 @@ class Channel:
             self._after = {"after": task.after.identity[0], "after_run": task.after.run}
         self._run = task.run = secrets.randbits(63)
         # Nothing waits behind a run on a thread of its own, or behind the only task.
-        batch, is_slow = shared.batch, task.is_slow or task.message.overruns
-        self._is_pipelined = batch.workers.inline and not is_slow and len(batch.tasks) > 1
+        batch, self._is_slow = shared.batch, task.is_slow or task.message.overruns > 0
+        self._is_pipelined = batch.workers.inline and not self._is_slow and len(batch.tasks) > 1
         self.script = Script()
         # Until the handler starts, it is one that is never committed.
         self.receipt: Callable[[], Record] = dict
@@ -155,8 +157,14 @@ class Channel:
                 self._note(error)
             self._require_open(line)
             raise
+        if self._may_have_timed_out:  # and the handler's PL/pgSQL may have caught that
+            self._gate.stop(self._task.after_timeout(psycopg.errors.QueryCanceled()))
         self._require_open(line)
         return result
+
+    @property
+    def _may_have_timed_out(self) -> bool:
+        return time.monotonic() - self._asked_at >= _NEARLY * self._timeout
 
     def _note(self, error: psycopg.Error) -> None:
         """A conflict, an outage or our timeout ends the run, even if the handler catches it."""
@@ -164,9 +172,8 @@ class Channel:
             self._gate.shut(ending)
         elif faults.kind_of(error) is Kind.TIMEOUT:
             self.is_troubled = True
-            now = time.monotonic()
-            self._task.message.overran |= now >= self._watch.limit
-            if now - self._asked_at >= self._timeout:  # a sooner one is the handler's own
+            self._task.message.overran |= time.monotonic() >= self._watch.limit
+            if self._may_have_timed_out:  # a sooner one is the handler's own
                 self._gate.shut(self._task.after_timeout(error))
 
     def _require_open(self, line: Line) -> None:
@@ -209,23 +216,31 @@ class Channel:
         with self._gate.staging:
             parts = self.script.take(opening, closing) or [{}] * always
         self.is_open = True
+        limits = None if limit is None else self._limits(limit)
+        longest = b"%d ms" % (1000 * _NEARLY * self._timeout)
         commands: list[Command] = [
-            (part.encode(), None) if isinstance(part, str) else (shared.run, [_json(part)])
+            (part.encode(), None) if isinstance(part, str) else (shared.run, [_json(part), longest])
             for part in parts
         ]
-        if limit is not None:
-            # The server counts from each statement's start, so the limit is renewed now and then.
-            now = time.monotonic()
-            self._renew_at = now + max((limit - now) / 10, _GRACE)
-            # Never a lock_timeout: PL/pgSQL's WHEN OTHERS would catch that, and the rest commit.
-            limits = milliseconds(limit), milliseconds(shared.batch.commit_by)
-            self._timeout = min(self._timeout, limits[0] / 1000)
+        if limits is not None:
             # After an error, nothing works until the rollback to a savepoint that may come first.
             at = next((n for n, part in enumerate(parts) if not isinstance(part, str)), len(parts))
-            commands.insert(at, (shared.limit_time, [b"%d" % each for each in limits]))
+            commands.insert(at, (shared.limit_time, limits))
+        # A timeout does not say what was waiting. If our own tables are locked, this fails in a way
+        # that blames no message. It is spared for those that have never been slow.
+        if opening and self._is_slow:
+            commands.insert(0, (shared.lock_tables, None))
         if opening and (names := self.line().settings):  # before our own limits change them
             commands.insert(0, (shared.keep, [encoded(names).encode()]))
         return [(shared.begin, None), *commands] if opening else commands
+
+    def _limits(self, limit: float) -> list[bytes]:
+        """Never a lock_timeout: PL/pgSQL's WHEN OTHERS would catch that, and the rest commit."""
+        # The server counts from each statement's start, so the limit is renewed now and then.
+        now, statement = time.monotonic(), milliseconds(limit)
+        self._renew_at = now + max((limit - now) / 10, _GRACE)
+        self._timeout = min(self._timeout, statement / 1000)
+        return [b"%d" % statement, b"%d" % milliseconds(self._shared.batch.commit_by)]
 
     def _opening(self) -> Job:
         receipt, (id, fingerprint) = self.receipt(), self._subject.identity[2:]

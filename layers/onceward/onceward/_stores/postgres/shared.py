@@ -16,6 +16,16 @@ from onceward._stores.postgres.wire import Line
 PATIENCE = 1.0
 SHORT_TURN, LONG_TURN = 0.025, 0.5  # seconds
 
+# PL/pgSQL that names query_canceled can catch our timeout, and go on without the statement that it
+# has cut short. So a job that has taken as long as its second argument fails, however it has ended.
+_RUN = (
+    "SELECT {schema}.execute(jsonb_build_object('sql', 'DO $$BEGIN RAISE query_canceled; END$$')) "
+    "FROM {schema}.run($1) WHERE clock_timestamp() - statement_timestamp() >= $2"
+)
+_LOCK_TABLES = (
+    "LOCK {schema}.receipts, {schema}.records, {schema}.outbox IN ROW EXCLUSIVE MODE NOWAIT"
+)
+
 
 @dataclass
 class Shared:
@@ -39,7 +49,8 @@ class Shared:
         self.begin = f"BEGIN ISOLATION LEVEL {self.isolation.upper()}".encode()
         self.limit_time = f"SELECT {self.pool.schema}.limit_time($1, $2)".encode()
         self.keep = f"SELECT {self.pool.schema}.keep($1)".encode()
-        self.run = f"SELECT {self.pool.schema}.run($1)".encode()
+        self.run = _RUN.format(schema=self.pool.schema).encode()
+        self.lock_tables = _LOCK_TABLES.format(schema=self.pool.schema).encode()
 
     @property
     def patience(self) -> float:

@@ -8,9 +8,9 @@ import threading
 import time
 import weakref
 from contextvars import copy_context
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, NamedTuple, cast
+from typing import Any, cast
 
 from onceward._aws import telemetry
 from onceward._concurrency import pauses
@@ -35,7 +35,8 @@ from onceward.errors import Discard, HandlerTimeout, Pause, Poison, UsageError
 from onceward.message import Message
 
 
-class Surroundings(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Surroundings:
     """What all the runs of one invocation share."""
 
     settings: Settings
@@ -68,6 +69,8 @@ class Run:
         if self._task.refusal:
             return self._attempt.run(partial(self._take_back, self._task.refusal))
         ending = self._attempt.run(partial(self.watch.call, self._stage))
+        if isinstance(ending, Staged):
+            return ending
         if isinstance(ending, Failed | Paused):
             self._calls.after_failure()
         # A run that hung is not tried again in this invocation, whatever it read.

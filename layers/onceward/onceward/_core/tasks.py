@@ -12,7 +12,6 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from enum import IntEnum, auto
-from typing import NamedTuple
 
 from onceward._core.boundary.endings import Again, Failed, Staged
 from onceward._core.calls.ledger import Memory
@@ -46,13 +45,15 @@ class Returned:
     """That request has ended, and its effects are not known to have committed."""
 
 
-class Committed(NamedTuple):
+@dataclass(slots=True)
+class Committed:
     """This run's effects and this receipt are durable."""
 
     receipt: Record
 
 
-class Duplicate(NamedTuple):
+@dataclass(slots=True)
+class Duplicate:
     """This receipt for the same message was found, and is durable."""
 
     receipt: Record

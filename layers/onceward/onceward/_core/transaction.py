@@ -6,9 +6,10 @@ import hashlib
 import itertools
 from collections.abc import Awaitable, Callable, Coroutine, Mapping
 from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from functools import cached_property, wraps
-from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar, overload
+from typing import Any, Concatenate, ParamSpec, TypeVar, overload
 from uuid import UUID
 
 from onceward._core.boundary.endings import Failed
@@ -28,7 +29,8 @@ S = TypeVar("S", bound="CommonTransaction")
 _EPOCH = datetime.fromtimestamp(0, UTC)
 
 
-class Makings(NamedTuple):
+@dataclass(slots=True)
+class Makings:
     """What the core gives a store to make a `tx` from."""
 
     gate: Gate
@@ -55,7 +57,8 @@ def step(method: Callable[Concatenate[S, P], T]) -> Callable[Concatenate[S, P], 
 
 class CommonTransaction(AnyTransaction):
     def __init__(self, makings: Makings) -> None:
-        self._gate, self._scopes, self._message, self._calls = makings
+        self._gate, self._scopes = makings.gate, makings.scopes
+        self._message, self._calls = makings.message, makings.calls
         self._uuids = itertools.count()
 
     @cached_property

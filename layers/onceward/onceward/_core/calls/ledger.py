@@ -6,7 +6,7 @@ import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from decimal import Decimal
-from typing import TYPE_CHECKING, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from onceward._core.boundary.endings import Again, Failed
 from onceward._core.boundary.gate import Gate
@@ -37,7 +37,8 @@ class Host(Protocol):
         """A hash of each thing that the run has learnt from the tables so far."""
 
 
-class Tools(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Tools:
     """What all the calls of one invocation share."""
 
     idempotency: Idempotency

@@ -29,6 +29,7 @@ import json
 import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from decimal import Decimal
 from enum import Enum, auto
 from functools import partial
@@ -251,7 +252,7 @@ def undo_all(ledger: Ledger, digests: list[str], problem: Problem | None) -> Non
         undo = undos[digest]
         undo.about |= {"name": record["name"], "label": f"the undo of {record['label']}"}
         # The call's arguments may be gone. To claim it again, Powertools needs only their hash.
-        identity = undo.identity._replace(fingerprint=record["validation"])
+        identity = replace(undo.identity, fingerprint=record["validation"])
         call = Call(ledger, identity, digest, record)
         call.require_unclaimed()
         undo.require_unclaimed()

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import hashlib
 import time
+from dataclasses import dataclass
 from decimal import Decimal
-from typing import Any, NamedTuple
+from typing import Any
 
 from aws_lambda_powertools.utilities.idempotency import BasePersistenceLayer, IdempotencyConfig
 from aws_lambda_powertools.utilities.idempotency.exceptions import IdempotencyValidationError
@@ -49,7 +50,8 @@ def _record(stored: Record, fingerprint: str) -> DataRecord:
     )
 
 
-class Identity(NamedTuple):
+@dataclass(slots=True)
+class Identity:
     """What Powertools makes of a key and a fingerprint."""
 
     prefix: str

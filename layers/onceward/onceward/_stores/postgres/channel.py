@@ -243,10 +243,10 @@ class Channel:
         return [b"%d" % statement, b"%d" % milliseconds(self._shared.batch.commit_by)]
 
     def _opening(self) -> Job:
-        receipt, (id, fingerprint) = self.receipt(), self._subject.identity[2:]
+        receipt, identity = self.receipt(), self._subject.identity
         return self._after | {
-            "id": id,
-            "fingerprint": fingerprint,
+            "id": identity.id,
+            "fingerprint": identity.fingerprint,
             "run": self._run,
             "now": int(time.time()),
             "expiration": int(receipt.get("expiration", 0)),

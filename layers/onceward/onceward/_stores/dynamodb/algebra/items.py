@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass
 from decimal import Decimal
+from functools import cached_property
 from typing import Any
 
 from boto3.dynamodb.types import Binary
@@ -13,6 +14,7 @@ from onceward._naming import naming
 from onceward._stores.dynamodb.algebra import values
 from onceward.errors import InvalidEffect, SetupError
 
+_KEY_KINDS = (str, Decimal, Binary)
 # The names of the tables that handlers in this process could write to.
 writable: set[str] = set()
 # Every Table that this process has declared with `version` or `queried`.
@@ -70,12 +72,12 @@ class Table:
         if version or queried:
             guarded.add(self)
 
-    @property
+    @cached_property
     def short_name(self) -> str:
         """The same whether it was declared by its name or by its ARN."""
         return self.name.rpartition("/")[2]
 
-    @property
+    @cached_property
     def key_names(self) -> tuple[str, ...]:
         return (self.key,) if self.sort_key is None else (self.key, self.sort_key)
 
@@ -102,7 +104,7 @@ class Table:
         attributes = {}
         for name, part, limit in zip(self.key_names, parts, (2048, 1024), strict=False):
             value = attributes[name] = values.stored(part, name)
-            if not isinstance(value, str | Decimal | Binary) or not 0 < values.size(value) <= limit:
+            if not isinstance(value, _KEY_KINDS) or not 0 < values.size(value) <= limit:
                 raise InvalidEffect(
                     naming(
                         "key {} of table {} must be a number, "

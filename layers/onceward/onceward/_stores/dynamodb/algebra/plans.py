@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from decimal import Decimal
 from functools import partial
 from types import MappingProxyType
-from typing import Any, NamedTuple
+from typing import Any, Final, NamedTuple
 
 from onceward._stores.dynamodb.algebra import paths
 from onceward._stores.dynamodb.algebra.conditions import Condition
@@ -26,14 +26,18 @@ INFINITY = Decimal("Infinity")
 _NOTHING: Mapping[Any, Any] = MappingProxyType({})
 _NO_NAMES: Set[Name] = frozenset()
 
+# Ranges, writes and guards are shared, so none may ever change. `Final` has the type checker see to
+# that. Several are made for each message, which would take much longer if they were frozen.
 
-class Range(NamedTuple):
+
+@dataclass(slots=True)
+class Range:
     """Bounds on a counter, where an absent one is 0. An open bound excludes its value."""
 
-    low: Decimal = -INFINITY
-    low_open: bool = False
-    high: Decimal = INFINITY
-    high_open: bool = False
+    low: Final[Decimal] = -INFINITY
+    low_open: Final[bool] = False
+    high: Final[Decimal] = INFINITY
+    high_open: Final[bool] = False
 
     def admits(self, value: Any) -> bool:
         if value is ABSENT:
@@ -53,7 +57,7 @@ class Range(NamedTuple):
     def within(self, other: Range) -> Range:
         if other is ANY_NUMBER:
             return self
-        low = max(self[:2], other[:2])
+        low = max((self.low, self.low_open), (other.low, other.low_open))
         high, closed = min((self.high, not self.high_open), (other.high, not other.high_open))
         return Range(*low, high, not closed)
 
@@ -61,17 +65,18 @@ class Range(NamedTuple):
 ANY_NUMBER = Range()
 
 
-class Write(NamedTuple):
+@dataclass(slots=True)
+class Write:
     """None of its names lies inside another, as DynamoDB requires of an update.
 
     One that `replaces` has only `values`, which are the new item's attributes.
     """
 
-    values: Mapping[Any, Any] = _NOTHING  # by Name; ABSENT removes the attribute
-    deltas: Mapping[Name, Decimal] = _NOTHING
-    replaces: bool = False  # nothing of the old item remains
-    deletes: bool = False
-    edits: Mapping[Name, Edit] = _NOTHING
+    values: Final[Mapping[Any, Any]] = field(default_factory=dict)  # by Name; ABSENT removes it
+    deltas: Final[Mapping[Name, Decimal]] = field(default_factory=dict)
+    replaces: Final[bool] = False  # nothing of the old item remains
+    deletes: Final[bool] = False
+    edits: Final[Mapping[Name, Edit]] = field(default_factory=dict)
 
     def apply(self, old: Attributes | None, key: Attributes) -> Attributes | None:
         if self.replaces:
@@ -188,23 +193,26 @@ def _added(delta: Decimal, value: Any) -> Any:
     return EXACT.add(value, delta) if isinstance(value, Decimal) else value
 
 
-class Guard(NamedTuple):
-    exists: bool | None = None
-    equal: Mapping[str, Any] = _NOTHING  # ABSENT requires that the attribute is absent
-    ranges: Mapping[Name, Range] = _NOTHING
-    conditions: tuple[Condition, ...] = ()
-    kinds: Mapping[Name, Kinds] = _NOTHING
+@dataclass(slots=True)
+class Guard:
+    exists: Final[bool | None] = None
+    equal: Final[Mapping[str, Any]] = field(default_factory=dict)  # ABSENT if it must be absent
+    ranges: Final[Mapping[Name, Range]] = field(default_factory=dict)
+    conditions: Final[tuple[Condition, ...]] = ()
+    kinds: Final[Mapping[Name, Kinds]] = field(default_factory=dict)
 
     def holds(self, item: Attributes | None) -> bool:
         if self.exists is (item is None):
             return False
-        found = item or _NOTHING
-        return (
-            all(same(found.get(name, ABSENT), value) for name, value in self.equal.items())
-            and all(span.admits(paths.find(item, name)) for name, span in self.ranges.items())
-            and all(condition.holds(item) for condition in self.conditions)
-            and (not self.kinds or self.wrong_kind(item) is None)
-        )
+        for name, value in self.equal.items():
+            if not same(item.get(name, ABSENT) if item else ABSENT, value):
+                return False
+        for place, span in self.ranges.items():
+            if not span.admits(paths.find(item, place)):
+                return False
+        if self.conditions and not all(condition.holds(item) for condition in self.conditions):
+            return False
+        return not self.kinds or self.wrong_kind(item) is None
 
     def wrong_kind(self, item: Attributes | None) -> Name | None:
         kinds = self.kinds.items()

@@ -68,6 +68,8 @@ def stored(value: Any, name: str, kept: list[datetime] | None = None) -> Any:
 
     If `kept` is given, times do not become text, and are added to it.
     """
+    if type(value) is str and value.isascii():  # most keys and attributes
+        return value
     try:
         return _stored(value, name, 0, kept)
     except plain.Refused as error:

@@ -10,7 +10,7 @@ import math
 import os
 from collections.abc import Hashable, Sequence, Set
 from dataclasses import dataclass, field
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, Generic, TypeVar
 
 from onceward._stores.dynamodb.algebra.items import Item
 from onceward._stores.dynamodb.algebra.plans import Change, Plan
@@ -30,7 +30,8 @@ TAPER = 2.4 / math.sqrt(_CORE)
 STAGING = 0.08 / _CORE
 
 
-class Member(NamedTuple, Generic[T]):
+@dataclass(slots=True)
+class Member(Generic[T]):
     owner: T
     plan: Plan
     group: str | None = None

@@ -8,7 +8,7 @@ import weakref
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import Any, NamedTuple, cast
+from typing import Any, cast
 
 from onceward._concurrency import jobs
 from onceward._core.boundary.endings import Again, Ending, Failed, Staged
@@ -46,19 +46,21 @@ from onceward.errors import Interrupt, OncewardError
 GATHER_SECONDS = 0.005
 
 
-class SessionParts(NamedTuple):
-    batch: Batch
-    window: Window
-    reads: ReadAhead
-    answer_here: Callable[[Ask], None]
-
-
 class PlanningAttempt:
-    def __init__(self, around: SessionParts, watch: Watch, *, gather: bool) -> None:
+    def __init__(
+        self,
+        batch: Batch,
+        window: Window,
+        reads: ReadAhead,
+        answer_here: Callable[[Ask], None],
+        watch: Watch,
+        gather: bool,
+    ) -> None:
         self._task = task = cast(Work, watch.task)
         assert task.subject is not None and task.receipt is not None
         self._subject, self._receipt = task.subject, task.receipt
-        self._around, self._watch, self._forecast = around, watch, around.window.forecast
+        self._batch, self._window, self._reads = batch, window, reads
+        self._answer_here, self._watch, self._forecast = answer_here, watch, window.forecast
         self._gather_until = time.monotonic() + GATHER_SECONDS if gather else 0
         self._thread = threading.get_ident()
         self._wanted: Item | Query | None = None  # the read that it was stopped at
@@ -82,7 +84,7 @@ class PlanningAttempt:
             ending = work()
         finally:
             outside.running.discard(self)
-        recent, handler = self._around.reads.recent, self._subject.parsed.handler
+        recent, handler = self._reads.recent, self._subject.parsed.handler
         if self.scopes.declined:
             recent.saw_decline()
         if self._called or self._watch.seconds >= GATHER_SECONDS:
@@ -106,11 +108,11 @@ class PlanningAttempt:
         return self._draft.plan(with_writes=False)
 
     def ended(self, ending: Ending) -> None:
-        reads, parsed = self._around.reads, self._subject.parsed
+        reads, parsed = self._reads, self._subject.parsed
         if isinstance(ending, Again) and not self._task.crowded and self._lost_in_a_crowd():
             self._task.crowded, self._task.contested = True, None
         if not isinstance(ending, Again):
-            self._around.window.reservations.stop_waiting(self._task)
+            self._window.reservations.stop_waiting(self._task)
         elif self._wanted is not None:
             self._task.gathers += 1
             reads.gathered.append(self._wanted)
@@ -143,7 +145,7 @@ class PlanningAttempt:
     ) -> dict[Item, Attributes]:
         self._gather_until = 0
         try:
-            with jobs.deadline(self._around.batch.commit_by):
+            with jobs.deadline(self._batch.commit_by):
                 found = jobs.run(
                     partial(querying.in_index, table, index, condition, reverse, limit)
                 )
@@ -197,4 +199,4 @@ class PlanningAttempt:
             self._ask(Turn(self._watch))
 
     def _ask(self, ask: Ask) -> Any:
-        return self._around.batch.workers.ask(ask, self._around.answer_here)
+        return self._batch.workers.ask(ask, self._answer_here)

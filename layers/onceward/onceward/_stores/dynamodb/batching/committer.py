@@ -121,10 +121,10 @@ class Committer:
             for pack in lane:
                 self._cache.sending(pack.changes)
                 self._batch.sent += len(pack.members)
-                for task, _, group, *_ in pack.members:
-                    task.on(Sent())
-                    if group is not None:
-                        self._groups.add(group)
+                for member in pack.members:
+                    member.owner.on(Sent())
+                    if member.group is not None:
+                        self._groups.add(member.group)
             flight = Flight(lane, see_off=bool(self._batch.unopened))
             self._flights[flight.job] = flight
             self._batch.workers.when_done(flight.job, self._land)
@@ -202,9 +202,9 @@ class Committer:
         unanswered = any(setback.trouble is Trouble.UNKNOWN for setback in reply.setbacks)
         if unanswered:
             self._cache.may_have_committed(pack.changes)
-        for task, plan, *_ in pack.members:
-            if unanswered or task.receipt in reply.found:
-                self._cache.forget(plan.changes.keys() - reply.found.keys())
+        for member in pack.members:
+            if unanswered or member.owner.receipt in reply.found:
+                self._cache.forget(member.plan.changes.keys() - reply.found.keys())
         for item, found in reply.found.items():
             if item in self._cache.known and item not in receipts:
                 self._volatile.add(item)
@@ -220,7 +220,8 @@ class Committer:
             if named is not None and suspects[0].owner.setbacks >= YIELDING_SETBACKS:
                 suspects[0].owner.leads = True
                 self._window.send_to_back(named)
-            for task, plan, *_ in suspects:
+            for member in suspects:
+                task = member.owner
                 if setback.trouble is not Trouble.REFUSAL:
                     troubled.add(task)
                     task.setback = setback.error
@@ -235,7 +236,7 @@ class Committer:
                 elif len(suspects) > 1:
                     task.pack_limit = min(task.pack_limit, len(suspects) // 2)
                 else:
-                    task.on(Failed(setback.error, plan))
+                    task.on(Failed(setback.error, member.plan))
         for task in troubled:
             task.setbacks += 1
         troubles = {setback.trouble for setback in reply.setbacks}

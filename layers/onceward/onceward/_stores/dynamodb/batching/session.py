@@ -15,7 +15,7 @@ from onceward._stores.dynamodb.api.cache import ItemCache
 from onceward._stores.dynamodb.api.commit import Trouble
 from onceward._stores.dynamodb.batching import confirming
 from onceward._stores.dynamodb.batching.asks import Read
-from onceward._stores.dynamodb.batching.attempt import PlanningAttempt, SessionParts
+from onceward._stores.dynamodb.batching.attempt import PlanningAttempt
 from onceward._stores.dynamodb.batching.committer import Committer
 from onceward._stores.dynamodb.batching.read_ahead import ReadAhead, Recent
 from onceward._stores.dynamodb.batching.serving import Server
@@ -110,8 +110,9 @@ class PlanningSession:
         task = cast(Work, watch.task)
         gather = self._may_gather and self._workers.inline and self._recent.is_quick(task)
         gather = gather and not task.message.is_suspect and task.gathers < MAX_GATHERS
-        around = SessionParts(self._batch, self._window, self._reads, self._answer_here)
-        return PlanningAttempt(around, watch, gather=gather)
+        return PlanningAttempt(
+            self._batch, self._window, self._reads, self._answer_here, watch, gather
+        )
 
     def advance(self, *, started: bool) -> bool:
         committer, workers, window = self._committer, self._workers, self._window

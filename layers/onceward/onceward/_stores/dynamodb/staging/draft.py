@@ -79,7 +79,7 @@ class Draft:
             return not entry.write.deletes
         self._load(entry)
         found = self.existence[item] = entry.base is not None
-        entry.guard = entry.guard._replace(exists=found)
+        entry.guard = replace(entry.guard, exists=found)
         return found
 
     def rows(self, query: Query) -> Rows:
@@ -130,13 +130,13 @@ class Draft:
         entry = self._entry(item)
         if parents := write.parents:
             maps = dict.fromkeys(sorted(parents, key=paths.steps), paths.MAP)
-            guard = guard._replace(kinds={**maps, **guard.kinds})
+            guard = replace(guard, kinds={**maps, **guard.kinds})
         if guard is not NO_GUARD and not self._trust(entry, guard):
             self._load(entry)
             # An update expression cannot start from these, so their results are set outright.
             if empty := empty_places(guard, entry.state):
                 kinds = {name: frozenset({paths.kind_of(value)}) for name, value in empty.items()}
-                guard = guard._replace(kinds={**guard.kinds, **kinds})
+                guard = replace(guard, kinds={**guard.kinds, **kinds})
                 outermost = (name for name in empty if empty.keys().isdisjoint(paths.parents(name)))
                 write = Write({name: empty[name] for name in outermost}).then(write)
             self._judge(entry, guard, None, by_value=any(v is not ABSENT for v in empty.values()))
@@ -247,7 +247,7 @@ class Draft:
                         item.table.name,
                     )
                 )
-            entry = self._entries[item] = Entry(item, self.forecast.peek(item))
+            entry = self._entries[item] = Entry(item, self.forecast.peek(item), NO_GUARD)
         return entry
 
     def _is_ours_to_judge(self, entry: Entry, guard: Guard) -> bool:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from decimal import Decimal
 from itertools import islice
 
@@ -24,7 +24,7 @@ MAX_NESTED_ADDS = 128  # to one item; an expression has no room for more
 class Entry:
     item: Item
     base: Seen  # the item just before this message
-    guard: Guard = NO_GUARD
+    guard: Guard
     write: Write | None = None
     read: bool = False
     seen_whole: bool = False  # the handler could have relied on any part of it
@@ -64,7 +64,7 @@ class Entry:
         if write is not None and write.replaces:
             return
         base, key, version = self.base, self.item.key, self.item.table.version
-        equal = self.guard.equal
+        guard, equal = self.guard, self.guard.equal
         if isinstance(base, dict) and (names or version):
             seen = {
                 name: base.get(name, ABSENT)
@@ -72,7 +72,7 @@ class Entry:
                 if name not in key and (write is None or name not in write.values)
             }
             equal = {**equal, **seen}
-        self.guard = self.guard._replace(exists=base is not None, equal=equal)
+        self.guard = Guard(base is not None, equal, guard.ranges, guard.conditions, guard.kinds)
 
     def note_read(self, write: Write | None, names: Iterable[str] | None) -> None:
         """The handler has these attributes as they are after `write`. None stands for all."""
@@ -106,7 +106,7 @@ class Entry:
     def with_next_version(self, write: Write, version: str) -> Write:
         """A message's writes to an item are one write. For a put, the item must be loaded."""
         if not write.replaces:
-            return write._replace(deltas={**write.deltas, version: ONE})
+            return replace(write, deltas={**write.deltas, version: ONE})
         if self.base is not UNREAD:
             self.guard_values(None)
         old = self.base.get(version, ZERO) if isinstance(self.base, dict) else ZERO
@@ -114,7 +114,7 @@ class Entry:
             raise InvalidEffect(
                 naming("{} is not a number in table {}", version, self.item.table.name)
             )
-        return write._replace(values={**write.values, version: EXACT.add(old, ONE)})
+        return replace(write, values={**write.values, version: EXACT.add(old, ONE)})
 
     def shortened(self, write: Write | None) -> Change:
         """The same change in shorter expressions, as far as that is safe. It must be loaded."""
@@ -134,7 +134,7 @@ class Entry:
         while version in self.guard.equal and not actions.fits(self.item, Change(self.guard)):
             self.recheck = True
             half = islice(self.guard.equal.items(), len(self.guard.equal) // 2)
-            self.guard = self.guard._replace(equal=dict(half))
+            self.guard = replace(self.guard, equal=dict(half))
         return Change(self.guard, write)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from decimal import Decimal
 from typing import Any
 
@@ -45,11 +46,11 @@ def judge(guard: Guard, state: Attributes | None) -> tuple[Guard | None, Naming 
         if value < span.low:
             below = {name: Range(high=span.low, high_open=True)}
             problem = naming("{} would fall below its floor", _shown(name))
-            return guard._replace(exists=exists, ranges=below), problem
+            return replace(guard, exists=exists, ranges=below), problem
         if value > span.high:
             above = {name: Range(low=span.high, low_open=True)}
             problem = naming("{} would rise above its ceiling", _shown(name))
-            return guard._replace(exists=exists, ranges=above), problem
+            return replace(guard, exists=exists, ranges=above), problem
     return guard, None
 
 

@@ -120,6 +120,35 @@ def test_handlers_that_read_through_run_in_executor_still_call_together(consume)
 
 
 @pytest.mark.filterwarnings("ignore::onceward.testing.UnguardedRead")
+@pytest.mark.parametrize("first_to_call", ["tx", "boto3"])
+def test_callers_take_turns_at_an_item_that_only_one_read_through_tx(consume, first_to_call):
+    charged, runs, have_read, is_calling = [], [], asyncio.Barrier(2), asyncio.Event()
+
+    async def charge(n, idempotency_key):
+        charged.append(n)
+        is_calling.set()
+        await asyncio.sleep(0.1)
+
+    async def handler(message: dict, tx):
+        runs.append(way := message["id"])
+        if way == "tx":
+            n = int((await tx.get(items["a"]) or {"n": 0})["n"])
+        else:
+            n = await asyncio.to_thread(total_of, client, "a")
+        if runs.count(way) == 1:
+            await have_read.wait()
+            if way != first_to_call:
+                await is_calling.wait()
+        await tx.call("charge", partial(charge, n))
+        tx.put(items["a"], {"n": n + 1})
+
+    stack, client = consume(handler), boto3.client("dynamodb")
+    stack.send(*ids("tx", "boto3"))
+    assert stack.deliver().outcomes == ["committed"] * 2
+    assert charged == [0, 1]
+
+
+@pytest.mark.filterwarnings("ignore::onceward.testing.UnguardedRead")
 @pytest.mark.parametrize("seed", range(3))
 def test_callers_that_read_through_run_in_executor_all_finish_and_lose_no_update(consume, seed):
     rng, charged = random.Random(seed), []

@@ -102,7 +102,9 @@ class Reservations:
                 found[other] = plan.outside[0].token
             for reader, writer in [(theirs, plan), *([(plan, theirs)] if calling else [])]:
                 for item, (_, write) in writer.changes.items():
-                    if write and any(read.covers(item) for read in reader.outside):
+                    # Two callers that have looked at one item may each go on to change it.
+                    at_stake = write or (calling and _has_looked(writer, item))
+                    if at_stake and any(read.covers(item) for read in reader.outside):
                         found[other] = item
         return found
 

@@ -27,6 +27,7 @@ from tests.postgres.harness import (
 from tests.support import time_left
 
 SLEEP = "SELECT pg_sleep(3600)"
+CATCHING = f"DO $$ BEGIN {TOUCH}; EXCEPTION WHEN query_canceled THEN NULL; END $$"
 
 
 def is_locked(db):
@@ -86,14 +87,57 @@ def test_plpgsql_that_catches_every_error_does_not_commit_past_a_lock(db, way):
 
 @ways(STAGE, ASYNC_CONNECTION)
 def test_plpgsql_that_catches_our_timeout_by_name_does_not_commit(db, way):
-    catching = f"DO $$ BEGIN {TOUCH}; EXCEPTION WHEN query_canceled THEN NULL; END $$"
-
     async def handler(message, tx):
-        await way.run(tx, catching if message["id"] == "a" else "SELECT 1")
+        await way.run(tx, CATCHING if message["id"] == "a" else "SELECT 1")
 
     with db.connect() as other:
         other.execute(TOUCH)
         assert "a" not in deliver(db.consumer(handler, way), "ab", seconds=1.5).acknowledged
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_open", [False, True])
+def test_a_caught_timeout_is_noticed_though_the_statements_took_long_to_arrive(db, is_open):
+    def handler(message: dict, tx):
+        if message["id"] == "first":  # it uses up the long turn, so that later turns are short
+            tx.stage(TOUCH)
+        if message["id"] == "a":
+            if is_open:
+                tx.connection.execute("SELECT 1")
+            tx.stage("SELECT length(%s)", ["x" * 1_000_000])
+            tx.stage(CATCHING)
+
+    others = [str(n) for n in range(60)]
+    with db.connect() as other:
+        other.execute(TOUCH)
+        assert (
+            deliver(db.consumer(handler), ["first", *others, "a"], seconds=4).acknowledged == others
+        )
+
+
+def test_the_time_that_a_handler_takes_is_not_counted_against_its_last_statements(db):
+    runs = []
+
+    def handler(message: dict, tx):
+        runs.append(message["id"])
+        if message["id"] == "0":
+            tx.connection.execute("SELECT pg_sleep(0.6)")  # longer than its turn
+        tx.stage(NOTE, message)
+
+    ids = [str(n) for n in range(30)]
+    assert deliver(db.consumer(handler), ids, seconds=10).acknowledged == ids == runs
+
+
+@pytest.mark.slow
+def test_a_slow_message_does_not_fail_over_a_lock_on_an_outbox_that_it_does_not_use(db):
+    def handler(message: dict, tx):
+        tx.stage("SELECT pg_sleep(%s)", [0.7 if message["id"] == "0" else 0])
+
+    consumer, ids = db.consumer(handler), [str(n) for n in range(20)]
+    deliver(consumer, ["warm"])
+    with db.connect() as other:
+        other.execute("LOCK onceward.outbox IN SHARE MODE")
+        assert deliver(consumer, ids, seconds=10).acknowledged == ids
 
 
 def test_plpgsql_that_catches_the_end_of_its_turn_runs_again(db):

@@ -54,8 +54,8 @@ class Channel:
             self._after = {"after": task.after.identity[0], "after_run": task.after.run}
         self._run = task.run = secrets.randbits(63)
         # Nothing waits behind a run on a thread of its own, or behind the only task.
-        batch, self._is_slow = shared.batch, task.is_slow or task.message.overruns > 0
-        self._is_pipelined = batch.workers.inline and not self._is_slow and len(batch.tasks) > 1
+        batch, is_slow = shared.batch, task.is_slow or task.message.overruns
+        self._is_pipelined = batch.workers.inline and not is_slow and len(batch.tasks) > 1
         self.script = Script()
         # Until the handler starts, it is one that is never committed.
         self.receipt: Callable[[], Record] = dict
@@ -217,22 +217,26 @@ class Channel:
             parts = self.script.take(opening, closing) or [{}] * always
         self.is_open = True
         limits = None if limit is None else self._limits(limit)
-        longest = b"%d ms" % (1000 * _NEARLY * self._timeout)
-        commands: list[Command] = [
-            (part.encode(), None) if isinstance(part, str) else (shared.run, [_json(part), longest])
-            for part in parts
-        ]
+        commands = [command for part in parts for command in self._sending(part)]
         if limits is not None:
             # After an error, nothing works until the rollback to a savepoint that may come first.
             at = next((n for n, part in enumerate(parts) if not isinstance(part, str)), len(parts))
             commands.insert(at, (shared.limit_time, limits))
-        # A timeout does not say what was waiting. If our own tables are locked, this fails in a way
-        # that blames no message. It is spared for those that have never been slow.
-        if opening and self._is_slow:
+        # A stream's record is moved if it goes on timing out, and a timeout does not say what was
+        # waiting. If our own tables are locked, this fails first, in a way that blames no record.
+        if opening and self._task.message.on_stream and self._task.message.overruns:
             commands.insert(0, (shared.lock_tables, None))
         if opening and (names := self.line().settings):  # before our own limits change them
             commands.insert(0, (shared.keep, [encoded(names).encode()]))
         return [(shared.begin, None), *commands] if opening else commands
+
+    def _sending(self, part: Job | str) -> list[Command]:
+        if isinstance(part, str):
+            return [(part.encode(), None)]
+        shared, arguments = self._shared, [_json(part), b"%d ms" % (1000 * self._timeout)]
+        if "open" in part:
+            return [(shared.run_first, arguments)]
+        return [(shared.note_time, None), (shared.run_later, arguments)]
 
     def _limits(self, limit: float) -> list[bytes]:
         """Never a lock_timeout: PL/pgSQL's WHEN OTHERS would catch that, and the rest commit."""

@@ -18,9 +18,20 @@ SHORT_TURN, LONG_TURN = 0.025, 0.5  # seconds
 
 # PL/pgSQL that names query_canceled can catch our timeout, and go on without the statement that it
 # has cut short. So a job that has taken as long as its second argument fails, however it has ended.
+# The server's timer starts before the job has arrived, which is earlier than statement_timestamp().
+# So the time is counted from the BEGIN that is sent with the job, or else from a time noted for it.
 _RUN = (
     "SELECT {schema}.execute(jsonb_build_object('sql', 'DO $$BEGIN RAISE query_canceled; END$$')) "
-    "FROM {schema}.run($1) WHERE clock_timestamp() - statement_timestamp() >= $2"
+)
+_RUN_FIRST = _RUN + "FROM {schema}.run($1) WHERE clock_timestamp() - now() >= $2"
+# The subquery makes the server read the setting first, as the job may end with RESET ALL.
+_RUN_LATER = _RUN + (
+    "FROM to_timestamp(current_setting('onceward.noted')::float8) AS noted "
+    "WHERE (SELECT clock_timestamp() - noted FROM {schema}.run($1)) >= $2"
+)
+_NOTE_TIME = (
+    "SELECT {schema}.execute(jsonb_build_object('sql', $$SELECT set_config("
+    "'onceward.noted', extract(epoch FROM clock_timestamp())::numeric::text, true)$$))"
 )
 _LOCK_TABLES = (
     "LOCK {schema}.receipts, {schema}.records, {schema}.outbox IN ROW EXCLUSIVE MODE NOWAIT"
@@ -49,8 +60,10 @@ class Shared:
         self.begin = f"BEGIN ISOLATION LEVEL {self.isolation.upper()}".encode()
         self.limit_time = f"SELECT {self.pool.schema}.limit_time($1, $2)".encode()
         self.keep = f"SELECT {self.pool.schema}.keep($1)".encode()
-        self.run = _RUN.format(schema=self.pool.schema).encode()
-        self.lock_tables = _LOCK_TABLES.format(schema=self.pool.schema).encode()
+        self.run_first, self.run_later, self.note_time, self.lock_tables = (
+            sql.format(schema=self.pool.schema).encode()
+            for sql in (_RUN_FIRST, _RUN_LATER, _NOTE_TIME, _LOCK_TABLES)
+        )
 
     @property
     def patience(self) -> float:

@@ -33,16 +33,28 @@ def stack(onceward):
         yield onceward(consumer, fifo=True, max_receives=1)
 
 
-def test_this_release_writes_them_as_pinned(stack):
+def fail(stack, name):
     attributes = {"SentTimestamp": "1798000000123", "MessageGroupId": "g"}
-    record = {"messageId": "m", "eventSourceARN": QUEUE, "body": '{"id": "a"}'}
+    record = {"messageId": name, "eventSourceARN": QUEUE, "body": '{"id": "a"}'}
     stack.invoke("pinned", {"Records": [record | {"attributes": attributes}]})
 
-    def get(id):
-        key = {"id": {"S": id}}
-        return stack.client("dynamodb").get_item(TableName="idempotency", Key=key)["Item"]
 
-    fence = get(RECEIPT)
+def get(stack, id):
+    key = {"id": {"S": id}}
+    return stack.client("dynamodb").get_item(TableName="idempotency", Key=key)["Item"]
+
+
+def test_this_release_writes_them_as_pinned(stack):
+    fail(stack, "m")
+    fence = get(stack, RECEIPT)
     assert fence.pop("revision")["S"]
     assert fence == FENCE
-    assert get("onceward:failure#m")["paused"] == {"BOOL": True}
+    assert get(stack, "onceward:failure#m")["paused"] == {"BOOL": True}
+
+
+def test_a_fence_of_two_messages_is_written_as_pinned(stack):
+    fail(stack, "earlier")
+    fail(stack, "m")
+    fence = get(stack, RECEIPT)
+    assert fence.pop("revision")["S"]
+    assert fence == FENCE | {"given_up_earlier": {"M": {"d111508cd6a1ea19": {"N": "1798761600"}}}}

@@ -7,6 +7,7 @@ from functools import partial
 import pytest
 
 from onceward import Poison
+from onceward._core.stored import fences
 from onceward.local.runtime.worker import Context
 from tests.scenarios.stores import store
 from tests.support import (
@@ -117,6 +118,7 @@ HEAD, FOLLOWER = ("head", "K", "g", 2), ("a", "a", "g", 2)
 OTHER_GROUP = ("twin", "K", "h", 2), ("b", "b", "h", 2)
 
 
+@pytest.mark.parametrize("twin_calls", [False, True])
 @pytest.mark.parametrize(
     ("receive", "later"),
     [
@@ -127,17 +129,23 @@ OTHER_GROUP = ("twin", "K", "h", 2), ("b", "b", "h", 2)
     ],
     ids=["in its group", "in another", "in a later invocation", "on its last receive"],
 )
-def test_a_head_stays_given_up_when_a_message_with_its_key_is_fenced(consume, receive, later):
+def test_a_head_stays_given_up_when_a_message_with_its_key_is_fenced(
+    consume, receive, later, twin_calls
+):
     phase = ["first"]
 
     def handler(message: dict, tx):
         if message["id"] == "K" and phase[-1] == "overtaken":
+            if twin_calls and tx.message.id == "twin":
+                tx.call("charge", lambda idempotency_key: None)
             raise Poison("no")
         if phase[-1] == "first":  # this invocation stalls, and later ones give the head up
             phase.append("overtaken")
             with ThreadPoolExecutor(1) as pool:
                 list(pool.map(lambda batch: invoke(stack, *batch), later))
             phase.append("resumed")
+        if twin_calls and message["id"] == "K":
+            tx.call("charge", lambda idempotency_key: None)
         put(message, tx)
 
     stack = consume(handler, fifo=True, max_receives=5)
@@ -146,6 +154,29 @@ def test_a_head_stays_given_up_when_a_message_with_its_key_is_fenced(consume, re
     invoke(stack, ("head", "K", "g", receive))
     assert "a" in done(stack)
     assert "K" not in done(stack)
+
+
+def test_a_fence_that_is_full_of_names_keeps_further_heads_waiting_for_a_time(consume, monkeypatch):
+    monkeypatch.setattr(fences, "_MAX_NAMES", 2)
+
+    def handler(message: dict, tx):
+        if message["id"] == "K":
+            raise Poison("no")
+        put(message, tx)
+
+    def give_up(n):
+        invoke(stack, (f"head{n}", "K", f"g{n}", 1), (f"a{n}", f"a{n}", f"g{n}", 1))
+
+    stack = consume(handler, fifo=True, max_receives=5)
+    for n in range(4):
+        give_up(n)
+    assert done(stack) == ["a0", "a1", "a2"]
+    stack.clock.advance(901)
+    give_up(4)
+    assert "a4" not in done(stack)
+    stack.clock.advance(300)
+    give_up(5)
+    assert "a5" in done(stack)
 
 
 def test_the_fence_keeps_the_calls_that_were_made(consume):

@@ -85,15 +85,17 @@ class History:
         A message that is `given_up` is named there, so that it does not run again. Returns what
         each id then holds, except where that failed.
         """
-        wanted: dict[str, Record] = {}
+        wanted: dict[str, fences.Fence] = {}
         for message, its_ids in ids.items():
             names = [given_up[message]] if message in given_up else []
             for id, fingerprint in its_ids.items():
-                wanted[id] = fences.naming(wanted.get(id), names) | {
+                attributes = {
                     "time": Decimal(message.time),
                     "fingerprint": fingerprint,
                     "expiration": Decimal(int(message.at) + self._keep_seconds),
                 }
+                others = wanted[id].given_up if id in wanted else []
+                wanted[id] = fences.Fence(attributes, [*others, *names])
         return fences.put_up(self._records, wanted)
 
     def record_failures(self, failed: Sequence[Delivery]) -> Callable[[], dict[Delivery, str]]:

@@ -121,7 +121,7 @@ def why_barred(message: Delivery, stored: Record | None = None) -> OncewardError
     if message.history is not None and message.history.verdict:
         kind = Poison if message.history.outcome == Outcome.POISON else GivenUp
         return kind(str(message.history.reason))
-    if stored and _name(message) in fences.names_in(stored):
+    if stored and fences.bars(stored, _name(message)):
         return GivenUp("another invocation has given it up, so that its followers could go on")
     if message.history_lost and message.group:
         return StoreError("its failure record, which may bar it from running, could not be read")

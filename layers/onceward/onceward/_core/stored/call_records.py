@@ -36,6 +36,9 @@ KEY_SECONDS = 23 * 3600
 _MAX_LISTED_CLAIM = 1024  # characters
 _TOKEN = 8  # characters in a page's id
 LAPSED: Record = {"status": "INPROGRESS", "in_progress_expiration": Decimal(1)}
+# A list can also be a fence. It then has the name of the latest message that was given up, and for
+# each earlier one a hash of its name and a time. See fences.py.
+GIVEN_UP, GIVEN_UP_EARLIER = "given_up", "given_up_earlier"
 
 
 class CallState(StrEnum):
@@ -146,6 +149,8 @@ def adding(
         "time": at,
         "expiration": max(latest["expiration"], (stored or {}).get("expiration", 0)),
     }
+    if stored and not receipts.is_expired(stored):
+        listing |= {name: stored[name] for name in (GIVEN_UP, GIVEN_UP_EARLIER) if name in stored}
     if claim:
         listing |= {"claim": claim, "in_progress_expiration": listing["expiration"] * 1000}
     return [*swaps, replacing(receipt_id, stored, listing | ({"pages": pages} if pages else {}))]

@@ -7,26 +7,39 @@ it also keeps `tx.time`, which a redrive would otherwise change, and the fingerp
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+import hashlib
+import time
+from collections.abc import Mapping, Sequence
+from decimal import Decimal
+from typing import NamedTuple
 
 from onceward._concurrency import jobs, resending
 from onceward._core.stored import call_records, receipts
+from onceward._core.stored.call_records import GIVEN_UP, GIVEN_UP_EARLIER
 from onceward._core.stored.records import Record, Records
 
-# Names each message that must not run again, with its queue, one to a line. Messages with one key
-# share a fence. A name matters only until the invocations that were running when it was written
-# have ended, so the latest ones are enough.
-GIVEN_UP, _MAX_NAMES = "given_up", 100
+# A name matters only to the invocations that were running when it was written, as later ones read
+# the message's verdict. Lambda ends them within 15 minutes.
+_NAMES_MATTER = 20 * 60
+_MAX_NAMES = 1000  # with more, a fence could outgrow its record, so further heads have to wait
 _AT_ONCE = 100  # so that some are written even if there is no time to read them all
 
 
-def put_up(records: Records, fences: Mapping[str, Record]) -> dict[str, Record]:
+class Fence(NamedTuple):
+    attributes: Record
+    # The messages that must not run again, by their names. Those with one key share a fence.
+    given_up: Sequence[str]
+
+
+def put_up(records: Records, fences: Mapping[str, Fence]) -> dict[str, Record]:
     """Returns what then stands under each id, which may be a receipt. Failed ids are left out."""
     standing: dict[str, Record] = {}
 
     def write(ids: list[str]) -> list[str]:
         swaps = []
         for id, stored in records.get(ids).records.items():
+            if len(_given_up_earlier(stored)) >= _MAX_NAMES:
+                continue
             standing[id] = wanted = _fenced(stored, fences[id])
             if wanted != stored:
                 swaps.append(call_records.replacing(id, stored, wanted))
@@ -43,23 +56,39 @@ def put_up(records: Records, fences: Mapping[str, Record]) -> dict[str, Record]:
     return standing
 
 
-def names_in(record: Record | None) -> list[str]:
-    return str(record[GIVEN_UP]).split("\n") if record and GIVEN_UP in record else []
+def bars(stored: Record, name: str) -> bool:
+    return name == stored.get(GIVEN_UP) or _digest(name) in stored.get(GIVEN_UP_EARLIER, ())
 
 
-def naming(earlier: Record | None, names: Iterable[str]) -> Record:
-    """The attribute that holds these names as well as those of the earlier record, if any."""
-    kept = list(dict.fromkeys([*names_in(earlier), *names]))[-_MAX_NAMES:]
-    return {GIVEN_UP: "\n".join(kept)} if kept else {}
-
-
-def _fenced(stored: Record | None, fence: Record) -> Record:
+def _fenced(stored: Record | None, fence: Fence) -> Record:
     # A receipt, another function's claim and an item that is not ours are all in the way already.
     if stored and (receipts.is_live(stored) or "status" not in stored):
         return stored
-    names = naming(stored, names_in(fence))
-    if stored and "calls" in stored and not receipts.is_expired(stored):
-        if not stored["calls"] and stored.get("fingerprint") != fence["fingerprint"]:
-            return stored | fence | names  # the time that it keeps is that of another message
-        return fence | stored | names
-    return fence | {"calls": {}} | call_records.LAPSED
+    if not stored or "calls" not in stored or receipts.is_expired(stored):
+        record: Record = fence.attributes | {"calls": {}} | call_records.LAPSED
+    elif not stored["calls"] and stored.get("fingerprint") != fence.attributes["fingerprint"]:
+        record = stored | fence.attributes  # the time that it keeps is that of another message
+    else:
+        record = fence.attributes | stored
+    return record | _naming(record, [n for n in fence.given_up if n != record.get(GIVEN_UP)])
+
+
+def _naming(record: Record, names: Sequence[str]) -> Record:
+    """The attributes that add these names to the record's own."""
+    if not names:
+        return {}
+    *earlier, latest = [record[GIVEN_UP], *names] if GIVEN_UP in record else names
+    if not earlier:
+        return {GIVEN_UP: latest}
+    times = dict.fromkeys(map(_digest, earlier), Decimal(int(time.time())))
+    return {GIVEN_UP: latest, GIVEN_UP_EARLIER: _given_up_earlier(record) | times}
+
+
+def _given_up_earlier(stored: Record | None) -> dict[str, Decimal]:
+    """Only those that still matter."""
+    times = stored.get(GIVEN_UP_EARLIER, {}) if stored else {}
+    return {digest: at for digest, at in times.items() if at > time.time() - _NAMES_MATTER}
+
+
+def _digest(name: str) -> str:
+    return hashlib.sha256(name.encode()).hexdigest()[:16]

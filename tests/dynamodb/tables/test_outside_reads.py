@@ -149,6 +149,35 @@ def test_callers_take_turns_at_an_item_that_only_one_read_through_tx(consume, fi
 
 
 @pytest.mark.filterwarnings("ignore::onceward.testing.UnguardedRead")
+@pytest.mark.parametrize("with_tx", [True, False])
+def test_waiting_for_another_reader_does_not_let_it_spoil_an_earlier_call(consume, with_tx):
+    has_charged, is_calling = asyncio.Event(), asyncio.Event()
+
+    async def charge(n, idempotency_key):
+        has_charged.set()
+
+    async def slow(idempotency_key):
+        is_calling.set()
+        await asyncio.sleep(0.2)
+
+    async def handler(message: dict, tx):
+        if message["id"] == "payer":
+            await tx.call("charge", charge, await tx.get(items["x"]))
+            await is_calling.wait()
+            await (tx.get(items["y"]) if with_tx else asyncio.to_thread(total_of, client, "y"))
+            await tx.call("mail", charge, 0)
+        else:
+            await has_charged.wait()
+            await tx.get(items["y"])
+            await tx.call("slow", slow)
+            tx.put(items["x"], {"n": 5})
+
+    stack, client = consume(handler), boto3.client("dynamodb")
+    stack.send(*ids("payer", "writer"))
+    assert stack.deliver().outcomes == ["committed"] * 2
+
+
+@pytest.mark.filterwarnings("ignore::onceward.testing.UnguardedRead")
 @pytest.mark.parametrize("seed", range(3))
 def test_callers_that_read_through_run_in_executor_all_finish_and_lose_no_update(consume, seed):
     rng, charged = random.Random(seed), []

@@ -33,6 +33,7 @@ class Reservations:
         self._exacting: dict[Item, set[Work]] = defaultdict(set)
         self._outside: dict[Work, None] = {}  # the holders that have read without `tx`, in order
         self._waits_for: dict[Work, Collection[Work]] = {}
+        self._must_wait_for: dict[Work, Collection[Work]] = {}  # the same, without mere rivals
 
     def reserve(self, task: Work, plan: Plan) -> None:
         self.release(task)
@@ -54,6 +55,7 @@ class Reservations:
 
     def stop_waiting(self, task: Work) -> None:
         self._waits_for.pop(task, None)
+        self._must_wait_for.pop(task, None)
 
     def is_blocked(self, task: Work) -> bool:
         """Whether one that was in its way has yet to finish, or to get in line."""
@@ -86,27 +88,48 @@ class Reservations:
             if exacting or missing or (staged and staged.replaces):
                 found |= dict.fromkeys(self._on_item(task, plan, item, calling), item)
         found |= self._hidden_from_each_other(task, plan, calling)
-        # Two tasks that wait for each other would wait for ever. The one that asks last goes first.
-        found = {other: item for other, item in found.items() if not self._reaches(other, task)}
-        self._waits_for[task] = found
+        # Two tasks that wait for each other would wait for ever. A wait for a rival is only a
+        # precaution, so that one ends. Otherwise the task that asks last goes first.
+        if any(self._reaches(other, task) for other in found):
+            self._waits_for = self._must_wait_for.copy()
+        self._must_wait_for[task] = self._not_behind(task, found)
+        rivals = self._rivals(task, plan) if calling else {}
+        found = self._waits_for[task] = self._not_behind(task, rivals | found)
+        return found
+
+    def _not_behind(self, task: Work, others: Blockers) -> Blockers:
+        return {other: item for other, item in others.items() if not self._reaches(other, task)}
+
+    def _rivals(self, task: Work, plan: Plan) -> Blockers:
+        """The holders that have looked at what this plan has, which either may go on to change."""
+        found: Blockers = {}
+        for item in plan.changes:
+            if _has_looked(plan, item):
+                holders = self.holders(item, but=task).items()
+                found |= {other: item for other, theirs in holders if _has_looked(theirs, item)}
+        tasks = self.plans if plan.outside else self._outside
+        for other, theirs in self._holders_among(tasks, task):
+            if any(a.races(b) for a in plan.outside for b in theirs.outside):
+                found[other] = plan.outside[0].token
+            for reader, looker in (theirs, plan), (plan, theirs):
+                for item in looker.changes:
+                    if _covers(reader, item) and _has_looked(looker, item):
+                        found[other] = item
         return found
 
     def _hidden_from_each_other(self, task: Work, plan: Plan, calling: bool) -> Blockers:
         """The holders whose reads without `tx` this plan would spoil, and the other way round."""
         found: Blockers = {}
-        for other in self.plans if calling and plan.outside else self._outside:
-            if other is task or not self._is_holding(other):
-                continue
-            theirs = self.plans[other]
-            if calling and any(a.races(b) for a in plan.outside for b in theirs.outside):
-                found[other] = plan.outside[0].token
+        tasks = self.plans if calling and plan.outside else self._outside
+        for other, theirs in self._holders_among(tasks, task):
             for reader, writer in [(theirs, plan), *([(plan, theirs)] if calling else [])]:
                 for item, (_, write) in writer.changes.items():
-                    # Two callers that have looked at one item may each go on to change it.
-                    at_stake = write or (calling and _has_looked(writer, item))
-                    if at_stake and any(read.covers(item) for read in reader.outside):
+                    if write and _covers(reader, item):
                         found[other] = item
         return found
+
+    def _holders_among(self, tasks: Iterable[Work], but: Work) -> list[tuple[Work, Plan]]:
+        return [(t, self.plans[t]) for t in tasks if t is not but and self._is_holding(t)]
 
     def _on_item(self, task: Work, plan: Plan, item: Item, calling: bool) -> Iterable[Work]:
         holders = self.holders(item, but=task)
@@ -118,9 +141,7 @@ class Reservations:
         mine = plan.changes[item].write
         swings = _swings([*writes.values(), *filter(None, [mine])])
         for holder, reserved in holders.items():
-            if (mine and _could_break(reserved, item, state, [mine], swings)) or (
-                calling and _has_looked(reserved, item) and _has_looked(plan, item)
-            ):
+            if mine and _could_break(reserved, item, state, [mine], swings):
                 yield holder
         if calling and (
             _could_break(plan, item, state, writes.values(), swings) or not plan.holds(item, state)
@@ -142,6 +163,10 @@ def _is_exacting(plan: Plan, item: Item) -> bool:
     guard, write = plan.changes[item]
     tests = guard.can_decline or guard.equal or guard.kinds
     return bool(tests or item in plan.read or (write and write.replaces))
+
+
+def _covers(plan: Plan, item: Item) -> bool:
+    return any(read.covers(item) for read in plan.outside)
 
 
 def _has_looked(plan: Plan, item: Item) -> bool:

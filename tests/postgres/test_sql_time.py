@@ -28,6 +28,7 @@ from tests.support import time_left
 
 SLEEP = "SELECT pg_sleep(3600)"
 CATCHING = f"DO $$ BEGIN {TOUCH}; EXCEPTION WHEN query_canceled THEN NULL; END $$"
+RAISING = CATCHING.replace("NULL", "RAISE 'busy'")
 
 
 def is_locked(db):
@@ -153,14 +154,15 @@ def test_plpgsql_that_catches_the_end_of_its_turn_runs_again(db):
     assert db.cents == 101
 
 
-def test_a_handler_on_a_thread_cannot_catch_our_timeout_and_commit(db, monkeypatch):
+@pytest.mark.parametrize("sql", [TOUCH, RAISING], ids=["as it is", "as another error"])
+def test_a_handler_on_a_thread_cannot_catch_our_timeout_and_commit(db, monkeypatch, sql):
     real, start = time.monotonic, time.monotonic()
     # Our clock is slower than the server's, so the timeout seems to come early.
     monkeypatch.setattr(time, "monotonic", lambda: start + (real() - start) * 0.97)
 
     def handler(message: dict, tx):
         with suppress(psycopg.Error), tx.savepoint():
-            tx.connection.execute(TOUCH)
+            tx.connection.execute(sql)
 
     with db.connect() as other:
         other.execute(TOUCH)

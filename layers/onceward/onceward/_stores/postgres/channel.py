@@ -27,7 +27,7 @@ from onceward._stores.postgres.faults import Kind
 from onceward._stores.postgres.outbox import Row
 from onceward._stores.postgres.records import encoded, version_text
 from onceward._stores.postgres.script import Job, Script
-from onceward._stores.postgres.shared import Shared
+from onceward._stores.postgres.shared import NOTE_TIME, Shared
 from onceward._stores.postgres.wire import UNLOCK, Command, Line, Request, milliseconds
 from onceward._stores.postgres.work import ENDED, Work
 from onceward.errors import Interrupt, OncewardError, UsageError
@@ -175,6 +175,8 @@ class Channel:
             self._task.message.overran |= time.monotonic() >= self._watch.limit
             if self._may_have_timed_out:  # a sooner one is the handler's own
                 self._gate.shut(self._task.after_timeout(error))
+        elif self._may_have_timed_out:  # and the handler's PL/pgSQL may have raised this instead
+            self._gate.shut(self._task.after_timeout(psycopg.errors.QueryCanceled()))
 
     def _require_open(self, line: Line) -> None:
         if line.pgconn.transaction_status == TransactionStatus.IDLE:
@@ -236,7 +238,7 @@ class Channel:
         shared, arguments = self._shared, [_json(part), b"%d ms" % (1000 * self._timeout)]
         if "open" in part:
             return [(shared.run_first, arguments)]
-        return [(shared.note_time, None), (shared.run_later, arguments)]
+        return [(shared.execute, [NOTE_TIME]), (shared.run_later, arguments)]
 
     def _limits(self, limit: float) -> list[bytes]:
         """Never a lock_timeout: PL/pgSQL's WHEN OTHERS would catch that, and the rest commit."""

@@ -29,9 +29,9 @@ _RUN_LATER = _RUN + (
     "FROM to_timestamp(current_setting('onceward.noted')::float8) AS noted "
     "WHERE (SELECT clock_timestamp() - noted FROM {schema}.run($1)) >= $2"
 )
-_NOTE_TIME = (
-    "SELECT {schema}.execute(jsonb_build_object('sql', $$SELECT set_config("
-    "'onceward.noted', extract(epoch FROM clock_timestamp())::numeric::text, true)$$))"
+NOTE_TIME = (  # for `execute`, in schema.sql
+    b"""{"sql": "SELECT set_config('onceward.noted', """
+    b"""extract(epoch FROM clock_timestamp())::numeric::text, true)"}"""
 )
 _LOCK_TABLES = (
     "LOCK {schema}.receipts, {schema}.records, {schema}.outbox IN ROW EXCLUSIVE MODE NOWAIT"
@@ -60,9 +60,10 @@ class Shared:
         self.begin = f"BEGIN ISOLATION LEVEL {self.isolation.upper()}".encode()
         self.limit_time = f"SELECT {self.pool.schema}.limit_time($1, $2)".encode()
         self.keep = f"SELECT {self.pool.schema}.keep($1)".encode()
-        self.run_first, self.run_later, self.note_time, self.lock_tables = (
+        self.execute = f"SELECT {self.pool.schema}.execute($1)".encode()
+        self.run_first, self.run_later, self.lock_tables = (
             sql.format(schema=self.pool.schema).encode()
-            for sql in (_RUN_FIRST, _RUN_LATER, _NOTE_TIME, _LOCK_TABLES)
+            for sql in (_RUN_FIRST, _RUN_LATER, _LOCK_TABLES)
         )
 
     @property

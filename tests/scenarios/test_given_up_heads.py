@@ -111,7 +111,7 @@ def invoke(stack, *messages):
     for each, (_, key, group, _) in zip(records, messages, strict=True):
         each["body"], each["attributes"]["MessageGroupId"] = f'{{"id": "{key}"}}', group
     spec = stack.blueprint.functions["testFunction"]
-    spec.handler({"Records": records}, Context(spec, time.monotonic() + 30))
+    spec.handler({"Records": records}, Context(spec, time.monotonic() + 60))
 
 
 HEAD, FOLLOWER = ("head", "K", "g", 2), ("a", "a", "g", 2)
@@ -156,27 +156,36 @@ def test_a_head_stays_given_up_when_a_message_with_its_key_is_fenced(
     assert "K" not in done(stack)
 
 
-def test_a_fence_that_is_full_of_names_keeps_further_heads_waiting_for_a_time(consume, monkeypatch):
-    monkeypatch.setattr(fences, "_MAX_NAMES", 2)
+@pytest.mark.parametrize("receive", [1, 4])
+def test_a_head_stays_given_up_when_its_name_is_dropped(consume, monkeypatch, receive):
+    monkeypatch.setattr(fences, "_MAX_EARLIER", 2)
+    phase = ["first"]
+
+    def overtake():
+        invoke(stack, ("head", "K", "g", receive + 1), *[FOLLOWER] * (receive == 1))
+        invoke(stack, FOLLOWER)
+        for n in range(4):
+            stack.clock.advance(4)
+            invoke(stack, (f"twin{n}", "K", f"h{n}", 1), (f"b{n}", f"b{n}", f"h{n}", 1))
 
     def handler(message: dict, tx):
-        if message["id"] == "K":
+        if message["id"] == "K" and phase[-1] == "overtaken":
             raise Poison("no")
+        if phase[-1] == "first":
+            phase.append("overtaken")
+            with ThreadPoolExecutor(1) as pool:
+                pool.submit(overtake).result()
+            phase.append("resumed")
         put(message, tx)
 
-    def give_up(n):
-        invoke(stack, (f"head{n}", "K", f"g{n}", 1), (f"a{n}", f"a{n}", f"g{n}", 1))
-
     stack = consume(handler, fifo=True, max_receives=5)
-    for n in range(4):
-        give_up(n)
-    assert done(stack) == ["a0", "a1", "a2"]
-    stack.clock.advance(901)
-    give_up(4)
-    assert "a4" not in done(stack)
-    stack.clock.advance(300)
-    give_up(5)
-    assert "a5" in done(stack)
+    if receive > 1:
+        remember(stack, "head", receive - 1)
+    invoke(stack, ("head", "K", "g", receive))
+    assert done(stack) == ["a", "b0", "b1", "b2", "b3"]
+    stack.clock.advance(6)
+    invoke(stack, ("healthy", "K", "i", 1))
+    assert "K" in done(stack)
 
 
 def test_the_fence_keeps_the_calls_that_were_made(consume):

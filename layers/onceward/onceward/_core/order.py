@@ -123,6 +123,10 @@ def why_barred(message: Delivery, stored: Record | None = None) -> OncewardError
         return kind(str(message.history.reason))
     if stored and fences.bars(stored, _name(message)):
         return GivenUp("another invocation has given it up, so that its followers could go on")
+    if stored and message.group and fences.may_have_dropped(stored, since=message.at):
+        return StoreError(
+            "so many messages with its key have just been given up that it may be one"
+        )
     if message.history_lost and message.group:
         return StoreError("its failure record, which may bar it from running, could not be read")
     if message.deaths >= message.convicting_deaths:

@@ -19,9 +19,9 @@ from onceward._core.stored.call_records import GIVEN_UP, GIVEN_UP_EARLIER
 from onceward._core.stored.records import Record, Records
 
 # A name matters only to the invocations that were running when it was written, as later ones read
-# the message's verdict. Lambda ends them within 15 minutes.
-_NAMES_MATTER = 20 * 60
-_MAX_NAMES = 1000  # with more, a fence could outgrow its record, so further heads have to wait
+# the message's verdict. So a fence keeps only the latest names.
+_MAX_EARLIER = 100
+_CLOCKS_DIFFER = 5  # seconds, at most
 _AT_ONCE = 100  # so that some are written even if there is no time to read them all
 
 
@@ -38,8 +38,6 @@ def put_up(records: Records, fences: Mapping[str, Fence]) -> dict[str, Record]:
     def write(ids: list[str]) -> list[str]:
         swaps = []
         for id, stored in records.get(ids).records.items():
-            if len(_given_up_earlier(stored)) >= _MAX_NAMES:
-                continue
             standing[id] = wanted = _fenced(stored, fences[id])
             if wanted != stored:
                 swaps.append(call_records.replacing(id, stored, wanted))
@@ -58,6 +56,12 @@ def put_up(records: Records, fences: Mapping[str, Fence]) -> dict[str, Record]:
 
 def bars(stored: Record, name: str) -> bool:
     return name == stored.get(GIVEN_UP) or _digest(name) in stored.get(GIVEN_UP_EARLIER, ())
+
+
+def may_have_dropped(stored: Record, *, since: float) -> bool:
+    """Whether it may lack the name of a message that was given up since then."""
+    times = stored.get(GIVEN_UP_EARLIER, {}).values()
+    return len(times) >= _MAX_EARLIER and min(times) >= since - _CLOCKS_DIFFER
 
 
 def _fenced(stored: Record | None, fence: Fence) -> Record:
@@ -80,14 +84,10 @@ def _naming(record: Record, names: Sequence[str]) -> Record:
     *earlier, latest = [record[GIVEN_UP], *names] if GIVEN_UP in record else names
     if not earlier:
         return {GIVEN_UP: latest}
-    times = dict.fromkeys(map(_digest, earlier), Decimal(int(time.time())))
-    return {GIVEN_UP: latest, GIVEN_UP_EARLIER: _given_up_earlier(record) | times}
-
-
-def _given_up_earlier(stored: Record | None) -> dict[str, Decimal]:
-    """Only those that still matter."""
-    times = stored.get(GIVEN_UP_EARLIER, {}) if stored else {}
-    return {digest: at for digest, at in times.items() if at > time.time() - _NAMES_MATTER}
+    now = Decimal(int(time.time()))
+    times = record.get(GIVEN_UP_EARLIER, {}) | dict.fromkeys(map(_digest, earlier), now)
+    kept = sorted(times.items(), key=lambda entry: entry[1])[-_MAX_EARLIER:]
+    return {GIVEN_UP: latest, GIVEN_UP_EARLIER: dict(kept)}
 
 
 def _digest(name: str) -> str:

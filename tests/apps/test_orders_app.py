@@ -230,6 +230,7 @@ def test_a_kill_around_the_call_gives_one_charge(stack, payments, fault, operati
     assert len(payments.requests) == requests
 
 
+@pytest.mark.slow
 def test_a_real_kill_during_the_call_gives_one_charge(onceward, payments):
     parameters = {"PaymentApiUrl": payments.url}
     stack = stocked(onceward("template.yaml", parameters, processes=True))

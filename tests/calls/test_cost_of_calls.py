@@ -1,5 +1,7 @@
 """What one message's calls cost in the table."""
 
+import pytest
+
 from benchmarks import model
 from onceward import Consumer
 from tests.support import ids, requests
@@ -30,6 +32,7 @@ def test_a_call_adds_two_units_to_a_receipt_or_three_where_claims_share_a_reques
     assert write_units(onceward, 1, "abcdef", concurrency=6) <= 6 * (2 + 3)
 
 
+@pytest.mark.slow
 def test_write_units_grow_in_proportion(onceward):
     few, many = write_units(onceward, 40), write_units(onceward, 240)
     assert 3 * 240 <= many <= 6.1 * few

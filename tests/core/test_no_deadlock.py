@@ -85,6 +85,7 @@ def test_a_paced_fan_out_stores_its_results_and_goes_on_from_them(consume, monke
     assert (len(made), made.total() < 23) == (20, True)  # the deadline can cut one off
 
 
+@pytest.mark.slow
 def test_a_run_that_has_ended_is_not_waited_for(consume):
     never, gave_up = threading.Event(), []
 
@@ -217,6 +218,7 @@ def test_nor_does_a_thread_that_reads_with_boto3(consume, core_threads):
     assert (core_threads, max(runs.values())) == ({threading.current_thread()}, 2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_async", [False, True])
 def test_a_handler_that_is_out_of_time_can_clean_up(consume, is_async):
     cleaned = threading.Event()

@@ -286,6 +286,7 @@ def record_charge(url, what, idempotency_key):
     time.sleep(0.05)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("isolation", ["read committed", "serializable"])
 @ways(STAGE, SESSION)
 def test_eight_processes_that_want_the_last_unit_make_one_charge(db, way, isolation):

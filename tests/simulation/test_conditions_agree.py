@@ -96,6 +96,7 @@ def moto_says():
         yield judge
 
 
+@pytest.mark.slow
 @seeded(examples=300)
 @given(tree=CONDITIONS, attributes=ITEMS)
 def test_a_condition_and_its_negation_are_judged_as_moto_judges_them(moto_says, tree, attributes):

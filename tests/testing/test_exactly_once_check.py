@@ -85,6 +85,7 @@ def test_an_effect_outside_aws_is_seen_through_observe(onceward):
         stack.check_exactly_once(scenario, observe=lambda _: len(mail))
 
 
+@pytest.mark.slow
 def test_a_key_that_a_second_copy_does_not_share_is_caught_unless_chosen(onceward):
     stack = onceward(consuming(count, key="message_id()"), things)
     with pytest.raises(NotExactlyOnce, match=r"sent twice:\n.*n is 2, not 1"):
@@ -110,6 +111,7 @@ def test_a_lost_message_is_caught(onceward):
         onceward(swallowing, things).check_exactly_once(one_message)
 
 
+@pytest.mark.slow
 def test_another_legal_order_is_no_alarm_and_is_reported(onceward):
     def take_the_last_seat(message, tx):
         try:
@@ -177,6 +179,7 @@ def test_a_scenario_may_expect_a_dead_letter(onceward):
     assert any("ChangeMessageVisibilityBatch" in fault for fault in report.survived)
 
 
+@pytest.mark.slow
 def test_a_timer_fires_only_when_the_scenario_moves_the_clock_that_far(onceward):
     def remind(message, tx):
         tx.publish(outgoing, "reminder", after=timedelta(minutes=30))

@@ -99,6 +99,7 @@ def test_a_record_that_has_committed_since_makes_room(onceward):
     assert (len(letter.calls), len(letter.record["receipts"]) < 50) == (1, True)
 
 
+@pytest.mark.slow
 def test_past_what_an_item_holds_it_points_to_the_command_that_finds_them(
     onceward, cli, monkeypatch
 ):

@@ -269,12 +269,14 @@ def killed_everywhere(stack, cli, command, bodies, **settings):
         yield
 
 
+@pytest.mark.slow
 def test_a_redrive_killed_at_any_request_loses_nothing(shop, cli):
     stack = shop()
     for _ in killed_everywhere(stack, cli, "dlq redrive", "abc"):
         assert set(stack.waiting()) == set("abc")
 
 
+@pytest.mark.slow
 def test_a_killed_fifo_redrive_also_keeps_order_and_repeats_nothing(shop, cli):
     stack = shop(fifo=True)
     for _ in killed_everywhere(stack, cli, "dlq redrive", "ab", group="g"):

@@ -82,6 +82,7 @@ def test_invoke_starts_from_a_seed_and_prints_json(cli, examples, tmp_path):
     assert "Batch done" in ran.err
 
 
+@pytest.mark.slow
 def test_run_sends_the_messages_folder_through_every_hop(cli, examples):
     ran = cli("run --json")
 

@@ -2,11 +2,14 @@
 
 import json
 
+import pytest
+
 import onceward.local.template.sam  # noqa: F401  (before the `cli` fixture replaces boto3.Session)
 from onceward.local import delivering
 from tests.projects import copy_streams
 
 
+@pytest.mark.slow
 def test_run_reports_a_moved_record_and_a_stuck_shard(cli, tmp_path, monkeypatch):
     monkeypatch.setattr(delivering, "MAX_TRIES", 3)
     copy_streams(tmp_path, ('"totals", failure_queue=failures', '"totals"'))

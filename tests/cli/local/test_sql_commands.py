@@ -34,6 +34,7 @@ def test_run_prints_the_rows_that_changed(cli, tmp_path, database_url, postgres_
     assert postgres_server.password not in ran.out + ran.err
 
 
+@pytest.mark.slow
 def test_run_ends_a_long_delay_and_fails_for_what_is_parked(cli, tmp_path):
     template = sql_project.write_publishing(tmp_path)
     template.write_text(template.read_text().replace("NEWS: !Ref News", f"NEWS: '{GONE}'"))

@@ -8,7 +8,7 @@ or any other failure stops it.
 import gc
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any, TypeVar
 
 from aws_lambda_powertools.utilities.idempotency import (
@@ -22,7 +22,6 @@ from benchmarks.contenders import peer
 from benchmarks.contenders.batches import Json, report
 from benchmarks.contenders.business import Payment, Transfer
 from onceward._aws import sdk
-from onceward._concurrency.jobs import THREADS
 from onceward._stores.dynamodb.api.packing import _best_size
 
 M = TypeVar("M", Payment, Transfer)
@@ -30,7 +29,7 @@ Staged = list[tuple[M, Json]]  # each message, and the put of its receipt
 Actions = list[Json]
 
 _KEEP = 60 * 86400
-_client, _pool = sdk.client("dynamodb"), ThreadPoolExecutor(THREADS)
+_client = sdk.client("dynamodb")
 gc.set_threshold(20_000, 0, 0)  # as Onceward does for the length of an invocation
 
 
@@ -84,7 +83,8 @@ def _handler(
     def handler(event: Json, context: Any) -> Json:
         config.register_lambda_context(context)
         staged = [stage(record) for record in event["Records"]]
-        if any(list(_pool.map(_send, _packs(related(staged))))):
+        sent = [sdk.start_and_see_off(partial(_send, pack)) for pack in _packs(related(staged))]
+        if any(job.result() for job in sent):
             raise ValueError("a condition failed, and the floor has no answer to that")
         report(event["Records"], 0)
         return {"batchItemFailures": []}

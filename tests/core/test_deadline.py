@@ -6,6 +6,7 @@ from tests.support import (
     count,
     ids,
     items,
+    leave_for_the_network,
     pass_time,
     record,
     time_left,
@@ -31,6 +32,7 @@ def test_a_commit_that_never_answers_is_reported_in_time(consume):
     release = threading.Event()
 
     def stall(request, send):
+        leave_for_the_network()
         pass_time(time_left())
         return release.wait(10) and send()
 

@@ -213,6 +213,7 @@ def test_a_plan_whose_item_was_read_again_does_not_wait_for_a_fuller_pack(consum
             assert copied.wait(10)
 
     def commit(request, send):
+        leave_for_the_network()
         if first_left.is_set():
             copied.set()
         first_left.set()

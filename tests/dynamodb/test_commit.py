@@ -1,9 +1,11 @@
 """How DynamoDB's answers are read."""
 
+import time
 from concurrent.futures import Future
 
 import pytest
 
+from onceward._aws import sdk
 from onceward._concurrency import jobs
 from onceward._stores.dynamodb.api import commit
 from onceward._stores.dynamodb.api.commit import Reply, Setback, Trouble
@@ -55,7 +57,7 @@ def test_at_the_deadline_only_the_pack_under_way_is_unknown(monkeypatch, answers
         job.args[1].extend(map(Reply, answers))
         return Future()
 
-    monkeypatch.setattr(jobs, "start", never_ends)
+    monkeypatch.setattr(sdk, "start_and_see_off", never_ends)
     found = [answer.setbacks for _, answer in commit.Flight(["one", "two", "three"]).replies()]
     assert [setbacks[0].trouble if setbacks else None for setbacks in found] == heard
 
@@ -150,3 +152,19 @@ def test_only_a_small_first_pack_polls_and_only_on_conflicts(monkeypatch, action
     monkeypatch.setattr(jobs, "pause", waits.append)
     list(commit.commit([[Pack(changes=dict.fromkeys(range(n))) for n in actions]]))
     assert (len(packs), len(waits)) == (sent, sent - len(answers))
+
+
+def test_packs_leave_in_order_even_if_the_first_is_slow_to_leave(consume):
+    sizes, slow = [], [0.05]
+
+    def commit(request, send):
+        if slow:
+            time.sleep(slow.pop())
+        sizes.append(len(request.params["TransactItems"]))
+        return send()
+
+    stack = consume(count, batch_size=30)
+    stack.inject(commit, "TransactWriteItems", times=None)
+    stack.send(*({"id": n, "to": str(n)} for n in range(30)))
+    assert stack.deliver().outcomes == ["committed"] * 30
+    assert sizes == sorted(sizes, reverse=True) and sizes[0] > sizes[-1]

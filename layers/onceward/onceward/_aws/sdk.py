@@ -130,7 +130,8 @@ def start_and_see_off(job: Callable[[], T]) -> Future[T]:
     """Start the job, and wait until its first request has left.
 
     Python runs one thread at a time. If this one went straight back to work, the job would lose
-    its turn for 5 ms at each system call, and a request makes several.
+    its turn for 5 ms at each system call, and a request makes several. Jobs that are started
+    together would take turns too, and leave in any order.
     """
     word: threads.Mailbox[bool] = threads.Mailbox()
     context = copy_context()

@@ -60,11 +60,11 @@ _CANCELLED = {
 class Flight(Generic[T]):
     """A lane on its way. It stops at the first pack that is not known to have committed."""
 
-    def __init__(self, lane: Lane[T], *, see_off: bool = False) -> None:
+    def __init__(self, lane: Lane[T]) -> None:
         self.lane = lane
         self._replies: list[Reply] = []
-        start = sdk.start_and_see_off if see_off else jobs.start
-        self.job = start(partial(_send_lane, lane, self._replies))
+        # Packs are sized to finish together if they leave in order, the largest first.
+        self.job = sdk.start_and_see_off(partial(_send_lane, lane, self._replies))
 
     def replies(self) -> list[tuple[Pack[T], Reply]]:
         """The packs that were sent. Ask once the job is done, or once the deadline has passed."""

@@ -125,7 +125,7 @@ class Committer:
                     member.owner.on(Sent())
                     if member.group is not None:
                         self._groups.add(member.group)
-            flight = Flight(lane, see_off=bool(self._batch.unopened))
+            flight = Flight(lane)
             self._flights[flight.job] = flight
             self._batch.workers.when_done(flight.job, self._land)
         return bool(lanes)

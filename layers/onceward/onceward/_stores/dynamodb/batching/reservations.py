@@ -20,6 +20,7 @@ from onceward._stores.dynamodb.algebra.values import ABSENT, EXACT, ZERO, Attrib
 from onceward._stores.dynamodb.batching.work import Work
 
 Blockers = dict[Work, Item]  # each task that is in the way, and on which item
+Waits = dict[Work, Collection[Work]]
 
 
 class Reservations:
@@ -32,8 +33,8 @@ class Reservations:
         self._by_item: dict[Item, dict[Work, Plan]] = defaultdict(dict)
         self._exacting: dict[Item, set[Work]] = defaultdict(set)
         self._outside: dict[Work, None] = {}  # the holders that have read without `tx`, in order
-        self._waits_for: dict[Work, Collection[Work]] = {}
-        self._must_wait_for: dict[Work, Collection[Work]] = {}  # the same, without mere rivals
+        self._waits_for: Waits = {}
+        self._must_wait_for: Waits = {}  # the same, without mere rivals
 
     def reserve(self, task: Work, plan: Plan) -> None:
         self.release(task)
@@ -90,15 +91,16 @@ class Reservations:
         found |= self._hidden_from_each_other(task, plan, calling)
         # Two tasks that wait for each other would wait for ever. A wait for a rival is only a
         # precaution, so that one ends. Otherwise the task that asks last goes first.
-        if any(self._reaches(other, task) for other in found):
+        found = self._must_wait_for[task] = self._not_behind(task, found, self._must_wait_for)
+        if self._not_behind(task, found, self._waits_for) != found:
             self._waits_for = self._must_wait_for.copy()
-        self._must_wait_for[task] = self._not_behind(task, found)
-        rivals = self._rivals(task, plan) if calling else {}
-        found = self._waits_for[task] = self._not_behind(task, rivals | found)
+        if calling:
+            found = self._not_behind(task, self._rivals(task, plan), self._waits_for) | found
+        self._waits_for[task] = found
         return found
 
-    def _not_behind(self, task: Work, others: Blockers) -> Blockers:
-        return {other: item for other, item in others.items() if not self._reaches(other, task)}
+    def _not_behind(self, task: Work, others: Blockers, waits: Waits) -> Blockers:
+        return {other: at for other, at in others.items() if not self._reaches(other, task, waits)}
 
     def _rivals(self, task: Work, plan: Plan) -> Blockers:
         """The holders that have looked at what this plan has, which either may go on to change."""
@@ -148,10 +150,10 @@ class Reservations:
         ):
             yield from writes
 
-    def _reaches(self, start: Work, goal: Work) -> bool:
+    def _reaches(self, start: Work, goal: Work, waits: Waits) -> bool:
         seen, ahead = {start}, [start]
         while ahead and goal in self.plans:
-            for other in self._waits_for.get(ahead.pop(), ()):
+            for other in waits.get(ahead.pop(), ()):
                 if other not in seen:
                     seen.add(other)
                     ahead.append(other)

@@ -84,27 +84,24 @@ class PlanningSession:
         # to be repeated, so a slow handler waits for them.
         if self._reads.gathered and not self._recent.is_quick(task):
             return False
-        if task.crowded and self._is_crowded_out(task):
+        if reservations.is_blocked(task) or (task.crowded and self._is_another_reading()):
             return False
         if task in reservations.plans:  # it has made a call, and waits only for those in its way
-            return not reservations.is_blocked(task)
+            return True
         if (item := task.contested) is None:
             return True
         # Tasks that lost an item to one another take turns, or all but one would lose again.
         rivals = (cast(Work, other).contested == item for other in workers.running)
         return not any(rivals) and not reservations.holders(item, but=task)
 
-    def _is_crowded_out(self, task: Work) -> bool:
+    def _is_another_reading(self) -> bool:
         """A read from a thread without context counts for every handler that is running.
 
         If those started again together, each would once more seem to have read what the others
         write. So each starts when the one before it has come to its call, and the calls overlap.
         """
         running = cast(Iterable[Work], self._workers.running)
-        if any(other.crowded and not other.is_calling for other in running):
-            return True
-        # Otherwise it could take every start from the very task that it is waiting for.
-        return self._window.reservations.is_blocked(task)
+        return any(other.crowded and not other.is_calling for other in running)
 
     def begin(self, watch: Watch) -> PlanningAttempt:
         task = cast(Work, watch.task)

@@ -192,7 +192,7 @@ def csv_file(rows: int) -> Job:
 
 
 def read_in_executor(count: int) -> Job:
-    """If a read counted for every running handler, they would take turns and run many times."""
+    """Each read counts for every running handler, so they run again and take turns to read."""
     client = boto3.client("dynamodb")
     client.meta.events.register("before-call", lambda **_: (SimpleNamespace(status_code=200), {}))
 

@@ -65,8 +65,8 @@ class PlanningAttempt:
         self._thread = threading.get_ident()
         self._wanted: Item | Query | None = None  # the read that it was stopped at
         self._suggested: dict[tuple[str, ...], str] = {}  # by each index that was asked
-        self._called = self._crowded = task.is_calling = False
-        self._with_writes = True
+        self._has_shared_read = False  # from a thread that may have been working for another run
+        self._with_writes, task.is_calling = True, False
         # With no reference cycle, a run is freed as soon as it ends.
         self._draft = Draft(self._forecast, watch.gate, weakref.proxy(self))
         self.scopes = Savepoints(self._draft, watch.gate)
@@ -87,7 +87,7 @@ class PlanningAttempt:
         recent, handler = self._reads.recent, self._subject.parsed.handler
         if self.scopes.declined:
             recent.saw_decline()
-        if self._called or self._watch.seconds >= GATHER_SECONDS:
+        if self._task.is_calling or self._watch.seconds >= GATHER_SECONDS:
             recent.quick.discard(handler)
         elif not isinstance(ending, Again):
             recent.quick.add(handler)
@@ -122,7 +122,7 @@ class PlanningAttempt:
 
     def _lost_in_a_crowd(self) -> bool:
         """Whether it had to give way because of a read that may have been another handler's."""
-        if not (self._crowded and (item := self._task.contested)):
+        if not (self._has_shared_read and (item := self._task.contested)):
             return False
         return any(read.token == item or read.covers(item) for read in self._draft.outside)
 
@@ -173,7 +173,7 @@ class PlanningAttempt:
         if gate.ending or gate.returned:
             return
         self._gather_until = 0
-        self._crowded |= not wait
+        self._has_shared_read |= not wait
         dated = forecast.dated(reads)
         if wait and forecast.hides_from(reads):
             with suppress(Interrupt):  # the gate stays shut, and this may not be the run's thread
@@ -186,8 +186,7 @@ class PlanningAttempt:
             raise Interrupt
 
     def permit(self, ids: Sequence[str], *, paced: bool) -> Mapping[str, Record | None]:
-        self._called = self._task.is_calling = True
-        self._gather_until = 0
+        self._task.is_calling, self._gather_until = True, 0
         plan, items = (
             self._draft.plan(with_writes=self._with_writes),
             [self.records[i] for i in ids],
